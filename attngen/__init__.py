@@ -1,0 +1,32 @@
+"""An attention kernel compiler: describe a variant in Python, and get WGSL or CUDA."""
+
+from attngen.api import attention, attention_state, compile, emit, reference, to_device
+from attngen.arrays import DeviceArray
+from attngen.errors import DeviceError, Error, InputError, UnsupportedError
+from attngen.kernel import AttentionState, Kernel
+from attngen.program import Program
+from attngen.schedule import Schedule
+from attngen.spec import Input, Spec
+from attngen.verification import Report, verify
+
+__all__ = [
+    "AttentionState",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "Input",
+    "InputError",
+    "Kernel",
+    "Program",
+    "Report",
+    "Schedule",
+    "Spec",
+    "UnsupportedError",
+    "attention",
+    "attention_state",
+    "compile",
+    "emit",
+    "reference",
+    "to_device",
+    "verify",
+]

@@ -1,0 +1,153 @@
+"""The public functions."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from attngen import checks, dtypes, oracle
+from attngen.agreement import check_functions, spec_for
+from attngen.arch import TARGETS, Arch, ArchChoice, resolve_arch
+from attngen.arrays import Array, DeviceArray, narrowed, to_host, view_of
+from attngen.call import Call, read_call
+from attngen.emission import build_program
+from attngen.errors import InputError
+from attngen.kernel import AttentionState, Kernel, device_of, load, run
+from attngen.options import AttentionOptions
+from attngen.program import Program
+from attngen.runtime import default_target, open_device
+from attngen.runtime.device import Device
+from attngen.schedule import Schedule, as_schedule
+from attngen.spec import Spec, as_spec
+
+_KEYWORDS = tuple(AttentionOptions.__annotations__)
+
+
+def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
+    """softmax(q k^T * scale) v, on a kernel compiled for this variant on first use.
+
+    q, k and v are numpy, CuPy or torch arrays, or come from `to_device`, and the result is of the
+    same kind. Their axes are [batch, heads, length, dim], where batch may be left out. Sizes, dtype
+    and the grouping of heads are read off them.
+
+    Keywords, for which None means absent:
+        layout, causal, window, softcap, mask_mod, score_mod: As in `Spec`.
+        scale: Default `head_dim ** -0.5`.
+        q_lens, kv_lens: [batch] valid lengths. Padded query rows give zeros.
+        q_offset: Position of the first query: an integer, a [batch] array, or "end" (the default).
+        mask, bias: Boolean and additive arrays that broadcast to [batch, heads, q_len, kv_len].
+        sinks: [heads] extra softmax logits.
+        inputs: The tables that mask_mod and score_mod name.
+        cu_seqlens_q, cu_seqlens_kv: [batch + 1] offsets of packed sequences.
+        out: An array to write into.
+        target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
+    """
+    return _attend(q, k, v, options, lse=False).out
+
+
+def attention_state(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> AttentionState:
+    """`attention`, with each row's log-sum-exp beside the output."""
+    return _attend(q, k, v, options, lse=True)
+
+
+def reference(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Array:
+    """What `attention` should give, as a float64 numpy array computed on the host.
+
+    It takes the same keywords, and float64 inputs too. `target`, `arch` and `schedule` have no
+    effect.
+    """
+    spec, call = describe(q, k, v, options, exact=True)
+    if call.out is not None and call.out.home != "host":
+        raise InputError("reference computes on the host, so out must be a host array.")
+    out, _ = oracle.solve(spec, call)
+    if call.out is not None:
+        call.out.data[...] = out
+    return out
+
+
+def emit(
+    spec: Spec,
+    *,
+    target: str | None = None,
+    arch: ArchChoice = None,
+    schedule: Schedule | None = None,
+) -> Program:
+    """The source and manifest of a kernel. Needs no device, and gives the same bytes everywhere.
+
+    Args:
+        target: "wgsl" or "cuda". Defaults to that of `arch`, or else "wgsl".
+        arch: What the kernel may use: "portable" (the WGSL default), "desktop", "sm_80" (the CUDA
+            default), "sm_90", or the path of a file from `attngen devices --json`.
+        schedule: Fields left out are chosen.
+    """
+    return build_program(as_spec(spec), resolve_arch(arch, target), as_schedule(schedule))
+
+
+def compile(
+    spec: Spec,
+    *,
+    target: str | None = None,
+    arch: ArchChoice = None,
+    schedule: Schedule | None = None,
+) -> Kernel:
+    """Compile `spec` for the device at hand.
+
+    Args:
+        target: "wgsl" or "cuda". Defaults to that of `arch`, or else to CUDA if it works.
+        arch: Use no more than this offers, such as "sm_80" on an H100.
+        schedule: Fields left out are chosen.
+    """
+    spec, schedule = as_spec(spec), as_schedule(schedule)
+    return Kernel(spec, *_placement(None, target, arch), schedule)
+
+
+def to_device(array: Any, *, target: str | None = None) -> DeviceArray:
+    """Copy `array` to the device of `target`, where it stays between calls.
+
+    Integers are held in 32 bits, and float64 becomes float32.
+    """
+    host = to_host(view_of("array", array))
+    dtype, kind = host.dtype.name, dtypes.table_dtype(host.dtype.name)
+    if kind is None:
+        raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
+    if dtype not in dtypes.KERNEL_DTYPES:
+        host = narrowed("array", host)
+    device, _ = _placement(None, target, None)
+    return DeviceArray(device.memory("host").upload(host), dtype if kind == "int32" else None)
+
+
+def describe(
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool = False, exact: bool = False
+) -> tuple[Spec, Call]:
+    """The spec and the checked call that keywords stand for. `exact` admits float64."""
+    checks.known_keys("keyword", options, _KEYWORDS)
+    layout = options.get("layout")
+    call = read_call(q, k, v, "bhsd" if layout is None else layout, options)
+    dtype = call.arrays["q"].dtype
+    if exact and dtype == "float64":
+        dtype = "float32"
+    if dtype not in dtypes.KERNEL_DTYPES:
+        raise InputError(
+            f"q, k and v have the dtype {dtype}. Convert them to float32, float16 or bfloat16."
+        )
+    spec = spec_for(call, options, lse=lse, dtype=dtype)
+    check_functions(spec, call)
+    return spec, call
+
+
+def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) -> AttentionState:
+    spec, call = describe(q, k, v, options, lse=lse)
+    schedule = as_schedule(options.get("schedule"))
+    device, limit = _placement(device_of(call), options.get("target"), options.get("arch"))
+    return run(load(spec, device, limit, schedule), call, (q, k, v, options.get("out")))
+
+
+def _placement(home: Device | None, target: str | None, arch: ArchChoice) -> tuple[Device, Arch | None]:
+    """The device to run on, given that of the arrays, and the limit that `arch` sets."""
+    if target is not None:
+        checks.one_of("target", target, TARGETS)
+    if home is not None and target not in (None, home.arch.target):
+        raise InputError(
+            f"target is {target!r}, but the arrays are on a {home.arch.target} device. "
+            "Leave target out, or pass host arrays."
+        )
+    limit = None if arch is None else resolve_arch(arch, home.arch.target if home else target)
+    return home or open_device(limit.target if limit else target or default_target()), limit

@@ -1,0 +1,116 @@
+"""What a device offers, as data."""
+
+import os
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from attngen import checks, files
+from attngen.errors import InputError
+
+TARGETS = ("wgsl", "cuda")
+DEVICE_FILE_VERSION = 1
+
+ArchChoice = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arch:
+    name: str
+    target: str
+    features: tuple[str, ...] = ()
+    shared_bytes: int
+    max_threads: int
+    subgroup_size: int = 0
+    storage_buffers: int = 0
+
+    def within(self, limit: "Arch") -> "Arch":
+        """What both this and `limit` offer."""
+        return replace(
+            limit,
+            features=tuple(name for name in limit.features if name in self.features),
+            **{name: min(getattr(self, name), getattr(limit, name)) for name in _LIMITS},
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+_LIMITS = ("shared_bytes", "max_threads", "subgroup_size", "storage_buffers")
+
+
+def cuda_arch(capability: int, shared_bytes: int) -> Arch:
+    # wgmma exists on Hopper alone: later chips dropped it.
+    offered = {"mma": capability >= 80, "wgmma": capability == 90}
+    return Arch(
+        name=f"sm_{capability}",
+        target="cuda",
+        features=tuple(name for name, present in offered.items() if present),
+        shared_bytes=shared_bytes,
+        max_threads=1024,
+        subgroup_size=32,
+    )
+
+
+PORTABLE = Arch(
+    name="portable", target="wgsl", shared_bytes=16384, max_threads=256, storage_buffers=8
+)
+_DESKTOP = replace(
+    PORTABLE,
+    name="desktop",
+    features=("shader-f16", "subgroups"),
+    shared_bytes=32768,
+    subgroup_size=32,
+)
+PRESETS = {
+    arch.name: arch
+    for arch in (PORTABLE, _DESKTOP, cuda_arch(80, 163 * 1024), cuda_arch(90, 227 * 1024))
+}
+_DEFAULTS = {"wgsl": "portable", "cuda": "sm_80"}
+
+
+def resolve_arch(choice: ArchChoice, target: str | None) -> Arch:
+    """The preset or device file that `choice` names; the target's default for None."""
+    if target is not None:
+        checks.one_of("target", target, TARGETS)
+    if choice is None:
+        return PRESETS[_DEFAULTS[target or "wgsl"]]
+    if isinstance(choice, str) and choice in PRESETS:
+        offered = [PRESETS[choice]]
+    elif isinstance(choice, str | os.PathLike) and os.path.isfile(choice):
+        offered = _read_device_file(Path(choice))
+    else:
+        raise InputError(
+            f"arch must be one of {', '.join(PRESETS)} or a file from `attngen devices --json`; "
+            f"found {checks.shown(choice)}.{checks.suggestion(choice, PRESETS)}"
+        )
+    for arch in offered:
+        if target in (None, arch.target):
+            return arch
+    raise InputError(
+        f"arch {os.fspath(choice)!r} describes no {target or 'usable'} device. "
+        "Choose an arch and a target that match."
+    )
+
+
+def _read_device_file(path: Path) -> list[Arch]:
+    document = files.parse_json(files.read_bytes(path), str(path))
+    try:
+        checks.integer(f"{path}: version", document["version"], 1, DEVICE_FILE_VERSION)
+        return [_read_arch(device["arch"]) for device in document["devices"]]
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not a device file ({error!r}). Write one with `attngen devices --json`."
+        ) from error
+
+
+def _read_arch(record: dict[str, Any]) -> Arch:
+    checks.known_keys("arch key", record, [field.name for field in fields(Arch)])
+    target = checks.one_of("arch target", record["target"], TARGETS)
+    return Arch(
+        # The name reaches emitted comments, so it is never taken from a file.
+        name="DEVICE.json",
+        target=target,
+        features=tuple(map(str, record["features"])),
+        **{name: checks.integer(f"arch {name}", record[name], 0) for name in _LIMITS},
+    )

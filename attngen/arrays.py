@@ -1,0 +1,165 @@
+"""One description for every kind of array that a call may bring."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attngen import checks, dtypes
+from attngen.errors import InputError, UnsupportedError
+
+Array = NDArray[Any]
+TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
+
+
+@dataclass(slots=True)
+class View:
+    data: Any
+    """A numpy or CuPy array, a CUDA tensor, or a WebGPU buffer."""
+    home: str
+    """"host", "torch", "cupy" or "wgsl"."""
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements. Empty for host arrays, which are packed on their way to the device."""
+    address: int = 0
+    device: Any = None
+    """The CUDA ordinal, or the WebGPU device."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
+
+
+class DeviceArray:
+    """An array that stays on a device between calls. `to_device` makes one."""
+
+    def __init__(self, view: View, dtype: str | None = None) -> None:
+        self._view, self._dtype = view, dtype or view.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_dtype(self._dtype)
+
+    @property
+    def target(self) -> str:
+        return TARGET_OF_HOME[self._view.home]
+
+    def numpy(self) -> Array:
+        """Wait for the calls that write this array, and copy it to the host."""
+        return to_host(self._view).astype(self.dtype, copy=False)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"<attngen.DeviceArray {self._dtype}{list(self.shape)} on {self.target}>"
+
+
+def view_of(name: str, array: Any) -> View:
+    if isinstance(array, DeviceArray):
+        return array._view
+    if is_torch(array):
+        return _torch_view(name, array)
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        return cupy_view(array)
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError(f"{name} is a masked array, whose mask would be lost. Fill it first.")
+    if isinstance(array, np.ndarray | np.generic | list | tuple | range | bool | int | float):
+        try:
+            return host_view(np.asarray(array))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{name} is not a regular array: {error}") from error
+    raise InputError(
+        f"{name} must be a numpy, CuPy or torch array, or come from attngen.to_device; found "
+        f"{checks.shown(array)}."
+    )
+
+
+def host_view(array: Array) -> View:
+    return View(array, "host", array.dtype.name, array.shape, ())
+
+
+def cupy_view(array: Any) -> View:
+    size = array.itemsize
+    strides = tuple([stride // size for stride in array.strides])
+    return View(array, "cupy", array.dtype.name, array.shape, strides, array.data.ptr, array.device.id)
+
+
+def cuda_tensor_view(tensor: Any) -> View:
+    dtype, shape = str(tensor.dtype)[len("torch.") :], tuple(tensor.shape)
+    return View(tensor, "torch", dtype, shape, tensor.stride(), tensor.data_ptr(), tensor.get_device())
+
+
+def is_torch(array: object) -> bool:
+    # A tensor can exist only if torch has been imported, so this never imports it.
+    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
+
+
+def _torch_view(name: str, tensor: Any) -> View:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} requires gradients, and attngen has no backward pass. "
+            "Call it under torch.no_grad(), or detach the tensor."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        raise InputError(f"{name} must be a plain dense tensor; found {tensor.layout}.")
+    if tensor.is_cuda:
+        return cuda_tensor_view(tensor)
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"{name} is on {tensor.device}. Move it to the CPU or to CUDA.")
+    if tensor.dtype == torch.bfloat16:
+        return host_view(tensor.detach().view(torch.int16).numpy().view(dtypes.numpy_dtype("bfloat16")))
+    try:
+        return host_view(tensor.detach().numpy())
+    except TypeError as error:
+        raise InputError(f"{name} has the unsupported type {tensor.dtype}.") from error
+
+
+def as_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_host(view: View) -> Array:
+    """The values of `view`, read back from its device if need be."""
+    if view.home == "torch":
+        view = _torch_view("array", view.data.detach().cpu())
+    if view.home == "cupy":
+        return np.asarray(view.data.get())
+    return np.asarray(view.data if view.home == "host" else view.device.download(view))
+
+
+def without_repeats(view: View) -> View:
+    """`view` with each broadcast axis cut to size 1, so that no copy of it is ever expanded."""
+    strides = view.data.strides if view.home == "host" else view.strides
+    if view.home == "wgsl" or 0 not in strides:
+        return view
+    return view_of("array", view.data[tuple(slice(None if s else 1) for s in strides)])
+
+
+def narrowed(name: str, array: Array) -> Array:
+    """A host array of indices or table values, in the 32-bit type that kernels read."""
+    dtype = dtypes.table_dtype(array.dtype.name)
+    if dtype == "int32" and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise InputError(f"{name} holds integers from {array.min()} to {array.max()}: over 32 bits.")
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

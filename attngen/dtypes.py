@@ -1,0 +1,43 @@
+"""Element types, by name."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from attngen import checks
+
+KERNEL_DTYPES = ("float32", "float16", "bfloat16")
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@cache
+def itemsize(name: str) -> int:
+    return numpy_dtype(name).itemsize
+
+
+def name_of(dtype: object) -> str:
+    """The name of a numpy, CuPy or torch dtype, or of a scalar type such as `np.float16`."""
+    if isinstance(dtype, type):
+        return dtype.__name__
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def kernel_dtype(dtype: object) -> str:
+    return checks.one_of("dtype", name_of(dtype), KERNEL_DTYPES)
+
+
+def table_dtype(name: str) -> str | None:
+    """The type in which kernels read side arrays of this kind, or None if they cannot."""
+    if name == "bool":
+        return "bool"
+    if name.startswith(("int", "uint")):
+        return "int32"
+    if name.startswith(("float", "bfloat")):
+        return "float32"
+    return None

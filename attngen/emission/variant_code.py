@@ -1,0 +1,152 @@
+"""The pieces of code that differ between variants, printed for one target.
+
+Templates place them in functions that every family has, and that are trivial when a feature is off.
+"""
+
+from dataclasses import dataclass
+
+from attngen.emission.summary import summary_columns, summary_threads
+from attngen.expr import bounds
+from attngen.expr.hoist import hoisted
+from attngen.expr.node import (
+    BATCH,
+    HEAD,
+    KV_IDX,
+    Q_IDX,
+    TRUE,
+    ZERO,
+    Node,
+    apply,
+    clamp,
+    var,
+    walk,
+    where,
+)
+from attngen.expr.printer import TYPE_NAMES, Code, Printer
+from attngen.expr.solve import is_limit
+from attngen.families.base import Plan
+from attngen.lowering import DOT, MAX_LENGTH, ROW_OFFSET, SCALE, VALID_KEYS, Lowered, Table, lower
+from attngen.spec import Spec, is_packed, value_dim
+
+_TILE = {
+    BATCH: "tile.b",
+    HEAD: "tile.h",
+    VALID_KEYS: "tile.kv_len",
+    ROW_OFFSET: "tile.q_offset",
+    bounds.Q_FIRST: "tile.q_first",
+    bounds.Q_LAST: "tile.q_last",
+    bounds.KV_FIRST: "kv_first",
+    bounds.KV_LAST: "kv_last",
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A struct of values computed once for a row or a column."""
+
+    fields: list[tuple[str, str]]
+    code: Code
+
+
+@dataclass(frozen=True)
+class VariantCode:
+    dtype: str
+    head_dim: int
+    v_head_dim: int
+    q_heads_per_kv: int
+    packed: bool
+    sinks: bool
+    lse: bool
+    tables: list[Table]
+    lengths: list[tuple[str, Code]]
+    """The steps that find a sequence's q_len, kv_len and q_offset."""
+    row: Terms
+    column: Terms
+    visible: Code
+    score: Code
+    plain_score: bool
+    earliest_key: Code
+    somewhere: Code | None
+    everywhere: Code
+    summary_threads: int
+    """0 if there is no summary pass."""
+    summary_columns: int
+    helpers: set[str]
+
+
+def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
+    lowered, printer = lower(spec), Printer(target)
+    score = lowered.score or DOT * SCALE
+    names = _TILE | {DOT: "dot_product"}
+    row = _terms(printer, "row", Q_IDX, lowered, names)
+    column = _terms(printer, "column", KV_IDX, lowered, names)
+    tile_bounds = lowered.bounds
+    return VariantCode(
+        dtype=spec.dtype,
+        head_dim=spec.head_dim,
+        v_head_dim=value_dim(spec),
+        q_heads_per_kv=spec.q_heads_per_kv,
+        packed=is_packed(spec),
+        sinks=spec.sinks,
+        lse="lse" in spec.takes,
+        tables=list(lowered.tables.values()),
+        lengths=_lengths(printer, spec, lowered),
+        row=row,
+        column=column,
+        visible=printer.print([lowered.mask], names),
+        score=printer.print([score], names, fast_tanh=plan.fast_tanh),
+        plain_score=lowered.score is None,
+        earliest_key=printer.print([tile_bounds.earliest_key], _TILE),
+        somewhere=None
+        if tile_bounds.somewhere is TRUE
+        else printer.print([tile_bounds.somewhere], _TILE),
+        everywhere=printer.print([tile_bounds.everywhere], _TILE),
+        summary_threads=summary_threads(plan) if tile_bounds.opaque else 0,
+        summary_columns=summary_columns(plan),
+        helpers=printer.helpers,
+    )
+
+
+def _terms(
+    printer: Printer, level: str, index: Node, lowered: Lowered, names: dict[Node, str]
+) -> Terms:
+    """Print what `level` decides, and add its fields to `names` for the code that follows."""
+    nodes = hoisted([lowered.mask, *filter(None, [lowered.score])], level)
+    code = printer.print([index, *nodes], names | {index: index.value})
+    labels = {index: index.value}
+    for node in nodes:
+        label = _label(node, lowered.mask)
+        taken = label == "term" or label in labels.values()
+        labels[node] = f"{label}_{len(labels)}" if taken else label
+    names |= {node: f"{level}.{label}" for node, label in labels.items()}
+    types = TYPE_NAMES[printer.target]
+    return Terms([(label, types[node.type]) for node, label in labels.items()], code)
+
+
+def _label(node: Node, mask: Node) -> str:
+    if node.op == "load":
+        return f"{node.value}_value"
+    for user in walk(mask):
+        for op, label in (("le", "last_key"), ("ge", "first_key")):
+            if is_limit(user, op) and user.args[1] is node:
+                return label
+    return "term"
+
+
+def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, Code]]:
+    """Values from device arrays are clamped, so that no value can cause a stray access."""
+    q_rows, kv_rows, q_len, kv_len = map(var, ("q_rows", "kv_rows", "q_len", "kv_len"))
+    names = {node: node.value for node in (BATCH, q_rows, kv_rows, q_len, kv_len)}
+
+    def valid(table: str, rows: Node) -> Node:
+        return clamp(lowered.tables[table].load(BATCH), ZERO, rows) if table in spec.takes else rows
+
+    given = var("q_offset")
+    if "q_offset" in spec.takes:
+        given = clamp(lowered.tables["q_offset"].load(BATCH), -MAX_LENGTH, MAX_LENGTH)
+    steps = {
+        "q_len": valid("q_lens", q_rows),
+        "kv_len": valid("kv_lens", kv_rows),
+        "q_offset": where(apply("ne", var("align_end"), 0), kv_len - q_len, given),
+    }
+    return [(name, printer.print([node], names)) for name, node in steps.items()]

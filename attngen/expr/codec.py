@@ -1,0 +1,66 @@
+"""Expressions as JSON: a list of steps, each naming earlier steps by position.
+
+`kv_idx <= q_idx` is `[["var", "kv_idx"], ["var", "q_idx"], ["le", 0, 1]]`. A flat list keeps shared
+parts shared, and needs no recursion to read.
+"""
+
+import math
+from typing import Any
+
+from attngen import checks
+from attngen.errors import InputError
+from attngen.expr.node import SIGNATURES, Node, apply, const, make, walk
+from attngen.expr.trace import MAX_NODES, PARAMETERS, TableTypes, Traced
+
+_NON_FINITE = ("inf", "-inf", "nan")
+
+
+def encode(root: Node) -> list[list[Any]]:
+    position = {node: index for index, node in enumerate(walk(root))}
+    steps = []
+    for node in position:
+        value = node.value
+        if isinstance(value, float) and not math.isfinite(value):
+            value = repr(value)
+        # The type is spelt out, since other JSON writers turn 2.0 into 2.
+        op = node.type if node.op == "const" else node.op
+        steps.append([op, *([] if value is None else [value]), *map(position.get, node.args)])
+    return steps
+
+
+def decode(role: str, steps: object, tables: TableTypes) -> Traced:
+    if not isinstance(steps, list) or not 0 < len(steps) <= MAX_NODES:
+        raise InputError(f"{role} must be a list of 1 to {MAX_NODES} steps.")
+    nodes: list[Node] = []
+    for step in steps:
+        try:
+            nodes.append(_decode_step(role, step, nodes, tables))
+        except (TypeError, ValueError, KeyError, OverflowError) as error:
+            raise InputError(
+                f"{role}: step {len(nodes)}, {checks.shown(step)}, is not valid: {error}"
+            ) from error
+    return Traced(role, nodes[-1])
+
+
+def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) -> Node:
+    def operands(positions: list[Any]) -> tuple[Node, ...]:
+        return tuple(earlier[checks.integer("an operand", p, 0, len(earlier) - 1)] for p in positions)
+
+    match step:
+        case ["bool", value]:
+            return const(checks.boolean("the constant", value))
+        case ["int", value]:
+            return const(checks.integer("the constant", value, -(2**31), 2**31 - 1))
+        case ["float", value] if value in _NON_FINITE or isinstance(value, int | float):
+            return const(float(value))
+        case ["var", name]:
+            variables = {node.value: node for node in PARAMETERS[role]}
+            return variables[checks.one_of("the variable", name, variables)]
+        case ["lookup", name, *positions]:
+            indices = operands(positions)
+            if any(index.type != "int" for index in indices):
+                raise TypeError("indices must be integers")
+            return make("lookup", tables[checks.one_of("the table", name, tables)][0], indices, name)
+        case [op, *positions]:
+            return apply(checks.one_of("the operation", op, SIGNATURES), *operands(positions))
+    raise TypeError("a step is a list that starts with its operation")

@@ -1,0 +1,60 @@
+"""Evaluate expressions with numpy, in 64 bits."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from attngen.expr.node import Node, walk
+
+erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def floor_divide(a: Any, b: Any) -> Any:
+    return np.where(b == 0, 0, np.floor_divide(a, b))
+
+
+def remainder(a: Any, b: Any) -> Any:
+    return np.where(b == 0, 0, np.remainder(a, b))
+
+
+# The numpy function that each operation stands for.
+UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
+    "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power,
+    "min": np.minimum, "max": np.maximum, "neg": np.negative, "abs": np.absolute,
+    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+    "eq": np.equal, "ne": np.not_equal,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
+    "shl": np.left_shift, "shr": np.right_shift,
+    "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "sqrt": np.sqrt,
+    "tanh": np.tanh, "floor": np.floor, "ceil": np.ceil,
+}  # fmt: skip
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **UFUNCS,
+    "floordiv": floor_divide,
+    "mod": remainder,
+    "erf": erf,
+    "where": np.where,
+    "to_int": lambda x: np.asarray(x).astype(np.int64),
+    "to_float": lambda x: np.asarray(x).astype(np.float64),
+}
+
+
+def evaluate(root: Node, variables: Mapping[str, Any], tables: Mapping[str, Any]) -> Any:
+    """`root` for these variables and tables, with numpy's broadcasting."""
+    done: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in walk(root):
+            args = [done[arg] for arg in node.args]
+            if node.op == "const":
+                done[node] = node.value
+            elif node.op == "var":
+                done[node] = variables[node.value]
+            elif node.op in ("lookup", "load"):
+                table = tables[node.value]
+                done[node] = table[tuple(args)] if args else table
+            else:
+                done[node] = _FUNCTIONS[node.op](*args)
+    return done[root]

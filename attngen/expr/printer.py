@@ -1,0 +1,172 @@
+"""Print expressions as CUDA or WGSL."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from attngen.expr.node import INT_MIN, Node
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+_CHAINS = ({"+", "-"}, {"*"}, {"&&"}, {"||"})
+_LONGEST_INLINE = 72
+
+# Operations whose built-in meaning differs from Python's; templates define these functions.
+_HELPERS = {
+    ("floordiv", "int"): "floor_div",
+    ("mod", "int"): "floor_mod",
+    ("floordiv", "float"): "floor_div_float",
+    ("mod", "float"): "floor_mod_float",
+    ("pow", "int"): "int_power",
+    ("shl", "int"): "shift_left",
+    ("shr", "int"): "shift_right",
+}
+_TARGET_HELPERS = {
+    "cuda": _HELPERS,
+    "wgsl": _HELPERS
+    | {
+        ("pow", "float"): "float_power",
+        ("tanh", "float"): "precise_tanh",
+        ("erf", "float"): "error_function",
+    },
+}
+_CUDA_FLOAT_NAMES = {"abs": "fabsf", "min": "fminf", "max": "fmaxf"}
+TYPE_NAMES = {
+    "cuda": {"bool": "bool", "int": "int", "float": "float"},
+    "wgsl": {"bool": "bool", "int": "i32", "float": "f32"},
+}
+
+
+@dataclass(frozen=True)
+class Code:
+    """Statements, then one expression for each root."""
+
+    lines: tuple[str, ...]
+    results: tuple[str, ...]
+
+    @property
+    def result(self) -> str:
+        return self.results[0]
+
+
+@dataclass(frozen=True)
+class _Text:
+    text: str
+    operator: str | None = None
+    """The outermost operator, if the text needs brackets to serve as an operand."""
+
+
+class Printer:
+    """Prints for one target, and remembers which helper functions its output calls."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+        self.helpers: set[str] = set()
+
+    def print(
+        self, roots: Sequence[Node], names: Mapping[Node, str], *, fast_tanh: bool = False
+    ) -> Code:
+        """Code for `roots`. Nodes in `names` are at hand; other variables are parameters."""
+        order, uses = _schedule(roots, names)
+        texts = {node: _Text(name) for node, name in names.items()}
+        lines: list[str] = []
+        for node in order:
+            text = self._node(node, [texts[arg] for arg in node.args], fast_tanh)
+            too_long = len(text.text) > _LONGEST_INLINE and node not in roots
+            if node.args and (uses[node] > 1 or too_long):
+                name = f"t{len(lines)}"
+                lead = "let" if self.target == "wgsl" else f"const {TYPE_NAMES['cuda'][node.type]}"
+                lines.append(f"{lead} {name} = {text.text};")
+                text = _Text(name)
+            texts[node] = text
+        return Code(tuple(lines), tuple(texts[root].text for root in roots))
+
+    def _node(self, node: Node, args: list[_Text], fast_tanh: bool) -> _Text:
+        op, wgsl = node.op, self.target == "wgsl"
+        if op == "const":
+            return self._literal(node.value)
+        if op == "var":
+            return _Text(f"p.{node.value}")
+        if op == "load":
+            return _call(f"read_{node.value}", args if wgsl else [_Text("p"), *args])
+        if wgsl and all(arg.op == "const" for arg in node.args):
+            # WGSL evaluates constant expressions itself, and rejects those that overflow.
+            args = [self._helper(f"runtime_{node.args[0].type}", args[:1]), *args[1:]]
+        if (op, node.type) in _TARGET_HELPERS[self.target]:
+            return self._helper(_TARGET_HELPERS[self.target][op, node.type], args)
+        if op == "tanh" and fast_tanh:
+            return self._helper("fast_tanh", args)
+        if op == "div" and wgsl and "dot" not in node.reads:
+            return self._helper("precise_divide", args)
+        if op in _INFIX:
+            return _infix(_LOGICAL[op] if node.args[0].type == "bool" else _INFIX[op], *args)
+        if op in ("neg", "not"):
+            sign = "-" if op == "neg" else "!" if node.type == "bool" else "~"
+            return _Text(sign + _operand(args[0]), "sign" if op == "neg" else None)
+        if op == "where":
+            if wgsl:
+                return _call("select", args[::-1])
+            return _Text("{} ? {} : {}".format(*map(_operand, args)), "?")
+        if op in ("to_int", "to_float"):
+            return _call(TYPE_NAMES[self.target][node.type], args)
+        if not wgsl and node.type == "float":
+            return _call(_CUDA_FLOAT_NAMES.get(op, f"{op}f"), args)
+        return _call(op, args)
+
+    def _helper(self, name: str, args: list[_Text]) -> _Text:
+        self.helpers.add(name)
+        return _call(name, args)
+
+    def _literal(self, value: bool | int | float) -> _Text:
+        if isinstance(value, bool):
+            return _Text(str(value).lower())
+        if value == INT_MIN and isinstance(value, int):
+            return _Text("-2147483647 - 1", "sign")
+        if isinstance(value, int):
+            return _Text(str(value))
+        with np.errstate(over="ignore"):
+            single = np.float32(value)
+        if not math.isfinite(single):
+            bits = _Text(f"{int(single.view(np.uint32)):#010x}u")
+            return self._helper("float_from_bits", [bits])
+        # The shortest decimal of the largest float lies above it, and Tint rejects that.
+        digits = repr(float(single)) if abs(single) > 3.4e38 else str(single)
+        return _Text(digits + "f")
+
+
+def _schedule(roots: Sequence[Node], names: Mapping[Node, str]) -> tuple[list[Node], Counter[Node]]:
+    """The nodes to print, operands first, and how often each is used."""
+    order: list[Node] = []
+    uses: Counter[Node] = Counter()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+            continue
+        uses[node] += 1
+        if uses[node] == 1 and node not in names:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return order, uses
+
+
+def _call(name: str, args: list[_Text]) -> _Text:
+    return _Text(f"{name}({', '.join(arg.text for arg in args)})")
+
+
+def _operand(arg: _Text) -> str:
+    return f"({arg.text})" if arg.operator or arg.text.startswith("-") else arg.text
+
+
+def _infix(operator: str, left: _Text, right: _Text) -> _Text:
+    # Other mixes keep their brackets: Tint insists on many, and readers are glad of the rest.
+    continues = any({operator, left.operator} <= group for group in _CHAINS)
+    text = f"{left.text if continues else _operand(left)} {operator} {_operand(right)}"
+    return _Text(text, operator)

@@ -1,0 +1,66 @@
+"""The kernel families, and the choice among them."""
+
+from dataclasses import replace
+
+from attngen import checks
+from attngen.arch import Arch
+from attngen.errors import UnsupportedError
+from attngen.families.base import Family, Plan, require
+from attngen.families.cuda_general import CudaGeneral
+from attngen.families.cuda_mma import CudaMma
+from attngen.families.cuda_wgmma import CudaWgmma
+from attngen.families.wgsl_tiled import WgslSubgroup, WgslTiled
+from attngen.lowering import lower
+from attngen.schedule import Schedule, chosen_fields
+from attngen.spec import Spec
+
+# Fastest first. The last of each target accepts every spec.
+FAMILIES: tuple[Family, ...] = (WgslSubgroup(), WgslTiled(), CudaWgmma(), CudaMma(), CudaGeneral())
+
+
+def choose(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Family, Plan]:
+    """The first family and plan that serve `spec` on `arch` and agree with `wanted`."""
+    families = {family.name: family for family in FAMILIES if family.target == arch.target}
+    if wanted.family is not None:
+        name = checks.one_of(f"A {arch.target} schedule's family", wanted.family, families)
+        families = {name: families[name]}
+    refusals = []
+    for family in families.values():
+        try:
+            return family, _first_plan(family, spec, arch, wanted)
+        except UnsupportedError as error:
+            refusals.append(f"\n  {family.name}: {error}")
+    raise UnsupportedError(
+        f"No kernel family serves this spec with {wanted} on {arch.name}. "
+        f"Change the schedule, or leave its fields out.{''.join(refusals)}"
+    )
+
+
+def schedule_of(family: Family, plan: Plan) -> Schedule:
+    return Schedule(
+        family=family.name,
+        tile_q=plan.tile_q,
+        tile_kv=plan.tile_kv,
+        threads=plan.threads,
+        lanes=plan.lanes,
+        stages=plan.stages,
+    )
+
+
+def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:
+    for feature in family.needs:
+        require(feature in arch.features, f"needs {feature}, which {arch.name} lacks")
+    refused = lower(spec).features - family.accepts
+    require(not refused, f"does not take {', '.join(sorted(refused))}")
+    refusal = None
+    for candidate in family.candidates(spec, arch, wanted):
+        try:
+            plan = family.plan(spec, arch, replace(candidate, **chosen_fields(wanted)))
+            derived = schedule_of(family, plan)
+            for name, value in chosen_fields(wanted).items():
+                require(getattr(derived, name) == value, f"cannot run with {name}={value}")
+        except UnsupportedError as error:
+            refusal = refusal or error
+        else:
+            return plan
+    raise refusal or UnsupportedError("has no arrangement of threads for these sizes")

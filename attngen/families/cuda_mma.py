@@ -1,0 +1,90 @@
+"""CUDA sm_80 and later: mma.sync on tiles that cp.async brings in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attngen.arch import Arch
+from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
+from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
+from attngen.lowering import lower
+from attngen.schedule import Schedule
+from attngen.spec import Spec, value_dim
+
+# Of a thread's 255 registers, what is left for fragments after addresses and softmax state.
+_FRAGMENT_REGISTERS = 208
+
+
+@dataclass(frozen=True)
+class Details:
+    strips: int
+    """Strips of 16 query rows in a warp."""
+    q_in_registers: bool
+    k_offset: int
+    v_offset: int
+
+
+class CudaMma(Family):
+    name = "mma"
+    target = "cuda"
+    template = "cuda/mma.cu.jinja"
+    summary = "mma.sync tensor cores, with cp.async loads behind the arithmetic"
+    accepts = SHARED_FEATURES
+    needs = ("mma",)
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        # Two strips halve the shared-memory reads for each product, so they come first.
+        for strips in (2, 1):
+            tile_q = wanted.tile_q or (wanted.threads or 128) * strips // 2 or 1
+            for tile_kv in (64, 32, 16):
+                fits = _registers(spec, strips, tile_kv) <= _budget(spec, strips)
+                if fits or wanted.tile_kv or strips == 1 and tile_kv == 16:
+                    threads = min(2 * tile_q // strips, 4096)
+                    yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads)
+
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        require_tensor_core_spec(spec)
+        tile_q, tile_kv, threads = schedule.tile_q or 0, schedule.tile_kv or 0, schedule.threads or 0
+        require(tile_q % 16 == 0 and tile_kv % 16 == 0, "tile sizes must be multiples of 16")
+        strips = 2 * tile_q // threads
+        require(
+            threads % 32 == 0 and strips in (1, 2) and strips * threads == 2 * tile_q,
+            "each warp must have 16 or 32 query rows",
+        )
+        registers = _registers(spec, strips, tile_kv)
+        require(
+            registers <= min(_FRAGMENT_REGISTERS, 65536 // threads - 40),
+            f"these tiles need {registers} registers a thread for their fragments alone",
+        )
+        k_offset = tile_bytes(tile_q, spec.head_dim)
+        v_offset = k_offset + tile_bytes(tile_kv, spec.head_dim)
+        shared_bytes = v_offset + tile_bytes(tile_kv, value_dim(spec))
+        require_fit(arch, threads, shared_bytes)
+        q_registers = 4 * strips * ceil_div(spec.head_dim, 16)
+        return Plan(
+            tile_q=tile_q,
+            tile_kv=tile_kv,
+            threads=threads,
+            shared_bytes=shared_bytes,
+            dynamic_shared=True,
+            alignments=ALIGNMENTS,
+            features=self.needs,
+            fast_tanh=True,
+            details=Details(
+                strips=strips,
+                q_in_registers=threads <= 256
+                and registers + q_registers <= _budget(spec, strips) - 16,
+                k_offset=k_offset,
+                v_offset=v_offset,
+            ),
+        )
+
+
+def _registers(spec: Spec, strips: int, tile_kv: int) -> int:
+    return strips * (value_dim(spec) + tile_kv) // 2
+
+
+def _budget(spec: Spec, strips: int) -> int:
+    """Fragment registers in a default schedule: custom code needs room for its own values."""
+    lowered = lower(spec)
+    custom = lowered.score is not None or lowered.bounds.opaque
+    return 192 - 16 * strips * custom

@@ -1,0 +1,88 @@
+"""WGSL: register-blocked float32 arithmetic over key tiles staged in workgroup memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attngen import dtypes
+from attngen.arch import Arch
+from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require_fit
+from attngen.families.teams import Teams, arrange, team_schedules
+from attngen.schedule import Schedule
+from attngen.spec import Spec, value_dim
+
+_THREADS = 128
+_STEP_KEYS = 8
+
+
+@dataclass(frozen=True)
+class Details:
+    teams: Teams
+    exchange: str
+    """How a team's lanes share values: "subgroup", "memory", or "none" for a team of one."""
+    storage: str
+    """How elements are stored: "f32", "f16", or as halves of words, "f16_bits" or "bf16_bits"."""
+    widen_tiles: bool
+    """Whether tiles are staged as float32, which converts once a tile rather than once a read."""
+    k_fetches: int
+    v_fetches: int
+
+
+class WgslTiled(Family):
+    name = "tiled"
+    target = "wgsl"
+    template = "wgsl/tiled.wgsl.jinja"
+    summary = "register-blocked tiles, with no need for subgroups"
+    accepts = SHARED_FEATURES
+
+    def reach(self, arch: Arch) -> int:
+        return 64
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        threads = min(_THREADS, max(arch.max_threads, 1))
+        return team_schedules(spec, wanted, reach=self.reach(arch), threads=threads)
+
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        threads, tile_kv = schedule.threads or 0, schedule.tile_kv or 0
+        size = dtypes.itemsize(spec.dtype)
+        # From the fastest form to the smallest.
+        for longest_step, staged_size in ((_STEP_KEYS, 4), (4, 4), (4, size), (2, size), (1, size)):
+            teams = arrange(spec, schedule, reach=self.reach(arch), longest_step=longest_step)
+            exchange = "none" if teams.lanes == 1 else "subgroup" if self.needs else "memory"
+            shared_bytes = tile_kv * teams.vectors_per_key * 4 * staged_size
+            if exchange == "memory":
+                shared_bytes += 4 * threads * ((teams.rows + 1) * teams.step_keys + 1)
+            shared_bytes = 16 * ceil_div(shared_bytes, 16) + (32 if threads % 4 else 0)
+            if shared_bytes <= arch.shared_bytes:
+                break
+        require_fit(arch, threads, shared_bytes)
+        native_half = spec.dtype == "float16" and "shader-f16" in arch.features
+        storages = {"float32": "f32", "float16": "f16_bits", "bfloat16": "bf16_bits"}
+        dims = dict(q=spec.head_dim, k=spec.head_dim, v=value_dim(spec), out=value_dim(spec))
+        shuffles = exchange == "subgroup"
+        return Plan(
+            tile_q=schedule.tile_q or 0,
+            tile_kv=tile_kv,
+            threads=threads,
+            lanes=teams.lanes,
+            shared_bytes=shared_bytes,
+            alignments={name: size if dim % 4 else 4 * size for name, dim in dims.items()},
+            features=("shader-f16",) * native_half + ("subgroups",) * shuffles,
+            subgroup_size=teams.lanes * teams.spread if shuffles else 0,
+            details=Details(
+                teams=teams,
+                exchange=exchange,
+                storage="f16" if native_half else storages[spec.dtype],
+                widen_tiles=staged_size == 4,
+                k_fetches=ceil_div(tile_kv * teams.k_slices * teams.lanes, threads),
+                v_fetches=ceil_div(tile_kv * teams.v_slices * teams.lanes, threads),
+            ),
+        )
+
+
+class WgslSubgroup(WgslTiled):
+    name = "subgroup"
+    summary = "register-blocked tiles whose lanes exchange scores by subgroup shuffles"
+    needs = ("subgroups",)
+
+    def reach(self, arch: Arch) -> int:
+        return max(arch.subgroup_size, 1)

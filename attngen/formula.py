@@ -1,0 +1,39 @@
+"""The small JSON formulas that give a manifest's sizes: a number, a name, or `[op, ...operands]`."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+Formula: TypeAlias = int | float | str | list[Any]
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": lambda *terms: sum(terms),
+    "*": lambda *factors: math.prod(factors),
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "<=": operator.le,
+    "==": operator.eq,
+    "ceil_div": lambda a, b: -(-a // b),
+    "min": min,
+    "max": max,
+    "if": lambda condition, a, b: a if condition else b,
+}
+
+
+def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
+    if isinstance(formula, str):
+        return values[formula]
+    if isinstance(formula, list):
+        return _OPERATIONS[formula[0]](*[evaluate(operand, values) for operand in formula[1:]])
+    return formula
+
+
+def as_text(formula: Formula, nested: bool = False) -> str:
+    if not isinstance(formula, list):
+        return str(formula)
+    op, *operands = formula
+    if op[0].isalpha():
+        return f"{op}({', '.join(map(as_text, operands))})"
+    text = f" {op} ".join(as_text(operand, nested=True) for operand in operands)
+    return f"({text})" if nested else text

@@ -1,0 +1,184 @@
+"""From a Spec to two expressions: which pairs are visible, and what their score is.
+
+Causal, window, lengths, the mask array and the user's function all become the one mask.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from attngen.expr.bounds import TileBounds, tile_bounds
+from attngen.expr.node import (
+    BATCH,
+    HEAD,
+    KV_IDX,
+    Q_IDX,
+    SCORE,
+    ZERO,
+    Node,
+    apply,
+    chain,
+    clamp,
+    const,
+    make,
+    minimum,
+    rewrite,
+    var,
+    walk,
+    where,
+)
+from attngen.expr.ranges import ANY_INT, Range, integer_ranges
+from attngen.expr.solve import solve_for_key
+from attngen.spec import ELEMENT_TYPES, Spec, traced_functions
+
+# Lengths and offsets stay within this, which leaves room for their sums in 32 bits.
+MAX_LENGTH = 2**28 - 2**13
+
+DOT, SCALE = var("dot", "float"), var("scale", "float")
+# Of the sequence at hand, as opposed to the parameters that give the arrays' sizes.
+VALID_KEYS, ROW_OFFSET = var("valid_keys"), var("row_offset")
+
+_RANGES: dict[str, Range] = {
+    "b": (0, 2**31 - 1),
+    "h": (0, 2**31 - 1),
+    "q_idx": (-(2**28), 2**29 - 1),
+    "kv_idx": (0, 2**28 - 1),
+    "valid_keys": (0, MAX_LENGTH),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """An array that a kernel reads element by element, through `read_<name>(offset)`."""
+
+    name: str
+    dtype: str
+    rank: int
+    strided: bool
+    """Whether its sizes and strides are parameters. If not, it is a packed vector."""
+
+    def size(self, axis: int) -> str:
+        return f"{self.name}_size{axis}"
+
+    def stride(self, axis: int) -> str:
+        return f"{self.name}_stride{axis}"
+
+    def load(self, offset: Node) -> Node:
+        return make("load", ELEMENT_TYPES[self.dtype], (offset,), self.name)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    mask: Node
+    score: Node | None
+    """In terms of DOT. None for the plain `dot * scale`, which kernels fold into the exponent."""
+    bounds: TileBounds
+    tables: dict[str, Table]
+    features: frozenset[str]
+    """What a family has to accept."""
+
+
+def user_table_name(name: str) -> str:
+    """The prefix keeps users' names clear of ours and of both languages' reserved words."""
+    return f"in_{name}"
+
+
+@lru_cache(maxsize=256)
+def lower(spec: Spec) -> Lowered:
+    tables = _tables(spec)
+    mask = solve_for_key(_mask(spec, tables), _RANGES)
+    score = _score(spec, tables)
+    present = {
+        "window": spec.window,
+        "softcap": spec.softcap,
+        "causal": spec.causal,
+        "sinks": spec.sinks,
+    }
+    features = {name for name, value in present.items() if value}
+    features |= {*spec.takes, *traced_functions(spec)}
+    read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
+    bound = {name: t for name, t in tables.items() if name in read or not t.strided}
+    return Lowered(mask, score, tile_bounds(mask, VALID_KEYS), bound, frozenset(features))
+
+
+def _tables(spec: Spec) -> dict[str, Table]:
+    vectors = [name for name in spec.takes if name not in ("mask", "bias", "lse")]
+    tables = [
+        # The large ones come first: when bindings run out, the last ones are copied into one.
+        Table("bias", "float32", 4, strided=True),
+        Table("mask", "bool", 4, strided=True),
+        *(
+            Table(user_table_name(name), entry.dtype, entry.rank, strided=True)
+            for name, entry in sorted(spec.inputs.items(), key=lambda item: -item[1].rank)
+        ),
+        *(Table(name, "int32", 1, strided=False) for name in vectors),
+        *([Table("sinks", "float32", 1, strided=False)] if spec.sinks else []),
+    ]
+    return {table.name: table for table in tables}
+
+
+def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
+    parts = [KV_IDX <= Q_IDX] if spec.causal else []
+    left, right = spec.window or (None, None)
+    # No two positions are 2**29 apart, so a wider window is no limit.
+    if left is not None and left < 2**29:
+        parts.append(KV_IDX >= Q_IDX - left)
+    if right is not None and right < 2**29:
+        parts.append(KV_IDX <= Q_IDX + right)
+    if "mask_mod" in (functions := traced_functions(spec)):
+        parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
+    if "mask" in spec.takes:
+        parts.append(_broadcast(tables["mask"]))
+    return chain("and", [*parts, KV_IDX < VALID_KEYS])
+
+
+def _score(spec: Spec, tables: dict[str, Table]) -> Node | None:
+    score = plain = DOT * SCALE
+    if spec.softcap is not None:
+        score = apply("tanh", DOT * (SCALE * (1 / spec.softcap))) * spec.softcap
+    bias = _broadcast(tables["bias"]) if "bias" in spec.takes else None
+    if bias is not None:
+        score = score + bias
+    if "score_mod" in (functions := traced_functions(spec)):
+        score = _inline(functions["score_mod"].node, tables, score)
+        if bias is not None:
+            score = where(bias < -3.4028234663852886e38, -math.inf, score)
+    return None if score is plain else score
+
+
+def _inline(function: Node, tables: dict[str, Table], score: Node) -> Node:
+    def rule(node: Node) -> Node:
+        if node is SCORE:
+            return score
+        if node.op == "lookup":
+            table = tables[user_table_name(node.value)]
+            sizes = (var(table.size(axis)) for axis in range(table.rank))
+            return _element(table, list(map(_guarded, node.args, sizes)))
+        if node.op == "div" and "dot" in node.args[0].reads and "dot" not in node.args[1].reads:
+            # One reciprocal outside the loop, where a division would cost ten instructions a score.
+            divisor = node.args[1]
+            known = divisor.op == "const" and divisor.value != 0
+            return node.args[0] * (const(1 / divisor.value) if known else apply("div", 1.0, divisor))
+        return node
+
+    return rewrite(function, rule)
+
+
+def _guarded(index: Node, size: Node) -> Node:
+    """Negative indices count from the end, and whatever is still outside is clamped."""
+    if integer_ranges(index, _RANGES).get(index, ANY_INT)[0] >= 0 and index.depth == 1:
+        return minimum(index, size - 1)
+    return clamp(where(index < 0, index + size, index), 0, size - 1)
+
+
+def _broadcast(table: Table) -> Node:
+    """An axis of size 1 broadcasts, since every index is clamped to it."""
+    indices = (BATCH, HEAD, Q_IDX - ROW_OFFSET, KV_IDX)
+    return _element(table, [minimum(i, var(table.size(a)) - 1) for a, i in enumerate(indices)])
+
+
+def _element(table: Table, indices: list[Node]) -> Node:
+    offsets = [index * var(table.stride(axis)) for axis, index in enumerate(indices)]
+    # Terms that change least are summed first, so that their sum can leave the inner loop.
+    offsets.sort(key=lambda offset: ("kv_idx" in offset.reads, "q_idx" in offset.reads))
+    return table.load(chain("add", offsets) if offsets else ZERO)

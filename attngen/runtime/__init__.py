@@ -1,0 +1,30 @@
+"""Devices that run any Program, and know nothing of attention. GPU libraries load on first use."""
+
+from functools import cache
+from typing import Any
+
+from attngen import checks
+from attngen.arch import TARGETS
+from attngen.errors import DeviceError
+from attngen.runtime.device import Device
+
+
+def open_device(target: str, which: Any = None) -> Device:
+    """The device of `target`. `which` is the `device` of a view that lives on it."""
+    if checks.one_of("target", target, TARGETS) == "cuda":
+        from attngen.runtime.cuda import open_cuda  # noqa: PLC0415
+
+        return open_cuda(which)
+    from attngen.runtime.adapters import open_webgpu  # noqa: PLC0415
+
+    return which or open_webgpu()
+
+
+@cache
+def default_target() -> str:
+    """CUDA if it works, else WGSL."""
+    try:
+        open_device("cuda")
+    except DeviceError:
+        return "wgsl"
+    return "cuda"

@@ -1,0 +1,133 @@
+"""Find a WebGPU adapter that computes correctly, and measure what it offers."""
+
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from attngen.arch import PORTABLE, Arch
+from attngen.errors import DeviceError
+from attngen.runtime import cpu_driver
+from attngen.runtime.webgpu import WebGpuDevice, device_errors
+
+_PREFERENCE = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
+_NATIVE_FEATURES = {"shader-f16": "shader-f16", "subgroups": "subgroup"}
+_LIMITS = {
+    "shared_bytes": "max-compute-workgroup-storage-size",
+    "max_threads": "max-compute-invocations-per-workgroup",
+    "storage_buffers": "max-storage-buffers-per-shader-stage",
+}
+_INTEL = 0x8086
+_COUNT = 100_000
+
+_COUNTING = """
+@group(0) @binding(0) var<storage, read_write> cells: array<u32>;
+
+@compute @workgroup_size(1)
+fn main() {
+  var state = 0u;
+  var count = 0u;
+  for (; count < cells[0]; count++) { state = state * 1664525u + 1013904223u; }
+  cells[1] = count;
+  cells[2] = state;
+}
+"""
+_LANE_WIDTH = """
+@group(0) @binding(0) var<storage, read_write> widths: array<u32>;
+
+@compute @workgroup_size(128)
+fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) size: u32) {
+  var width = 1u;
+  for (var distance = 1u; distance < size; distance *= 2u) {
+    let partner = subgroupShuffleXor(thread, distance);
+    if (width == distance && partner == (thread ^ distance)) { width *= 2u; }
+  }
+  widths[thread] = width;
+}
+"""
+
+_opening = threading.Lock()
+
+
+def open_webgpu() -> WebGpuDevice:
+    """The best sound adapter whose name holds the text in ATTNGEN_ADAPTER, if that is set."""
+    with _opening:
+        return _best(os.environ.get("ATTNGEN_ADAPTER", ""))
+
+
+@cache
+def _best(wanted: str) -> WebGpuDevice:
+    refusals = []
+    for name, outcome in survey(wanted):
+        if isinstance(outcome, WebGpuDevice):
+            return outcome
+        refusals.append(f" {name}: {outcome}")
+    matching = f" matches ATTNGEN_ADAPTER={wanted!r}" if wanted else " was found"
+    raise DeviceError(
+        f"No sound WebGPU adapter{matching}.{''.join(refusals)} "
+        "On a machine without a GPU, run `attngen setup-cpu`."
+    )
+
+
+def survey(wanted: str = "") -> Iterator[tuple[str, WebGpuDevice | DeviceError]]:
+    """Each adapter's name with its device, or with why it is refused. Best first."""
+    cpu_driver.activate()
+    adapters = wgpu.gpu.enumerate_adapters_sync()
+    for adapter in sorted(adapters, key=_rank):
+        name = f"{adapter.info['device']} ({adapter.info['backend_type']})"
+        if wanted.lower() in name.lower():
+            try:
+                yield name, open_adapter(adapter)
+            except DeviceError as error:
+                yield name, error
+
+
+def _rank(adapter: Any) -> tuple[int, bool]:
+    return _PREFERENCE.get(adapter.info["adapter_type"], 2), adapter.info["backend_type"] == "OpenGL"
+
+
+def open_adapter(adapter: Any, *, defaults_only: bool = False) -> WebGpuDevice:
+    """`defaults_only` holds the device to WebGPU's default limits, with no optional feature."""
+    features = {name: n for name, n in _NATIVE_FEATURES.items() if n in adapter.features}
+    limits = dict(adapter.limits)
+    if defaults_only:
+        features = {}
+        limits |= {limit: getattr(PORTABLE, name) for name, limit in _LIMITS.items()}
+        limits |= {"max-storage-buffer-binding-size": 2**27, "max-buffer-size": 2**28}
+    try:
+        handle = adapter.request_device_sync(
+            required_features=list(features.values()), required_limits=limits
+        )
+    except RuntimeError as error:
+        raise DeviceError(f"it cannot be opened: {error}") from error
+    sizes = {name: limits[limit] for name, limit in _LIMITS.items()}
+    sizes["max_threads"] = min(sizes["max_threads"], limits["max-compute-workgroup-size-x"])
+    device = WebGpuDevice(handle, Arch(name="DEVICE.json", target="wgsl", features=tuple(features), **sizes))
+    with device_errors("testing the adapter"):
+        if adapter.info["adapter_type"] == "CPU":
+            _check_loops(device)
+        if "subgroups" in features:
+            device.arch = replace(device.arch, subgroup_size=_lane_width(device))
+    return device
+
+
+def _check_loops(device: WebGpuDevice) -> None:
+    """Old releases of Mesa's llvmpipe end every loop after 65,535 rounds, without a word."""
+    cells = device.upload(np.array([_COUNT, 0, 0], np.uint32))
+    device.run_utility(_COUNTING, [cells])
+    if (reached := device.download(cells)[1]) != _COUNT:
+        raise DeviceError(f"it ends loops early (counted to {reached} of {_COUNT}).")
+
+
+def _lane_width(device: WebGpuDevice) -> int:
+    """How many consecutive invocations can shuffle. wgpu reports 4 to 128 for every adapter."""
+    widths = device.empty((128,), "uint32")
+    device.run_utility(_LANE_WIDTH, [widths])
+    width = int(device.download(widths).min())
+    # Intel's compiler picks 8, 16 or 32 lanes anew for each shader, and AMD's 32 or 64.
+    return min(width, 8 if device.handle.adapter.info["vendor_id"] == _INTEL else 32)

@@ -1,0 +1,129 @@
+"""CUDA arrays, allocated by the caller's own library so that they are safe on its stream."""
+
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+
+from attngen import dtypes
+from attngen.arrays import Array, View, as_torch, cuda_tensor_view, cupy_view
+from attngen.errors import DeviceError, Error
+
+_INT32 = np.iinfo(np.int32)
+
+
+class OnDevice:
+    """Makes a GPU current for a block, and turns the driver's errors into DeviceError."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._ordinal = self._previous = ordinal
+
+    def __enter__(self) -> None:
+        try:
+            self._previous = cupy.cuda.runtime.getDevice()
+            # Even if it is current already: this also gives a new thread its context.
+            cupy.cuda.runtime.setDevice(self._ordinal)
+        except RuntimeError as error:
+            raise DeviceError(f"CUDA device {self._ordinal} failed: {error}") from error
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._previous != self._ordinal:
+            cupy.cuda.runtime.setDevice(self._previous)
+        if isinstance(error, RuntimeError | MemoryError) and not isinstance(error, Error):
+            raise DeviceError(f"CUDA device {self._ordinal} failed: {error}") from error
+
+
+@dataclass(slots=True)
+class Stream:
+    """All that a CuPy launch asks of a stream."""
+
+    ptr: int
+
+
+class CudaMemory(ABC):
+    ordinal: int
+    stream: Stream
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View: ...
+
+    @abstractmethod
+    def upload(self, array: Array) -> View: ...
+
+    @abstractmethod
+    def _own(self, view: View) -> Any:
+        """The array of `view` as this library's, with no copy."""
+
+    @abstractmethod
+    def _clamped(self, array: Any, dtype: str) -> Any:
+        """Integers of type `dtype`, within the range of int32."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> View:
+        view = self.empty(shape, dtype)
+        with OnDevice(self.ordinal):
+            cupy.cuda.runtime.memsetAsync(view.address, 0, view.nbytes, self.stream.ptr)
+        return view
+
+    def packed_copy(self, view: View, dtype: str) -> View:
+        copy = self.empty(view.shape, dtype)
+        with OnDevice(self.ordinal):
+            source = self._own(view)
+            wide = view.dtype in ("int64", "uint32", "uint64")
+            copy.data[...] = self._clamped(source, view.dtype) if wide else source
+        return copy
+
+    def assign(self, destination: View, source: View) -> None:
+        with OnDevice(self.ordinal):
+            self._own(destination)[...] = source.data
+
+
+class CupyMemory(CudaMemory):
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.stream = Stream(cupy.cuda.get_current_stream(ordinal).ptr)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        with OnDevice(self.ordinal):
+            return cupy_view(cupy.empty(shape, dtypes.numpy_dtype(dtype)))
+
+    def upload(self, array: Array) -> View:
+        view = self.empty(array.shape, array.dtype.name)
+        with OnDevice(self.ordinal):
+            view.data.set(np.asarray(array, dtypes.numpy_dtype(view.dtype), order="C"))
+        return view
+
+    def _own(self, view: View) -> Any:
+        return view.data if view.home == "cupy" else cupy.from_dlpack(view.data.detach())
+
+    def _clamped(self, array: Any, dtype: str) -> Any:
+        return array.clip(_INT32.min if dtype == "int64" else 0, _INT32.max)
+
+
+class TorchMemory(CudaMemory):
+    def __init__(self, ordinal: int) -> None:
+        self._torch = sys.modules["torch"]
+        self.ordinal = ordinal
+        self.stream = Stream(self._torch.cuda.current_stream(ordinal).cuda_stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        torch = self._torch
+        try:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.ordinal)
+        except RuntimeError as error:
+            raise DeviceError(f"CUDA device {self.ordinal} failed: {error}") from error
+        return cuda_tensor_view(tensor)
+
+    def upload(self, array: Array) -> View:
+        view = self.empty(array.shape, array.dtype.name)
+        # A copy, since torch warns of read-only arrays and refuses negative strides.
+        view.data.copy_(as_torch(np.array(array, dtypes.numpy_dtype(view.dtype), order="C")))
+        return view
+
+    def _own(self, view: View) -> Any:
+        return view.data if view.home == "torch" else self._torch.from_dlpack(view.data)
+
+    def _clamped(self, array: Any, dtype: str) -> Any:
+        return array.long().clamp(int(_INT32.min), int(_INT32.max))

@@ -1,0 +1,47 @@
+"""What each runtime provides."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from attngen.arch import Arch
+from attngen.arrays import Array, View
+from attngen.program import Program
+
+Grid = tuple[int, int, int]
+
+
+class Memory(Protocol):
+    """Allocates and converts arrays for one call, in the order of the stream it runs on."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View: ...
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> View: ...
+
+    def upload(self, array: Array) -> View: ...
+
+    def packed_copy(self, view: View, dtype: str) -> View:
+        """Integers that do not fit `dtype` are clamped."""
+
+    def assign(self, destination: View, source: View) -> None: ...
+
+
+class Executable(Protocol):
+    def launch(
+        self, memory: Any, values: Mapping[str, Any], grids: list[Grid], views: Mapping[str, View]
+    ) -> None: ...
+
+
+class Device(Protocol):
+    name: str
+    driver: str
+    arch: Arch
+    values: Mapping[str, int]
+    """What a manifest's formulas may know of the device."""
+
+    def memory(self, home: str) -> Memory:
+        """For a call whose main arrays live in `home`."""
+
+    def load(self, program: Program) -> Executable: ...
+
+    def seconds(self, call: Callable[[], object], repeats: int) -> float:
+        """The device time of one `call`, with host time kept out."""

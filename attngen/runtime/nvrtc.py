@@ -1,0 +1,79 @@
+"""Compile CUDA source to a cubin, and keep cubins on disk. Needs no driver."""
+
+import contextlib
+import hashlib
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from attngen import files
+from attngen.errors import DeviceError
+
+INSTALL_HINT = (
+    "Install attngen's extra for your driver: `cuda13` for CUDA 13, or `cuda12` for CUDA 12."
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    log: str
+    """With ptxas's report of registers, spills and serialised wgmma."""
+
+
+def chip_name(capability: int, features: list[str]) -> str:
+    return f"sm_{capability}{'a' if 'wgmma' in features else ''}"
+
+
+@cache
+def version() -> tuple[int, int]:
+    try:
+        _, major, minor = _nvrtc().nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DeviceError(f"NVRTC cannot be loaded: {error}. {INSTALL_HINT}") from error
+    return major, minor
+
+
+def compile_source(source: str, chip: str) -> Compiled:
+    version()
+    nvrtc = _nvrtc()
+    options = [option.encode() for option in _options(chip)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"attention.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise DeviceError(f"NVRTC failed to compile for {chip} ({status.name}):\n{text}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return Compiled(bytes(cubin), text)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cached_cubin(source: str, chip: str) -> bytes:
+    """A damaged file, a foreign one or a read-only folder costs a compilation, and no more."""
+    key = hashlib.sha256(repr((source, _options(chip), version())).encode()).digest()
+    path = files.cache_dir() / "cubins" / f"{key.hex()}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        seal, cubin = stored[:32], stored[32:]
+        if seal == hashlib.sha256(key + cubin).digest():
+            return cubin
+    cubin = compile_source(source, chip).cubin
+    with contextlib.suppress(OSError):
+        files.write_whole(path, hashlib.sha256(key + cubin).digest() + cubin)
+    return cubin
+
+
+def _options(chip: str) -> list[str]:
+    # Warning 177 is for unused constants and functions, of which shared template code has a few.
+    return [f"--gpu-architecture={chip}", "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177"]
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc  # noqa: PLC0415
+
+    return nvrtc

@@ -1,0 +1,115 @@
+"""Inputs made to expose faults, for any spec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attngen import dtypes
+from attngen.arrays import Array
+from attngen.spec import Input, Spec, is_packed, value_dim
+
+# How q, k and v are filled. "sharp" has the sizes of real models: elements near 20, scores near 50.
+# "probe" has equal scores and one-hot values, so each key's presence shows in the output by itself.
+FILLS = ("normal", "sharp", "probe")
+
+
+@dataclass(frozen=True)
+class Sample:
+    q: Array
+    k: Array
+    v: Array
+    options: dict[str, Any]
+
+
+def make_sample(
+    spec: Spec,
+    *,
+    q_len: int,
+    kv_len: int,
+    batch: int = 2,
+    kv_heads: int = 2,
+    fill: str = "normal",
+    ragged: bool = True,
+    inputs: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Sample:
+    """With `ragged`, the arrays that the spec takes shorten and mask sequences, and padding is NaN."""
+    rng = np.random.default_rng(seed)
+    heads = kv_heads * spec.q_heads_per_kv
+    q, k, v = (
+        rng.standard_normal((batch, count, length, dim), np.float32)
+        for count, length, dim in (
+            (heads, q_len, spec.head_dim),
+            (kv_heads, kv_len, spec.head_dim),
+            (kv_heads, kv_len, value_dim(spec)),
+        )
+    )
+    if fill == "sharp":
+        q, k = 4 * q, 4 * k
+    if fill == "probe":
+        keys = np.arange(kv_len)
+        q, v = np.zeros_like(q), np.zeros_like(v)
+        v[:, :, keys, keys % v.shape[-1]] = rng.choice([-1, 1], (batch, kv_heads, kv_len))
+
+    options = _side_arrays(spec, rng, (batch, heads, q_len, kv_len), ragged)
+    longest = max(batch, heads, q_len, kv_len)
+    tables = {name: _table(entry, rng, longest) for name, entry in spec.inputs.items()}
+    options["inputs"] = tables | dict(inputs or {})
+    for array, name in ((q, "q_lens"), (k, "kv_lens"), (v, "kv_lens")):
+        for b, length in enumerate(options.get(name, ())):
+            array[b, :, length:] = np.nan
+    if is_packed(spec):
+        options["cu_seqlens_q"] = np.arange(batch + 1) * q_len
+        options["cu_seqlens_kv"] = np.arange(batch + 1) * kv_len
+    return Sample(_stored(spec, q), _stored(spec, k), _stored(spec, v), options)
+
+
+def _stored(spec: Spec, array: Array) -> Array:
+    if spec.layout == "bshd":
+        array = array.transpose(0, 2, 1, 3)
+    if is_packed(spec):
+        array = array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+    return array.astype(dtypes.numpy_dtype(spec.dtype), order="C")
+
+
+def _side_arrays(
+    spec: Spec, rng: np.random.Generator, shape: tuple[int, int, int, int], ragged: bool
+) -> dict[str, Any]:
+    batch, heads, q_len, kv_len = shape
+
+    def lengths(most: int) -> Array:
+        drawn = rng.integers(0 if ragged else most, most + 1, batch)
+        drawn[-1:] = most
+        return drawn
+
+    def mask() -> Array:
+        # Patches of all-hidden and all-visible pairs beside noise, to reach each kind of tile.
+        odds = rng.choice([0, 0.5, 1], (batch, 1, q_len // 128 + 1, kv_len // 128 + 1))
+        odds = odds.repeat(128, axis=2).repeat(128, axis=3)[:, :, :q_len, :kv_len]
+        return np.asarray(rng.random(odds.shape, np.float32) < (odds if ragged else 1))
+
+    makers = {
+        "q_lens": lambda: lengths(q_len),
+        "kv_lens": lambda: lengths(kv_len),
+        "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, 4, batch),
+        "mask": mask,
+        "bias": lambda: rng.standard_normal((1, heads, q_len, kv_len), np.float32),
+    }
+    options: dict[str, Any] = {"q_offset": "end"}
+    options |= {name: makers[name]() for name in spec.takes if name in makers}
+    if spec.sinks:
+        options["sinks"] = 2 * rng.standard_normal(heads, np.float32)
+    return options
+
+
+def _table(entry: Input, rng: np.random.Generator, longest: int) -> Array:
+    """Small values. Integers never fall along the last axis, as document numbers and offsets do."""
+    shape = (3,) * (entry.rank - 1) + (longest,) if entry.rank else ()
+    if entry.dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.7)
+    if entry.dtype == "float32":
+        return np.asarray(rng.uniform(0.05, 1, shape), np.float32)
+    values = rng.integers(1, 8, shape, np.int32)
+    return np.sort(values) if entry.rank else values

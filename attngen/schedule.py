@@ -1,0 +1,55 @@
+"""How a kernel divides its work."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from attngen import checks
+from attngen.errors import InputError
+
+_LARGEST = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How a kernel computes. Fields left out are chosen; none changes what is computed.
+
+    Attributes:
+        family: The kernel family. Its names may change between releases.
+        tile_q: Query rows in a block or workgroup.
+        tile_kv: Keys staged in shared memory at a time.
+        threads: Threads in a block or workgroup.
+        lanes: Threads that split one row between them, in families without tensor cores.
+        stages: Key tiles in flight, in families that pipeline their loads.
+    """
+
+    family: str | None = None
+    tile_q: int | None = None
+    tile_kv: int | None = None
+    threads: int | None = None
+    lanes: int | None = None
+    stages: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in chosen_fields(self).items():
+            if name != "family":
+                object.__setattr__(self, name, checks.integer(name, value, 1, _LARGEST))
+            elif not isinstance(value, str):
+                raise InputError(f"family must be a name; found {checks.shown(value)}.")
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(f'{k}={v!r}' for k, v in chosen_fields(self).items())})"
+
+
+def chosen_fields(schedule: Schedule) -> dict[str, Any]:
+    return {name: value for name, value in asdict(schedule).items() if value is not None}
+
+
+def as_schedule(schedule: object) -> Schedule:
+    if schedule is None:
+        return _OPEN
+    if not isinstance(schedule, Schedule):
+        raise InputError(f"schedule must be an attngen.Schedule; found {checks.shown(schedule)}.")
+    return schedule
+
+
+_OPEN = Schedule()

@@ -1,0 +1,80 @@
+"""How far a correct kernel may be from the oracle. docs/accuracy.md explains each term."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from attngen import oracle
+from attngen.arrays import Array
+from attngen.call import Call
+from attngen.expr.node import walk
+from attngen.lowering import lower
+from attngen.spec import Spec
+
+_ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+_SINGLE = _ROUNDOFF["float32"]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The oracle's results, and for each element the error that is allowed."""
+
+    out: Array
+    out_bound: Array
+    lse: Array
+    lse_bound: Array
+
+    def share_used(self, out: Array, lse: Array | None = None) -> float:
+        """The largest error as a share of its bound. Above 1 fails, and NaN counts as infinite."""
+        share = _share(out, self.out, self.out_bound)
+        return share if lse is None else max(share, _share(lse, self.lse, self.lse_bound))
+
+
+def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
+    """`tight` suits random inputs, whose errors partly cancel; otherwise they may all add up."""
+    expected = Expected(
+        np.zeros(call.out_shape),
+        np.zeros(call.out_shape),
+        np.full(call.lse_shape, -np.inf),
+        np.zeros(call.lse_shape),
+    )
+    score = lower(spec).score
+    has_tanh = score is not None and any(node.op == "tanh" for node in walk(score))
+    for block in oracle.blocks(spec, call):
+        out_bound, lse_bound = _bounds(spec, block, tight, has_tanh and spec.dtype != "float32")
+        for whole, part in ((expected.out, block.out), (expected.out_bound, out_bound)):
+            oracle.as_bhsd(whole, call.layout)[block.place] = part
+        for whole, part in ((expected.lse, block.lse), (expected.lse_bound, lse_bound)):
+            whole.reshape(-1, call.heads, call.q_len)[block.place] = part
+    return expected
+
+
+def _bounds(spec: Spec, block: oracle.Block, tight: bool, fast_tanh: bool) -> tuple[Array, Array]:
+    visible = block.scores != -np.inf
+
+    def largest(values: Array) -> Array:
+        return np.asarray(np.abs(values).max(axis=1, keepdims=True, where=visible, initial=0))
+
+    u = _ROUNDOFF[spec.dtype]
+    size, v_size = np.abs(block.out), np.abs(block.v)
+    spread = block.weights @ v_size
+    scatter = np.sqrt(block.weights**2 @ block.v**2)
+    keys = visible.sum(axis=1, keepdims=True)
+    score_size = largest(block.scale * (np.abs(block.q) @ np.abs(block.k).T))
+    score_size += largest(block.scores - block.capped)
+    roundings = 16 + (4 + spec.head_dim**0.5) * score_size + (2 * np.sqrt(keys) if tight else keys)
+    tiniest = 2.0**-24 if spec.dtype == "float16" else 2.0**-125
+    underflow = tiniest * (1 + visible @ v_size / np.maximum(block.sums, 1))
+    disturbance = 2.0**-11 * np.maximum(largest(block.capped), largest(block.scores)) * fast_tanh
+
+    storage = u * (3 * size + 4 * scatter) if tight else 2 * u * (size + spread)
+    out = storage + _SINGLE * roundings * spread + underflow + 2 * disturbance * (scatter + size)
+    lse = _SINGLE * (roundings[:, 0] + 4 * np.abs(np.nan_to_num(block.lse, neginf=0)))
+    return np.where(keys > 0, out, 0), lse + disturbance[:, 0]
+
+
+def _share(found: Array, wanted: Array, bound: Array) -> float:
+    found = found.astype(np.float64)
+    with np.errstate(all="ignore"):
+        shares = np.where(found == wanted, 0, np.abs(found - wanted) / bound)
+    return float(np.where(np.isnan(shares), np.inf, shares).max(initial=0))

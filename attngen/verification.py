@@ -1,0 +1,104 @@
+"""Check a compiled kernel against the oracle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attngen import checks
+from attngen.api import to_device
+from attngen.arrays import Array
+from attngen.call import read_call
+from attngen.errors import InputError
+from attngen.kernel import Kernel
+from attngen.samples import Sample, make_sample
+from attngen.tolerance import expect
+
+
+@dataclass(frozen=True)
+class Check:
+    """One set of inputs.
+
+    Attributes:
+        share: The largest error, as a share of what is allowed. NaN counts as infinite.
+        repeatable: Whether a second call gave the same bits.
+    """
+
+    name: str
+    share: float
+    repeatable: bool
+
+    @property
+    def ok(self) -> bool:
+        return self.share <= 1 and self.repeatable
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` returns. It is true, and `ok`, only if every check passed."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        lines = [
+            f"{'ok  ' if check.ok else 'FAIL'}  {check.name:{width}}  {check.share:6.2f} of the "
+            f"tolerance{'' if check.repeatable else ', and a repeat differed'}"
+            for check in self.checks
+        ]
+        passed = sum(check.ok for check in self.checks)
+        return "\n".join([*lines, f"{passed} of {len(self.checks)} checks passed"])
+
+
+def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report:
+    """Run `kernel` on inputs that are hard to get right, and compare it with the oracle.
+
+    Args:
+        inputs: Tables for the spec's functions. Those left out are filled with small random values.
+    """
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"verify takes what attngen.compile returns; found {checks.shown(kernel)}.")
+    tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
+    # Long enough for every pipeline stage to be used twice, and for a window to slide.
+    reach = min(max(distance or 0 for distance in kernel.spec.window or (0,)), 8192)
+    square, long = max(tile_q, 2 * tile_kv) + 3, 6 * tile_kv + 1 + reach
+    cases = [
+        ("normal", square, square),
+        ("probe", square, square),
+        ("sharp", tile_q + 1, long),
+        ("probe", 5, long),
+        ("normal", tile_q + tile_kv + 2, max(tile_kv - 1, 1)),
+        ("normal", tile_q, 2 * tile_kv),
+        ("normal", 1, 1),
+    ]
+    results = []
+    for seed, (fill, q_len, kv_len) in enumerate(cases):
+        sample = make_sample(
+            kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed
+        )
+        results.append(check_sample(kernel, sample, f"{fill}, {q_len} queries, {kv_len} keys"))
+    return Report(tuple(results))
+
+
+def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool = True) -> Check:
+    call = read_call(sample.q, sample.k, sample.v, kernel.spec.layout, sample.options)
+
+    def launch() -> list[Array]:
+        # The output starts as NaN, so that an element which is never written shows.
+        out = to_device(np.full(call.out_shape, np.nan, sample.q.dtype), target=kernel.target)
+        if "lse" in kernel.spec.takes:
+            state = kernel.state(sample.q, sample.k, sample.v, out=out, **sample.options)
+            return [out.numpy(), state.lse.numpy()]
+        return [kernel(sample.q, sample.k, sample.v, out=out, **sample.options).numpy()]
+
+    first, second = launch(), launch()
+    repeatable = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+    return Check(name, expect(kernel.spec, call, tight=tight).share_used(*first), repeatable)

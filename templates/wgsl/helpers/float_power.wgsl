@@ -1,0 +1,10 @@
+// WGSL leaves pow undefined for a base of zero or less.
+fn float_power(base: f32, exponent: f32) -> f32 {
+  if (exponent == 0.0) { return 1.0; }
+  if (base == 0.0) { return bitcast<f32>(select(0u, 0x7f800000u, exponent < 0.0)); }
+  let size = pow(abs(base), exponent);
+  if (base > 0.0) { return size; }
+  let parity = fract(exponent * 0.5);
+  let not_a_number = bitcast<f32>(bitcast<u32>(size) | 0x7fc00000u);
+  return select(select(not_a_number, -size, parity == 0.5), size, parity == 0.0);
+}
