@@ -12,6 +12,7 @@ from attngen.spec import Spec, value_dim
 
 # Of a thread's 255 registers, what is left for fragments after addresses and softmax state.
 _FRAGMENT_REGISTERS = 208
+_CONTEXT_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Details:
     q_in_registers: bool
     k_offset: int
     v_offset: int
+    context_offset: int
 
 
 class CudaMma(Family):
@@ -57,7 +59,8 @@ class CudaMma(Family):
         )
         k_offset = tile_bytes(tile_q, spec.head_dim)
         v_offset = k_offset + tile_bytes(tile_kv, spec.head_dim)
-        shared_bytes = v_offset + tile_bytes(tile_kv, value_dim(spec))
+        context_offset = v_offset + tile_bytes(tile_kv, value_dim(spec))
+        shared_bytes = context_offset + _CONTEXT_BYTES
         require_fit(arch, threads, shared_bytes)
         q_registers = 4 * strips * ceil_div(spec.head_dim, 16)
         return Plan(
@@ -75,6 +78,7 @@ class CudaMma(Family):
                 and registers + q_registers <= _budget(spec, strips) - 16,
                 k_offset=k_offset,
                 v_offset=v_offset,
+                context_offset=context_offset,
             ),
         )
 

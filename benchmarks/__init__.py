@@ -1,0 +1,1 @@
+"""attngen beside its peers. `python -m benchmarks --help` lists the suites."""

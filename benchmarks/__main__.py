@@ -1,0 +1,34 @@
+"""Run suites by name, and print a Markdown table for each."""
+
+import importlib
+import sys
+
+import click
+
+from benchmarks.compare import table
+
+# name: (module, function, its arguments, the peer). Modules load on use, since each has its own needs.
+SUITES = {
+    "cuda-dense": ("cuda_dense", "against_cudnn", (), "cuDNN"),
+    "cuda-dense-mma": ("cuda_dense", "mma_against_flash", (), "FlashAttention-2"),
+    "cuda-head-sizes": ("cuda_dense", "head_sizes", (), "cuDNN"),
+    "cuda-options": ("cuda_dense", "options", (), "plain attngen"),
+    "wgsl-prefill": ("wgsl_prefill", "against_onnx", (), "ONNX Runtime"),
+    "wgsl-prefill-portable": ("wgsl_prefill", "against_onnx", ("portable",), "ONNX Runtime"),
+}
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
+def main(suites: tuple[str, ...]) -> None:
+    """Measure SUITES, or all of them, beside their peers."""
+    for name in suites or SUITES:
+        module, function, arguments, peer = SUITES[name]
+        results = []
+        for result in getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments):
+            print(f"{name}: {result.case}: {result.ratio:.2f}", file=sys.stderr)
+            results.append(result)
+        print(f"### {name}\n\n{table(peer, results)}\n", flush=True)
+
+
+main()

@@ -1,0 +1,87 @@
+"""WGSL prefill against ONNX Runtime's WebGPU provider.
+
+That provider has no device timer, so both sides are timed on the host as a chain of 17 calls less a
+chain of 1, which cancels the copies and the wait for the queue.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+import attngen as ag
+from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
+
+CHAIN = 17
+# batch, heads, KV heads, length, head_dim, causal
+SHAPES = (
+    (8, 12, 12, 1024, 64, False),
+    (1, 16, 16, 4096, 64, False),
+    (1, 16, 16, 4096, 128, False),
+    (1, 32, 8, 2048, 64, True),
+    (1, 32, 8, 4096, 128, True),
+)
+
+
+def against_onnx(arch: str | None = None) -> Iterator[Result]:
+    from benchmarks import onnx_webgpu  # noqa: PLC0415
+
+    for dtype, shape in product(("float32", "float16"), SHAPES):
+        arrays, causal = inputs(shape, dtype), shape[-1]
+        single, long = (onnx_webgpu.chain(*arrays, causal, length) for length in (1, CHAIN))
+        check(single(), *arrays, causal=causal)
+        long()
+        ours = attngen_timer(arrays, causal=causal, arch=arch)
+        yield compare(name(shape, dtype), flops(shape), ours, chain_timer(single, long))
+
+
+def inputs(shape: tuple[int, ...], dtype: str) -> list[Any]:
+    batch, heads, kv_heads, length, dim, _ = shape
+    rng = np.random.default_rng(0)
+    sizes = [(batch, length, count, dim) for count in (heads, kv_heads, kv_heads)]
+    return [rng.standard_normal(size, np.float32).astype(dtype) for size in sizes]
+
+
+def name(shape: tuple[int, ...], dtype: str) -> str:
+    batch, heads, kv_heads, length, dim, causal = shape
+    return f"{dtype}, {batch} x {heads}/{kv_heads} x {length:,}, d{dim}" + " causal" * causal
+
+
+def flops(shape: tuple[int, ...]) -> int:
+    batch, heads, _, length, dim, causal = shape
+    return flops_of(dense_pairs(batch, heads, length, bool(causal)), dim)
+
+
+def attngen_timer(arrays: list[Any], **options: Any) -> Timer:
+    q, k, v, out = (ag.to_device(x, target="wgsl") for x in (*arrays, arrays[0]))
+    marker = ag.to_device(np.zeros(1, np.float32), target="wgsl")
+    call = partial(ag.attention, q, k, v, layout="bshd", out=out, **options)
+    check(call().numpy(), *arrays, **options)
+
+    def run(length: int) -> None:
+        for _ in range(length):
+            call()
+        marker.numpy()
+
+    return chain_timer(partial(run, 1), partial(run, CHAIN))
+
+
+def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Timer:
+    def seconds(run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    return lambda: (seconds(long) - seconds(single)) / (CHAIN - 1)
+
+
+def check(out: Any, q: Any, k: Any, v: Any, **options: Any) -> None:
+    """Compare the first head's last rows with the oracle."""
+    rows, head = np.s_[:1, -64:, :1], np.s_[:1, :, :1]
+    wanted = ag.reference(q[rows], k[head], v[head], layout="bshd", q_offset="end", **options)
+    error = np.linalg.norm(out[rows] - wanted) / np.linalg.norm(wanted)
+    if not error < (1e-5 if q.dtype == np.float32 else 0.01):
+        raise SystemExit(f"A side is wrong, so it is not timed: relative error {error:.2g}.")
