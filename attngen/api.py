@@ -140,7 +140,9 @@ def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) ->
     return run(load(spec, device, limit, schedule), call, (q, k, v, options.get("out")))
 
 
-def _placement(home: Device | None, target: str | None, arch: ArchChoice) -> tuple[Device, Arch | None]:
+def _placement(
+    home: Device | None, target: str | None, arch: ArchChoice
+) -> tuple[Device, Arch | None]:
     """The device to run on, given that of the arrays, and the limit that `arch` sets."""
     if target is not None:
         checks.one_of("target", target, TARGETS)

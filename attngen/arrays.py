@@ -94,12 +94,16 @@ def host_view(array: Array) -> View:
 def cupy_view(array: Any) -> View:
     size = array.itemsize
     strides = tuple([stride // size for stride in array.strides])
-    return View(array, "cupy", array.dtype.name, array.shape, strides, array.data.ptr, array.device.id)
+    return View(
+        array, "cupy", array.dtype.name, array.shape, strides, array.data.ptr, array.device.id
+    )
 
 
 def cuda_tensor_view(tensor: Any) -> View:
     dtype, shape = str(tensor.dtype)[len("torch.") :], tuple(tensor.shape)
-    return View(tensor, "torch", dtype, shape, tensor.stride(), tensor.data_ptr(), tensor.get_device())
+    return View(
+        tensor, "torch", dtype, shape, tensor.stride(), tensor.data_ptr(), tensor.get_device()
+    )
 
 
 def is_torch(array: object) -> bool:
@@ -121,7 +125,9 @@ def _torch_view(name: str, tensor: Any) -> View:
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"{name} is on {tensor.device}. Move it to the CPU or to CUDA.")
     if tensor.dtype == torch.bfloat16:
-        return host_view(tensor.detach().view(torch.int16).numpy().view(dtypes.numpy_dtype("bfloat16")))
+        return host_view(
+            tensor.detach().view(torch.int16).numpy().view(dtypes.numpy_dtype("bfloat16"))
+        )
     try:
         return host_view(tensor.detach().numpy())
     except TypeError as error:
@@ -156,7 +162,9 @@ def narrowed(name: str, array: Array) -> Array:
     """A host array of indices or table values, in the 32-bit type that kernels read."""
     dtype = dtypes.table_dtype(array.dtype.name)
     if dtype == "int32" and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
-        raise InputError(f"{name} holds integers from {array.min()} to {array.max()}: over 32 bits.")
+        raise InputError(
+            f"{name} holds integers from {array.min()} to {array.max()}: over 32 bits."
+        )
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False)
 

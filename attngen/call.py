@@ -202,7 +202,9 @@ def _check_values(name: str, view: View, low: int, high: Any) -> None:
     if view.home == "host" and (wrong := (view.data < low) | (view.data > high)).any():
         index = int(wrong.argmax())
         limit = np.broadcast_to(high, view.shape)[index]
-        raise InputError(f"{name}[{index}] must be from {low} to {limit}; found {view.data[index]}.")
+        raise InputError(
+            f"{name}[{index}] must be from {low} to {limit}; found {view.data[index]}."
+        )
 
 
 def _check_broadcast(name: str, shape: tuple[int, ...], call: Call, *rows: Any) -> None:

@@ -119,7 +119,11 @@ def run(launcher: Launcher, call: Call, given: tuple[Any, Any, Any, Any]) -> Att
         raise InputError(f"out must have the dtype of q, {dtype}; found {call.out.dtype}.")
     # Results are the kind of the first of these that is on the device, or else the kind of q.
     leader, home = next(
-        ((x, view.home) for x, view in zip(given, main, strict=True) if view and view.home != "host"),
+        (
+            (x, view.home)
+            for x, view in zip(given, main, strict=True)
+            if view and view.home != "host"
+        ),
         (given[0], "host"),
     )
     sides = (view.home for view in call.arrays.values() if view.home != "host")

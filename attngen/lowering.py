@@ -122,9 +122,9 @@ def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
     left, right = spec.window or (None, None)
     # No two positions are 2**29 apart, so a wider window is no limit.
     if left is not None and left < 2**29:
-        parts.append(KV_IDX >= Q_IDX - left)
+        parts.append(Q_IDX - left <= KV_IDX)
     if right is not None and right < 2**29:
-        parts.append(KV_IDX <= Q_IDX + right)
+        parts.append(Q_IDX + right >= KV_IDX)
     if "mask_mod" in (functions := traced_functions(spec)):
         parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
     if "mask" in spec.takes:
@@ -158,7 +158,9 @@ def _inline(function: Node, tables: dict[str, Table], score: Node) -> Node:
             # One reciprocal outside the loop, where a division would cost ten instructions a score.
             divisor = node.args[1]
             known = divisor.op == "const" and divisor.value != 0
-            return node.args[0] * (const(1 / divisor.value) if known else apply("div", 1.0, divisor))
+            return node.args[0] * (
+                const(1 / divisor.value) if known else apply("div", 1.0, divisor)
+            )
         return node
 
     return rewrite(function, rule)

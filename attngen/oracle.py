@@ -6,13 +6,14 @@ tracing or lowering cannot appear on both sides of a test.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from attngen.arrays import Array, narrowed, to_host
-from attngen.call import Call
-from attngen.expr import evaluate
+from attngen.call import SIDE_ARRAYS, Call
+from attngen.expr.numbers import as_numbers, as_table
 from attngen.lowering import MAX_LENGTH
 from attngen.spec import Spec, default_scale
 
@@ -56,36 +57,110 @@ def as_bhsd(array: Array, layout: str) -> Array:
 
 
 def blocks(spec: Spec, call: Call) -> Iterator[Block]:
-    host = {name: to_host(view) for name, view in call.arrays.items()}
-    q, k, v = (as_bhsd(host[name], call.layout) for name in "qkv")
-    tables = {name: _table(narrowed(name, to_host(view))) for name, view in call.inputs.items()}
+    q, k, v = (as_bhsd(to_host(call.arrays[name]), call.layout) for name in "qkv")
     scale = default_scale(spec) if call.scale is None else call.scale
+    held, k_head, v_head = None, k, v
+    for rows in row_groups(spec, call):
+        array_batch, h, _ = rows.place
+        if held != (keys := (array_batch, h // spec.q_heads_per_kv, rows.keys)):
+            held, k_head, v_head = keys, k[keys].astype(np.float64), v[keys].astype(np.float64)
+        q_rows = q[rows.place].astype(np.float64)
+        with np.errstate(all="ignore"):
+            capped = q_rows @ k_head.T * scale
+            if spec.softcap is not None:
+                capped = spec.softcap * np.tanh(capped / spec.softcap)
+            scores = np.where(rows.visible(), rows.adjusted(capped), -np.inf)
+            weights, sums, lse = _softmax(scores, rows.sink)
+            out = np.where(weights.any(axis=1, keepdims=True), weights @ v_head, 0)
+        yield Block(
+            rows.place, q_rows, k_head, v_head, scale, capped, scores, weights, sums, lse, out
+        )
+
+
+def visible_pairs(spec: Spec, call: Call) -> int:
+    return sum(int(np.count_nonzero(rows.visible())) for rows in row_groups(spec, call))
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """Some valid rows of one head, with all that decides their masks and scores."""
+
+    spec: Spec
+    arrays: dict[str, Array]
+    tables: dict[str, Any]
+    place: tuple[int, int, slice]
+    keys: slice
+    b: int
+    rows: Array
+    """Counted within the sequence, as a column."""
+    offset: int
+
+    @property
+    def sink(self) -> float:
+        return (
+            float(narrowed("sinks", self.arrays["sinks"])[self.place[1]])
+            if self.spec.sinks
+            else -np.inf
+        )
+
+    @property
+    def kv_idx(self) -> Array:
+        return np.arange(self.keys.stop - self.keys.start)[None, :]
+
+    def visible(self) -> Array:
+        spec, q_idx, kv_idx = self.spec, self.rows + self.offset, self.kv_idx
+        visible = np.ones((q_idx.size, kv_idx.size), bool)
+        left, right = spec.window or (None, None)
+        if spec.causal:
+            visible &= kv_idx <= q_idx
+        if left is not None:
+            visible &= kv_idx >= q_idx - min(left, 2**62)
+        if right is not None:
+            visible &= kv_idx <= q_idx + min(right, 2**62)
+        if spec.mask_mod is not None and visible.size:
+            visible &= self._call(spec.mask_mod)
+        if "mask" in self.arrays:
+            visible &= self._part("mask")
+        if "bias" in self.arrays:
+            visible &= self._part("bias") != -np.inf
+        return visible
+
+    def adjusted(self, scores: Array) -> Array:
+        if "bias" in self.arrays:
+            scores = scores + self._part("bias")
+        if self.spec.score_mod is not None and scores.size:
+            scores = self._call(self.spec.score_mod, scores).astype(np.float64)
+        return scores
+
+    def _part(self, name: str) -> Array:
+        array = self.arrays[name]
+        array = array.reshape((1,) * (4 - array.ndim) + array.shape)
+        indices = zip((self.b, self.place[1], self.rows, self.kv_idx), array.shape, strict=True)
+        return narrowed(name, array[tuple(np.minimum(i, size - 1) for i, size in indices)])
+
+    def _call(self, function: Callable[..., Any], *score: Array) -> Array:
+        indices = (self.b, self.place[1], self.rows + self.offset, self.kv_idx)
+        with np.errstate(all="ignore"):
+            return np.asarray(function(*map(as_numbers, (*score, *indices)), **self.tables))
+
+
+def row_groups(spec: Spec, call: Call) -> Iterator[RowGroup]:
+    names = call.arrays.keys() & {*SIDE_ARRAYS, "q_offset"}
+    arrays = {name: to_host(call.arrays[name]) for name in names}
+    tables = {name: as_table(narrowed(name, to_host(view))) for name, view in call.inputs.items()}
     for b in range(call.batch):
-        array_batch = 0 if "cu_seqlens_q" in host else b
-        q_start, q_len = _span(host, "q", b, call.q_len)
-        kv_start, kv_len = _span(host, "kv", b, call.kv_len)
+        array_batch = 0 if "cu_seqlens_q" in arrays else b
+        q_start, q_len = _span(arrays, "q", b, call.q_len)
+        kv_start, kv_len = _span(arrays, "kv", b, call.kv_len)
+        keys = slice(kv_start, kv_start + kv_len)
         offset = call.q_offset if isinstance(call.q_offset, int) else kv_len - q_len
-        if "q_offset" in host:
-            offset = int(np.clip(int(host["q_offset"][b]), -MAX_LENGTH, MAX_LENGTH))
+        if "q_offset" in arrays:
+            offset = min(max(int(arrays["q_offset"][b]), -MAX_LENGTH), MAX_LENGTH)
         step = max(_BLOCK_SCORES // max(kv_len, 1), 1)
-        for h in range(call.heads):
-            keys = (array_batch, h // spec.q_heads_per_kv, slice(kv_start, kv_start + kv_len))
-            k_head, v_head = k[keys].astype(np.float64), v[keys].astype(np.float64)
-            sink = float(host["sinks"][h].astype(np.float32)) if spec.sinks else -np.inf
-            for first in range(0, q_len, step):
-                rows = np.arange(first, min(first + step, q_len))
-                place = (array_batch, h, slice(q_start + first, q_start + first + len(rows)))
-                q_rows = q[place].astype(np.float64)
-                with np.errstate(all="ignore"):
-                    capped = q_rows @ k_head.T * scale
-                    if spec.softcap is not None:
-                        capped = spec.softcap * np.tanh(capped / spec.softcap)
-                    scores = _final_scores(spec, host, tables, capped, b, h, rows, offset)
-                    weights, sums, lse = _softmax(scores, sink)
-                    out = np.where(weights.any(axis=1, keepdims=True), weights @ v_head, 0)
-                yield Block(
-                    place, q_rows, k_head, v_head, scale, capped, scores, weights, sums, lse, out
-                )
+        for h, first in product(range(call.heads), range(0, q_len, step)):
+            rows = np.arange(first, min(first + step, q_len))[:, None]
+            place = (array_batch, h, slice(q_start + first, q_start + first + len(rows)))
+            yield RowGroup(spec, arrays, tables, place, keys, b, rows, offset)
 
 
 def _span(host: dict[str, Array], side: str, b: int, total: int) -> tuple[int, int]:
@@ -97,49 +172,6 @@ def _span(host: dict[str, Array], side: str, b: int, total: int) -> tuple[int, i
     return start, max(end - start if lens is None else min(int(lens[b]), end - start), 0)
 
 
-def _final_scores(
-    spec: Spec,
-    host: dict[str, Array],
-    tables: dict[str, Any],
-    scores: Array,
-    b: int,
-    h: int,
-    rows: Array,
-    offset: int,
-) -> Array:
-    q_idx, kv_idx = rows[:, None] + offset, np.arange(scores.shape[1])[None, :]
-
-    def part(name: str) -> Array:
-        array = host[name].reshape((1,) * (4 - host[name].ndim) + host[name].shape)
-        indices = zip((b, h, rows[:, None], kv_idx), array.shape, strict=True)
-        return narrowed(name, array[tuple(np.minimum(i, size - 1) for i, size in indices)])
-
-    def run(function: Callable[..., Any], *score: Array) -> Array:
-        arguments = [np.array(x).view(_Numbers) for x in (*score, b, h, q_idx, kv_idx)]
-        return np.broadcast_to(np.asarray(function(*arguments, **tables)), scores.shape)
-
-    if scores.size == 0:
-        return scores
-    visible = np.ones(scores.shape, bool)
-    if "bias" in host:
-        bias = part("bias")
-        scores, visible = scores + bias, visible & (bias != -np.inf)
-    if spec.score_mod is not None:
-        scores = run(spec.score_mod, scores)
-    left, right = spec.window or (None, None)
-    if spec.causal:
-        visible &= kv_idx <= q_idx
-    if left is not None:
-        visible &= q_idx - kv_idx <= min(left, 2**62)
-    if right is not None:
-        visible &= kv_idx - q_idx <= min(right, 2**62)
-    if spec.mask_mod is not None:
-        visible &= run(spec.mask_mod)
-    if "mask" in host:
-        visible &= part("mask")
-    return np.where(visible, scores, -np.inf)
-
-
 def _softmax(scores: Array, sink: float) -> tuple[Array, Array, Array]:
     top = scores.max(axis=1, keepdims=True, initial=sink)
     top[top == -np.inf] = 0
@@ -147,53 +179,3 @@ def _softmax(scores: Array, sink: float) -> tuple[Array, Array, Array]:
     sums = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
     weights /= np.where(sums == 0, 1, sums)
     return weights, sums, (top + np.log(sums))[:, 0]
-
-
-class _Numbers(np.ndarray[Any, Any]):
-    """An array whose // and % give 0 for a zero divisor, for floats as well as integers."""
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        # In-place operators must broadcast and change type as they do on symbols.
-        kwargs.pop("out", None)
-        plain = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        guarded = {np.floor_divide: evaluate.floor_divide, np.remainder: evaluate.remainder}
-        result = guarded.get(ufunc, getattr(ufunc, method))(*plain, **kwargs)
-        return tuple(map(_numbers, result)) if isinstance(result, tuple) else _numbers(result)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        result = super().__array_function__(function, types, args, kwargs)
-        return _numbers(result) if function is np.where else result
-
-    def __getitem__(self, key: Any) -> Any:
-        return _numbers(super().__getitem__(key))
-
-    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        return _numbers(_widened(np.asarray(self).astype(dtype, *args, **kwargs)))
-
-
-def _numbers(array: Any) -> Any:
-    return np.asarray(array).view(_Numbers)
-
-
-def _widened(array: Array) -> Array:
-    return array.astype({"b": bool, "i": np.int64, "f": np.float64}.get(array.dtype.kind, array.dtype))
-
-
-def _table(array: Array) -> Any:
-    return _Table(_widened(array))[()]
-
-
-@dataclass(frozen=True)
-class _Table:
-    """Indexing as kernels do it: negative indices count from the end, and the rest is clamped."""
-
-    array: Array
-    indices: tuple[Any, ...] = ()
-
-    def __getitem__(self, key: Any) -> Any:
-        indices = self.indices + (key if isinstance(key, tuple) else (key,))
-        if len(indices) < self.array.ndim:
-            return _Table(self.array, indices)
-        pairs = zip(map(np.asarray, indices), self.array.shape, strict=True)
-        clamped = (np.clip(np.where(i < 0, i + size, i), 0, size - 1) for i, size in pairs)
-        return _numbers(self.array[tuple(clamped)])

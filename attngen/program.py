@@ -49,7 +49,9 @@ class Program:
         return Program(files.read_bytes(Path(path)).decode(errors="replace"), manifest)
 
     def __repr__(self) -> str:
-        return f"<attngen.Program: {self.manifest['target']}, {len(self.source.splitlines())} lines>"
+        return (
+            f"<attngen.Program: {self.manifest['target']}, {len(self.source.splitlines())} lines>"
+        )
 
 
 def _manifest_path(source: Path) -> Path:

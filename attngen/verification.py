@@ -65,7 +65,9 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
         inputs: Tables for the spec's functions. Those left out are filled with small random values.
     """
     if not isinstance(kernel, Kernel):
-        raise InputError(f"verify takes what attngen.compile returns; found {checks.shown(kernel)}.")
+        raise InputError(
+            f"verify takes what attngen.compile returns; found {checks.shown(kernel)}."
+        )
     tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
     # Long enough for every pipeline stage to be used twice, and for a window to slide.
     reach = min(max(distance or 0 for distance in kernel.spec.window or (0,)), 8192)

@@ -13,6 +13,10 @@ SUITES = {
     "cuda-dense-mma": ("cuda_dense", "mma_against_flash", (), "FlashAttention-2"),
     "cuda-head-sizes": ("cuda_dense", "head_sizes", (), "cuDNN"),
     "cuda-options": ("cuda_dense", "options", (), "plain attngen"),
+    "cuda-variants": ("cuda_variants", "against_flex", (), "FlexAttention"),
+    "cuda-causal-function": ("cuda_variants", "causal_as_a_function", (), "causal=True"),
+    "cuda-window-scaling": ("cuda_variants", "window_scaling", (), "a tenth of the length"),
+    "wgsl-score-functions": ("wgsl_prefill", "score_functions", (), "plain attngen"),
     "wgsl-prefill": ("wgsl_prefill", "against_onnx", (), "ONNX Runtime"),
     "wgsl-prefill-portable": ("wgsl_prefill", "against_onnx", ("portable",), "ONNX Runtime"),
 }
@@ -25,7 +29,9 @@ def main(suites: tuple[str, ...]) -> None:
     for name in suites or SUITES:
         module, function, arguments, peer = SUITES[name]
         results = []
-        for result in getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments):
+        for result in getattr(importlib.import_module(f"benchmarks.{module}"), function)(
+            *arguments
+        ):
             print(f"{name}: {result.case}: {result.ratio:.2f}", file=sys.stderr)
             results.append(result)
         print(f"### {name}\n\n{table(peer, results)}\n", flush=True)

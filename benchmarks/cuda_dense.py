@@ -44,7 +44,9 @@ def options() -> Iterator[Result]:
         }
         for name, (arrays, keywords) in variants.items():
             call = partial(ag.attention, *arrays, causal=causal, **keywords)
-            check(call().transpose(1, 2) if "layout" in keywords else call(), q, k, v, causal=causal)
+            check(
+                call().transpose(1, 2) if "layout" in keywords else call(), q, k, v, causal=causal
+            )
             flops = flops_of(dense_pairs(batch, heads, length, causal), dim)
             yield compare(f"{_name(dim, dim, causal)}, {name}", flops, timer(call), plain)
 
@@ -55,7 +57,13 @@ def _yardstick(backend: SDPBackend, arch: str | None) -> Iterator[Result]:
 
 
 def _case(
-    backend: SDPBackend, arch: str | None, dim: int, v_dim: int, heads: int, length: int, causal: bool
+    backend: SDPBackend,
+    arch: str | None,
+    dim: int,
+    v_dim: int,
+    heads: int,
+    length: int,
+    causal: bool,
 ) -> Result:
     batch = TOKENS // length
     q, k, v = (normal(batch, heads, length, size) for size in (dim, dim, v_dim))

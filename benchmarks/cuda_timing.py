@@ -11,6 +11,7 @@ import attngen as ag
 from benchmarks.compare import Timer
 
 _REPEATS = 7
+_HEAD_START_CYCLES = 30_000_000
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -19,15 +20,16 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 @cache
 def _ballast() -> torch.Tensor:
-    return torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    return torch.empty(2**28, dtype=torch.uint8, device="cuda")
 
 
 def timer(call: Callable[[], object]) -> Timer:
     def measure() -> float:
         events = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(_REPEATS)]
+        # The host queues every call while the device waits here, so none of its time is counted.
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         for start, end in events:
-            # This flushes L2, and is long enough for the host to queue the call behind it.
-            _ballast().zero_()
+            _ballast().zero_()  # flushes L2
             start.record()
             call()
             end.record()
@@ -37,7 +39,9 @@ def timer(call: Callable[[], object]) -> Timer:
     return measure
 
 
-def check(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: object) -> None:
+def check(
+    out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: object
+) -> None:
     """Compare rows from the start, middle and end of the first head with the oracle. All "bhsd"."""
     for first in (0, q.shape[2] // 2 - 8, q.shape[2] - 16):
         rows = np.s_[:1, :1, first : first + 16]

@@ -1,7 +1,7 @@
 """WGSL prefill against ONNX Runtime's WebGPU provider.
 
-That provider has no device timer, so both sides are timed on the host as a chain of 17 calls less a
-chain of 1, which cancels the copies and the wait for the queue.
+attngen is timed by timestamp queries. The provider is timed on the host, as a chain of 17 nodes less
+a chain of 1, which cancels its copies.
 """
 
 import time
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 import attngen as ag
+from attngen import variants
+from attngen.runtime import open_device
 from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
 
 CHAIN = 17
@@ -38,6 +40,17 @@ def against_onnx(arch: str | None = None) -> Iterator[Result]:
         yield compare(name(shape, dtype), flops(shape), ours, chain_timer(single, long))
 
 
+def score_functions() -> Iterator[Result]:
+    """ALiBi and softcap against attngen's own kernel without them."""
+    for dtype, shape in product(("float32", "float16"), SHAPES):
+        arrays, causal = inputs(shape, dtype), shape[-1]
+        plain = attngen_timer(arrays, causal=causal)
+        functions = {"ALiBi": {"score_mod": variants.alibi(shape[1])}, "softcap": {"softcap": 50}}
+        for label, options in functions.items():
+            ours = attngen_timer(arrays, causal=causal, **options)
+            yield compare(f"{name(shape, dtype)}, {label}", flops(shape), ours, plain)
+
+
 def inputs(shape: tuple[int, ...], dtype: str) -> list[Any]:
     batch, heads, kv_heads, length, dim, _ = shape
     rng = np.random.default_rng(0)
@@ -57,16 +70,9 @@ def flops(shape: tuple[int, ...]) -> int:
 
 def attngen_timer(arrays: list[Any], **options: Any) -> Timer:
     q, k, v, out = (ag.to_device(x, target="wgsl") for x in (*arrays, arrays[0]))
-    marker = ag.to_device(np.zeros(1, np.float32), target="wgsl")
     call = partial(ag.attention, q, k, v, layout="bshd", out=out, **options)
     check(call().numpy(), *arrays, **options)
-
-    def run(length: int) -> None:
-        for _ in range(length):
-            call()
-        marker.numpy()
-
-    return chain_timer(partial(run, 1), partial(run, CHAIN))
+    return partial(open_device("wgsl").seconds, call, CHAIN)
 
 
 def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Timer:
@@ -75,7 +81,11 @@ def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Tim
         run()
         return time.perf_counter() - start
 
-    return lambda: (seconds(long) - seconds(single)) / (CHAIN - 1)
+    def measure() -> float:
+        long()  # An idle GPU drops its clock.
+        return (seconds(long) - seconds(single)) / (CHAIN - 1)
+
+    return measure
 
 
 def check(out: Any, q: Any, k: Any, v: Any, **options: Any) -> None:

@@ -33,7 +33,9 @@ class Backend:
 
     def placement(self, **schedule):
         arch = "portable" if self.family == "tiled" else None
-        return dict(target=self.target, arch=arch, schedule=ag.Schedule(family=self.family, **schedule))
+        return dict(
+            target=self.target, arch=arch, schedule=ag.Schedule(family=self.family, **schedule)
+        )
 
     def compile(self, schedule=None, **fields):
         spec = ag.Spec(**{"dtype": self.dtype, "head_dim": 16} | fields)

@@ -54,7 +54,9 @@ def build_manifest(spec: Spec, arch: Arch, plan: Plan, schedule: Schedule) -> Re
 
 def _arrays(spec: Spec, plan: Plan) -> list[Record]:
     batch: Formula = 1 if is_packed(spec) else "batch"
-    kv_heads: Formula = "heads" if spec.q_heads_per_kv == 1 else ["//", "heads", spec.q_heads_per_kv]
+    kv_heads: Formula = (
+        "heads" if spec.q_heads_per_kv == 1 else ["//", "heads", spec.q_heads_per_kv]
+    )
     order = (0, 1, 2, 3) if spec.layout == "bhsd" else (0, 2, 1, 3)
 
     def tensor(name: str, heads: Formula, length: str, dim: int) -> Record:
@@ -118,7 +120,9 @@ def _preconditions(spec: Spec, counts: list[str]) -> list[Record]:
         *((["<=", name, _MOST_BLOCKS], f"{name} must fit in 31 bits") for name in counts),
     ]
     if (group := spec.q_heads_per_kv) > 1:
-        conditions.append((["==", ["%", "heads", group], 0], f"heads must be a multiple of {group}"))
+        conditions.append(
+            (["==", ["%", "heads", group], 0], f"heads must be a multiple of {group}")
+        )
     return [{"holds": formula, "message": message} for formula, message in conditions]
 
 

@@ -37,7 +37,9 @@ def summary_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
 
     lengths_differ = not {"q_lens", "kv_lens", "q_offset"}.isdisjoint(spec.takes)
     return {
-        "summary_batch": 1 if is_packed(spec) else copies("b" in reads or lengths_differ, "batch", 0),
+        "summary_batch": 1
+        if is_packed(spec)
+        else copies("b" in reads or lengths_differ, "batch", 0),
         "summary_heads": copies("h" in reads, "heads", 1),
         "summary_words": ["ceil_div", "kv_len", TILES_PER_WORD * plan.tile_kv],
         "summary_count": ["*", "summary_batch", "summary_heads", "q_tiles", "summary_words"],

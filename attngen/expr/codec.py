@@ -44,7 +44,9 @@ def decode(role: str, steps: object, tables: TableTypes) -> Traced:
 
 def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) -> Node:
     def operands(positions: list[Any]) -> tuple[Node, ...]:
-        return tuple(earlier[checks.integer("an operand", p, 0, len(earlier) - 1)] for p in positions)
+        return tuple(
+            earlier[checks.integer("an operand", p, 0, len(earlier) - 1)] for p in positions
+        )
 
     match step:
         case ["bool", value]:
@@ -60,7 +62,9 @@ def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) 
             indices = operands(positions)
             if any(index.type != "int" for index in indices):
                 raise TypeError("indices must be integers")
-            return make("lookup", tables[checks.one_of("the table", name, tables)][0], indices, name)
+            return make(
+                "lookup", tables[checks.one_of("the table", name, tables)][0], indices, name
+            )
         case [op, *positions]:
             return apply(checks.one_of("the operation", op, SIGNATURES), *operands(positions))
     raise TypeError("a step is a list that starts with its operation")

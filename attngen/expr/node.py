@@ -152,7 +152,9 @@ def clamp(x: Node, low: Operand, high: Operand) -> Node:
 
 _CASTS: dict[str, Type] = {"to_int": "int", "to_float": "float"}
 _EXACT: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor", *COMPARISONS)},
+    **{
+        op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor", *COMPARISONS)
+    },
     "and": operator.and_,
     "or": operator.or_,
     "not": lambda a: (not a) if isinstance(a, bool) else ~a,

@@ -105,6 +105,8 @@ def call_with_tables(function: Callable[..., Any], args: Any, tables: Mapping[st
 
 
 def keyword_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if isinstance(function, Traced):
+        return [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in function.tables]
     parameters = inspect.signature(function).parameters.values()
     return [p for p in parameters if p.kind is p.KEYWORD_ONLY]
 

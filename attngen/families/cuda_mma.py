@@ -37,15 +37,19 @@ class CudaMma(Family):
         # Two strips halve the shared-memory reads for each product, so they come first.
         for strips in (2, 1):
             tile_q = wanted.tile_q or (wanted.threads or 128) * strips // 2 or 1
-            for tile_kv in (64, 32, 16):
+            for tile_kv in (128, 64, 32, 16) if strips == 2 else (64, 32, 16):
                 fits = _registers(spec, strips, tile_kv) <= _budget(spec, strips)
-                if fits or wanted.tile_kv or strips == 1 and tile_kv == 16:
+                if fits or wanted.tile_kv or (strips == 1 and tile_kv == 16):
                     threads = min(2 * tile_q // strips, 4096)
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads)
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
         require_tensor_core_spec(spec)
-        tile_q, tile_kv, threads = schedule.tile_q or 0, schedule.tile_kv or 0, schedule.threads or 0
+        tile_q, tile_kv, threads = (
+            schedule.tile_q or 0,
+            schedule.tile_kv or 0,
+            schedule.threads or 0,
+        )
         require(tile_q % 16 == 0 and tile_kv % 16 == 0, "tile sizes must be multiples of 16")
         strips = 2 * tile_q // threads
         require(

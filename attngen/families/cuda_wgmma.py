@@ -42,15 +42,14 @@ class CudaWgmma(Family):
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         lowered = lower(spec)
         custom = lowered.score is not None or lowered.bounds.opaque
-        small = max(spec.head_dim, value_dim(spec)) <= 64
-        # Small heads are bound by exponentials, and a third warpgroup hides more of them.
-        heights = (192, 128) if small and not custom else (128,)
+        # Small heads are bound by exponentials, and a third warpgroup hides more of them. But a
+        # taller tile also wastes more along a mask's edge.
+        tall = max(spec.head_dim, value_dim(spec)) <= 96 and "q_idx" not in lowered.mask.reads
+        heights = (192, 128) if tall and not custom else (128,)
         for tile_q in [max(wanted.threads // 2 - 64, 1)] if wanted.threads else heights:
-            for tile_kv in (128, 112, 96, 80, 64, 48, 32):
-                if _fragment_registers(spec, tile_kv) > 188 - 20 * custom and not wanted.tile_kv:
-                    continue
-                for stages in (3, 2) if small else (2,):
-                    yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=stages)
+            for tile_kv in (128, 96, 64, 48, 32):
+                if wanted.tile_kv or _fragment_registers(spec, tile_kv) <= 176 - 8 * custom:
+                    yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
         require_tensor_core_spec(spec)

@@ -57,14 +57,16 @@ def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) ->
     )
 
 
-def team_schedules(spec: Spec, wanted: Schedule, *, reach: int, threads: int) -> Iterator[Schedule]:
-    """Schedules with the most rows to a thread and the fewest lanes that fit in registers."""
+def team_schedules(
+    spec: Spec, wanted: Schedule, *, reach: int, threads: int, best_rows: int = 4
+) -> Iterator[Schedule]:
+    """Schedules with `best_rows` rows to a thread, and the fewest lanes that fit in registers."""
 
     def cost(shape: tuple[int, int]) -> tuple[int, bool, int, int]:
         lanes, rows = shape
         registers = 4 * rows * sum(_slices(spec, lanes))
         idle_lanes = lanes > ceil_div(max(spec.head_dim, value_dim(spec)), 4)
-        return max(registers - _REGISTER_BUDGET, 0), idle_lanes, -rows, lanes
+        return max(registers - _REGISTER_BUDGET, 0), idle_lanes, abs(rows - best_rows), lanes
 
     choices = [wanted.lanes] if wanted.lanes else [lanes for lanes in _LANES if lanes <= reach]
     shapes = [(lanes, rows) for lanes in choices for rows in _ROWS if rows <= lanes]

@@ -34,12 +34,27 @@ class WgslTiled(Family):
     summary = "register-blocked tiles, with no need for subgroups"
     accepts = SHARED_FEATURES
 
+    # Passing more than two rows' scores through workgroup memory costs more than it saves.
+    best_rows = 2
+
     def reach(self, arch: Arch) -> int:
         return 64
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         threads = min(_THREADS, max(arch.max_threads, 1))
-        return team_schedules(spec, wanted, reach=self.reach(arch), threads=threads)
+        schedules = team_schedules(
+            spec, wanted, reach=self.reach(arch), threads=threads, best_rows=self.best_rows
+        )
+        for schedule in schedules:
+            # A smaller tile beats a large one that has to give up float32 staging.
+            key_bytes = 4 * (spec.head_dim + value_dim(spec))
+            room = arch.shared_bytes - (0 if self.needs else 64 * threads)
+            if (
+                wanted.tile_kv
+                or schedule.tile_kv == 1
+                or (schedule.tile_kv or 0) * key_bytes <= room
+            ):
+                yield schedule
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
         threads, tile_kv = schedule.threads or 0, schedule.tile_kv or 0
@@ -48,10 +63,17 @@ class WgslTiled(Family):
         for longest_step, staged_size in ((_STEP_KEYS, 4), (4, 4), (4, size), (2, size), (1, size)):
             teams = arrange(spec, schedule, reach=self.reach(arch), longest_step=longest_step)
             exchange = "none" if teams.lanes == 1 else "subgroup" if self.needs else "memory"
-            shared_bytes = tile_kv * teams.vectors_per_key * 4 * staged_size
+            arrays = [
+                tile_kv * teams.lanes * 4 * staged_size * n
+                for n in (teams.k_slices, teams.v_slices)
+            ]
             if exchange == "memory":
-                shared_bytes += 4 * threads * ((teams.rows + 1) * teams.step_keys + 1)
-            shared_bytes = 16 * ceil_div(shared_bytes, 16) + (32 if threads % 4 else 0)
+                arrays += [
+                    4 * threads * teams.rows * teams.step_keys,
+                    4 * threads * (teams.step_keys + 1),
+                ]
+            # WebGPU rounds each variable up to 16 bytes.
+            shared_bytes = sum(16 * ceil_div(nbytes, 16) for nbytes in arrays)
             if shared_bytes <= arch.shared_bytes:
                 break
         require_fit(arch, threads, shared_bytes)
@@ -83,6 +105,7 @@ class WgslSubgroup(WgslTiled):
     name = "subgroup"
     summary = "register-blocked tiles whose lanes exchange scores by subgroup shuffles"
     needs = ("subgroups",)
+    best_rows = 4
 
     def reach(self, arch: Arch) -> int:
         return max(arch.subgroup_size, 1)

@@ -88,7 +88,9 @@ def survey(wanted: str = "") -> Iterator[tuple[str, WebGpuDevice | DeviceError]]
 
 
 def _rank(adapter: Any) -> tuple[int, bool]:
-    return _PREFERENCE.get(adapter.info["adapter_type"], 2), adapter.info["backend_type"] == "OpenGL"
+    return _PREFERENCE.get(adapter.info["adapter_type"], 2), adapter.info[
+        "backend_type"
+    ] == "OpenGL"
 
 
 def open_adapter(adapter: Any, *, defaults_only: bool = False) -> WebGpuDevice:
@@ -99,15 +101,18 @@ def open_adapter(adapter: Any, *, defaults_only: bool = False) -> WebGpuDevice:
         features = {}
         limits |= {limit: getattr(PORTABLE, name) for name, limit in _LIMITS.items()}
         limits |= {"max-storage-buffer-binding-size": 2**27, "max-buffer-size": 2**28}
+    timers = {"timestamp-query"} & set(adapter.features)
     try:
         handle = adapter.request_device_sync(
-            required_features=list(features.values()), required_limits=limits
+            required_features=[*features.values(), *timers], required_limits=limits
         )
     except RuntimeError as error:
         raise DeviceError(f"it cannot be opened: {error}") from error
     sizes = {name: limits[limit] for name, limit in _LIMITS.items()}
     sizes["max_threads"] = min(sizes["max_threads"], limits["max-compute-workgroup-size-x"])
-    device = WebGpuDevice(handle, Arch(name="DEVICE.json", target="wgsl", features=tuple(features), **sizes))
+    device = WebGpuDevice(
+        handle, Arch(name="DEVICE.json", target="wgsl", features=tuple(features), **sizes)
+    )
     with device_errors("testing the adapter"):
         if adapter.info["adapter_type"] == "CPU":
             _check_loops(device)

@@ -3,6 +3,7 @@
 import ctypes
 import statistics
 import struct
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any
@@ -28,6 +29,8 @@ except (ImportError, OSError) as error:
 _MAX_DYNAMIC_SHARED_SIZE = 8
 _FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f"}
 
+_opening = threading.Lock()
+
 
 def cuda_device_count() -> int:
     try:
@@ -41,7 +44,8 @@ def open_cuda(ordinal: int | None) -> "CudaDevice":
     if ordinal is None:
         cuda_device_count()
         ordinal = cupy.cuda.runtime.getDevice()
-    return _open(ordinal)
+    with _opening:
+        return _open(ordinal)
 
 
 @cache
@@ -117,7 +121,9 @@ class CudaExecutable:
         grids: list[Grid],
         views: Mapping[str, View],
     ) -> None:
-        numbers = [views[name].address if pointer else values[name] for name, pointer in self._fields]
+        numbers = [
+            views[name].address if pointer else values[name] for name, pointer in self._fields
+        ]
         params = _by_value(self._struct.pack(*numbers))
         with OnDevice(self._ordinal):
             for (function, launch), grid in zip(self._passes, grids, strict=True):

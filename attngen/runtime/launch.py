@@ -81,7 +81,9 @@ def _layout_values(
         return {}
     missing = len(entry["shape"]) - len(shape)
     shape, strides = (1,) * missing + shape, (0,) * missing + strides
-    strides = tuple(0 if size == 1 or 0 in shape else s for size, s in zip(shape, strides, strict=True))
+    strides = tuple(
+        0 if size == 1 or 0 in shape else s for size, s in zip(shape, strides, strict=True)
+    )
     reach = sum(abs(stride) * (size - 1) for size, stride in zip(shape, strides, strict=True))
     if "alignment" not in entry and reach >= 2**31:
         raise UnsupportedError(

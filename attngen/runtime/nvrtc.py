@@ -70,7 +70,12 @@ def cached_cubin(source: str, chip: str) -> bytes:
 
 def _options(chip: str) -> list[str]:
     # Warning 177 is for unused constants and functions, of which shared template code has a few.
-    return [f"--gpu-architecture={chip}", "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177"]
+    return [
+        f"--gpu-architecture={chip}",
+        "--std=c++17",
+        "--ptxas-options=-v",
+        "--diag-suppress=177",
+    ]
 
 
 def _nvrtc() -> Any:

@@ -3,8 +3,8 @@
 import contextlib
 import math
 import re
-import statistics
 import struct
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -19,10 +19,12 @@ from attngen.arrays import Array, View, packed_strides
 from attngen.errors import DeviceError, UnsupportedError
 from attngen.program import Program, Record
 from attngen.runtime.device import Grid
+from attngen.runtime.stopwatch import Stopwatch
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _BUFFER_TYPES = {"read": "read-only-storage", "read_write": "storage"}
 _FORMATS = {"i32": "<i", "f32": "<f"}
+_WARM_UP_SECONDS = 0.3
 
 _WIDEN = """
 @group(0) @binding(0) var<storage, read> pairs: array<u32>;
@@ -62,6 +64,7 @@ class WebGpuDevice:
         self.largest_array: int = min(
             limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32 - 16
         )
+        self._timing = threading.local()
         self._pipeline = cache(self._compile_utility)
 
     def memory(self, home: str) -> "WebGpuDevice":
@@ -104,7 +107,9 @@ class WebGpuDevice:
         content = packed.reshape(-1).view(np.uint8)
         if content.size:
             # Mappings are written in whole words.
-            view.data.write_mapped(np.pad(content, (0, -content.size % 4)) if content.size % 4 else content)
+            view.data.write_mapped(
+                np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
+            )
         view.data.unmap()
         return view
 
@@ -135,7 +140,8 @@ class WebGpuDevice:
     def dispatch(self, encoder: Any, pipeline: Any, buffers: Mapping[int, Any], grid: Grid) -> None:
         entries = [{"binding": index, "resource": {"buffer": b}} for index, b in buffers.items()]
         layout = pipeline.get_bind_group_layout(0)
-        compute = encoder.begin_compute_pass()
+        stopwatch = getattr(self._timing, "stopwatch", None)
+        compute = encoder.begin_compute_pass(timestamp_writes=stopwatch and stopwatch.next_pass())
         compute.set_pipeline(pipeline)
         compute.set_bind_group(0, self.handle.create_bind_group(layout=layout, entries=entries))
         compute.dispatch_workgroups(*grid)
@@ -152,18 +158,22 @@ class WebGpuDevice:
         return self.handle.create_compute_pipeline(layout="auto", compute=stage)
 
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
-        """A run of calls less a single one, which cancels the wait for the queue."""
-        marker = self.empty((1,), "int32")
-
-        def chain(length: int) -> float:
-            start = time.perf_counter()
-            for _ in range(length):
+        if "timestamp-query" not in self.handle.features:
+            raise UnsupportedError(f"{self.name} has no timestamp queries to time kernels with.")
+        # An idle GPU drops its clock, and takes a while under load to raise it again.
+        marker, warm_at = self.empty((1,), "int32"), time.perf_counter() + _WARM_UP_SECONDS
+        while time.perf_counter() < warm_at:
+            for _ in range(repeats):
                 call()
             self.download(marker)
-            return time.perf_counter() - start
-
-        chain(1)
-        return statistics.median((chain(repeats + 1) - chain(1)) / repeats for _ in range(3))
+        stopwatch = Stopwatch(self.handle)
+        self._timing.stopwatch = stopwatch
+        try:
+            for _ in range(repeats):
+                call()
+        finally:
+            self._timing.stopwatch = None
+        return float(np.median(stopwatch.seconds().reshape(repeats, -1).sum(axis=1)))
 
 
 class WebGpuExecutable:
@@ -194,14 +204,17 @@ class WebGpuExecutable:
         self, memory: Any, values: Mapping[str, Any], grids: list[Grid], views: Mapping[str, View]
     ) -> None:
         passes, values = self._manifest["passes"], dict(values)
-        groups = {tuple(b["arrays"]) for launch in passes for b in launch["bindings"] if "arrays" in b}
+        groups = {
+            tuple(b["arrays"]) for launch in passes for b in launch["bindings"] if "arrays" in b
+        }
         with self._device.commands() as encoder:
             buffers = {names: self._storage(encoder, names, views, values) for names in groups}
             buffers[()] = self._params(values)
             for pipeline, launch, grid in zip(self._pipelines, passes, grids, strict=True):
                 if 0 not in grid:
                     bound = {
-                        b["binding"]: buffers[tuple(b.get("arrays", ()))] for b in launch["bindings"]
+                        b["binding"]: buffers[tuple(b.get("arrays", ()))]
+                        for b in launch["bindings"]
                     }
                     self._device.dispatch(encoder, pipeline, bound, grid)
 
@@ -223,7 +236,9 @@ class WebGpuExecutable:
         layout = self._manifest["params"]
         content = bytearray(layout["bytes"])
         for field in layout["fields"]:
-            struct.pack_into(_FORMATS[field["type"]], content, field["offset"], values[field["name"]])
+            struct.pack_into(
+                _FORMATS[field["type"]], content, field["offset"], values[field["name"]]
+            )
         return self._device.handle.create_buffer_with_data(
             data=content, usage=wgpu.BufferUsage.UNIFORM
         )

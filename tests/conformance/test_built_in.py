@@ -8,7 +8,9 @@ LENGTHS = ("q_lens", "kv_lens", "q_offset", "lse")
 VARIANTS = {
     "plain": dict(head_dim=64),
     "causal": dict(head_dim=64, causal=True, dtype="bfloat16"),
-    "grouped bshd": dict(head_dim=32, causal=True, q_heads_per_kv=3, layout="bshd", dtype="float16"),
+    "grouped bshd": dict(
+        head_dim=32, causal=True, q_heads_per_kv=3, layout="bshd", dtype="float16"
+    ),
     "sliding window": dict(window=(37, 0), takes=("lse",)),
     "two-sided window": dict(window=(150, 19), dtype="bfloat16"),
     "window to the right": dict(window=(None, 5), scale=0.3),

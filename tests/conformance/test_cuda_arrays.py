@@ -31,7 +31,9 @@ def test_views_give_what_their_packed_copies_do(backend):
     ):
         out = backend.attention(*views)
         assert isinstance(out, cupy.ndarray)
-        np.testing.assert_array_equal(out.get(), backend.attention(*[x.copy() for x in views]).get())
+        np.testing.assert_array_equal(
+            out.get(), backend.attention(*[x.copy() for x in views]).get()
+        )
 
 
 def test_slices_of_a_fused_buffer_are_read_in_place(backend):
@@ -64,7 +66,9 @@ def test_batch_stride_beyond_32_bits(backend):
     far = cupy.ndarray(k.shape, k.dtype, memory.data, (2**31, *k.strides[1:]))
     for b in range(5):
         far[b] = k[b]
-    np.testing.assert_array_equal(backend.attention(q, far, v).get(), backend.attention(q, k, v).get())
+    np.testing.assert_array_equal(
+        backend.attention(q, far, v).get(), backend.attention(q, k, v).get()
+    )
 
 
 def test_index_arrays_of_any_integer_type(backend):

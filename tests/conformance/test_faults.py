@@ -38,7 +38,9 @@ def test_only_the_last_of_several_tiles_is_visible(backend):
 
 def test_no_finite_number_stands_in_for_minus_infinity(backend):
     assert_values(scalar_attention(backend, [300], [-300, 0], [1, 100], mask=[True, False]), [1])
-    assert_values(scalar_attention(backend, [300], [-300, 0], [1, 100], causal=True, q_offset=0), [1])
+    assert_values(
+        scalar_attention(backend, [300], [-300, 0], [1, 100], causal=True, q_offset=0), [1]
+    )
 
 
 def test_lowest_float_as_a_bias(backend):

@@ -1,0 +1,111 @@
+"""The command that starts from arrays: run."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from attngen import api, checks, dtypes
+from attngen.agreement import SPEC_KEYWORDS
+from attngen.arrays import Array
+from attngen.call import SIDE_ARRAYS
+from attngen.cli.flags import kernel_flags, read_flags
+from attngen.cli.kernels import EXIT_CHECK_FAILED
+from attngen.cli.npz import read_npz, write_npz
+from attngen.errors import InputError
+from attngen.spec import Spec
+from attngen.tolerance import expect
+
+_PER_CALL = (*SIDE_ARRAYS, "q_offset", "scale")
+# Fields that the arrays decide, so that a flag or a spec can only confirm them.
+_READ_OFF_ARRAYS = ("head_dim", "v_head_dim", "q_heads_per_kv", "sinks")
+
+
+@click.command()
+@click.argument("source", metavar="IN.npz", type=Path)
+@click.option("-o", "--output", type=Path, metavar="OUT.npz", required=True)
+@click.option("--q-offset", metavar="N|end", help="Position of the first query.  [default: end]")
+@click.option("--check", is_flag=True, help="Compare the result with the oracle.")
+@kernel_flags
+def run(source: Path, output: Path, q_offset: str | None, check: bool, **flags: Any) -> None:
+    """Run attention on the arrays q, k and v of a file, and write `out`.
+
+    Per-call arrays, such as kv_lens, and a spec's tables are taken from the file by name.
+    --dtype converts q, k and v, and `--takes lse` writes `lse` as well.
+    """
+    request, arrays = read_flags(flags), read_npz(source)
+    fields, declared = request.fields, request.spec
+    if output.exists() and output.samefile(source):
+        raise InputError(f"{output} is the input file. Write the result to another.")
+    if missing := [name for name in ("q", "k", "v", *declared.inputs) if name not in arrays]:
+        raise InputError(
+            f"{source} lacks {', '.join(missing)}; it holds {', '.join(arrays) or 'nothing'}."
+        )
+    q, k, v = (_converted(name, arrays[name], fields.get("dtype")) for name in "qkv")
+
+    options = {name: fields.get(name) for name in (*SPEC_KEYWORDS, "scale")}
+    options["inputs"] = {name: arrays[name] for name in declared.inputs}
+    options |= _per_call(source, arrays, declared)
+    if flags["scale"] is not None:
+        options["scale"] = flags["scale"]
+    if q_offset is not None:
+        options["q_offset"] = int(q_offset) if q_offset.removeprefix("-").isdecimal() else q_offset
+    spec, call = api.describe(q, k, v, options)
+    _check_agreement(source, fields, spec, options)
+
+    if "lse" in declared.takes:
+        results = api.attention_state(q, k, v, **options, **request.placement)._asdict()
+    else:
+        results = {"out": api.attention(q, k, v, **options, **request.placement)}
+    write_npz(output, results)
+    click.echo(f"Wrote {' and '.join(results)} {results['out'].shape} to {output}", err=True)
+    if check:
+        share = expect(spec, call, tight=False).share_used(*results.values())
+        click.echo(f"{'ok' if share <= 1 else 'FAIL'}: {share:.2f} of the tolerance")
+        if share > 1:
+            raise SystemExit(EXIT_CHECK_FAILED)
+
+
+def _converted(name: str, array: Array, dtype: str | None) -> Array:
+    if dtypes.table_dtype(array.dtype.name) != "float32":
+        raise InputError(f"{name} must hold floats; found {array.dtype}.")
+    if dtype is None and array.dtype.name not in dtypes.KERNEL_DTYPES:
+        click.echo(f"Converting {name} from {array.dtype} to float32.", err=True)
+        dtype = "float32"
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtypes.numpy_dtype(dtype or array.dtype.name), copy=False)
+    if converted is not array and (np.isinf(converted) & np.isfinite(array)).any():
+        raise InputError(f"{name} holds values too large for {dtype}. Choose a wider --dtype.")
+    return converted
+
+
+def _per_call(source: Path, arrays: dict[str, Array], declared: Spec) -> dict[str, Any]:
+    found = {}
+    for name, array in arrays.items():
+        if name in ("q", "k", "v", *declared.inputs):
+            continue
+        if name in _PER_CALL:
+            found[name] = (
+                array.item() if name in ("scale", "q_offset") and not array.ndim else array
+            )
+        elif hint := checks.suggestion(name, _PER_CALL):
+            # Running without it would give a plausible result that is not the one wanted.
+            raise InputError(f"{source} holds the unknown array {name!r}.{hint}")
+        else:
+            click.echo(f"Ignoring the array {name!r}.", err=True)
+    return found
+
+
+def _check_agreement(
+    source: Path, fields: dict[str, Any], spec: Spec, options: dict[str, Any]
+) -> None:
+    for name in _READ_OFF_ARRAYS:
+        if name in fields and fields[name] != getattr(spec, name):
+            raise InputError(
+                f"{name} is set to {fields[name]}, but the arrays of {source} make it "
+                f"{getattr(spec, name)}."
+            )
+    for name in fields.get("takes", ()):
+        if name != "lse" and name not in options:
+            raise InputError(f"The spec takes {name}, which {source} lacks.")

@@ -1,0 +1,92 @@
+"""Commands that start from a spec: emit, verify and bench."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from attngen import api, benchmark, files, verification
+from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, read_flags
+from attngen.cli.npz import read_npz
+
+EXIT_CHECK_FAILED = 1
+_COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@kernel_flags
+@click.option("-o", "--output", type=Path, metavar="DIR", help="Write source and manifest here.")
+def emit(output: Path | None, **flags: Any) -> None:
+    """Print a kernel's source. Needs no device."""
+    request = read_flags(flags)
+    program = api.emit(request.spec, **request.placement)
+    if output is None:
+        click.echo(program.source, nl=False)
+    else:
+        path = program.save(output)
+        click.echo(f"Wrote {path} and {path}.json", err=True)
+
+
+@click.command()
+@kernel_flags
+@inputs_flag
+@json_flag
+def verify(inputs: Path | None, as_json: bool, **flags: Any) -> None:
+    """Compile a kernel, launch it on hard inputs, and compare with the oracle."""
+    request = read_flags(flags)
+    tables = inputs and read_npz(inputs)
+    kernel = api.compile(request.spec, **request.placement)
+    click.echo(repr(kernel), err=True)
+    report = verification.verify(kernel, inputs=tables)
+    if as_json:
+        checks = [
+            asdict(check)
+            | {"ok": check.ok, "share": check.share if math.isfinite(check.share) else None}
+            for check in report.checks
+        ]
+        click.echo(files.format_json({"ok": report.ok, "checks": checks}))
+    else:
+        click.echo(str(report))
+    if not report.ok:
+        raise SystemExit(EXIT_CHECK_FAILED)
+
+
+@click.command()
+@kernel_flags
+@click.option("--batch", type=_COUNT, default=1, show_default=True)
+@click.option("--heads", type=_COUNT, help="Query heads.  [default: 8 for each of a group]")
+@click.option("--q-len", type=_COUNT, default=1024, show_default=True)
+@click.option("--kv-len", type=_COUNT, help="[default: the query length]")
+@click.option("--repeats", type=click.IntRange(1, 1000), default=10, show_default=True)
+@inputs_flag
+@json_flag
+def bench(
+    batch: int,
+    heads: int | None,
+    q_len: int,
+    kv_len: int | None,
+    repeats: int,
+    inputs: Path | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Time a kernel on the device, after checking its output."""
+    request = read_flags(flags)
+    spec, tables = request.spec, inputs and read_npz(inputs)
+    heads = heads or 8 * spec.q_heads_per_kv
+    shape = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len or q_len)
+    kernel = api.compile(spec, **request.placement)
+    click.echo(repr(kernel), err=True)
+    timing = benchmark.measure(kernel, **shape, inputs=tables, repeats=repeats)
+    if timing is None:
+        click.echo("The kernel's output is wrong, so it was not timed.", err=True)
+        raise SystemExit(EXIT_CHECK_FAILED)
+    milliseconds, teraflops = timing.seconds * 1e3, timing.flops / timing.seconds / 1e12
+    if as_json:
+        result = {"target": kernel.target, "schedule": kernel.program.manifest["schedule"]}
+        click.echo(files.format_json(result | shape | {"ms": milliseconds, "tflops": teraflops}))
+    else:
+        sizes = ", ".join(f"{name} {size}" for name, size in shape.items())
+        click.echo(f"{sizes}: {milliseconds:.4g} ms, {teraflops:.3g} TFLOP/s")
