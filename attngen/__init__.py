@@ -1,5 +1,6 @@
 """An attention kernel compiler: describe a variant in Python, and get WGSL or CUDA."""
 
+from attngen import variants
 from attngen.api import attention, attention_state, compile, emit, reference, to_device
 from attngen.arrays import DeviceArray
 from attngen.errors import DeviceError, Error, InputError, UnsupportedError
@@ -28,5 +29,6 @@ __all__ = [
     "emit",
     "reference",
     "to_device",
+    "variants",
     "verify",
 ]

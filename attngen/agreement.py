@@ -18,7 +18,7 @@ _BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
 
 
 def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -> Spec:
-    """The spec that a keyword call describes. The scale stays with the call, and never recompiles."""
+    """The spec that a keyword call describes. The scale is left out: it never recompiles."""
     given = {name: options[name] for name in SPEC_KEYWORDS if options.get(name) is not None}
     given |= {
         "head_dim": call.arrays["q"].shape[-1],

@@ -1,4 +1,4 @@
-"""The small JSON formulas that give a manifest's sizes: a number, a name, or `[op, ...operands]`."""
+"""The JSON formulas that give a manifest's sizes: a number, a name, or `[op, ...operands]`."""
 
 import math
 import operator

@@ -97,11 +97,9 @@ class RowGroup:
 
     @property
     def sink(self) -> float:
-        return (
-            float(narrowed("sinks", self.arrays["sinks"])[self.place[1]])
-            if self.spec.sinks
-            else -np.inf
-        )
+        if not self.spec.sinks:
+            return -np.inf
+        return float(narrowed("sinks", self.arrays["sinks"])[self.place[1]])
 
     @property
     def kv_idx(self) -> Array:
@@ -135,8 +133,8 @@ class RowGroup:
     def _part(self, name: str) -> Array:
         array = self.arrays[name]
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
-        indices = zip((self.b, self.place[1], self.rows, self.kv_idx), array.shape, strict=True)
-        return narrowed(name, array[tuple(np.minimum(i, size - 1) for i, size in indices)])
+        indices: tuple[Any, ...] = (self.b, self.place[1], self.rows, self.kv_idx)
+        return narrowed(name, array[tuple(map(np.minimum, indices, np.subtract(array.shape, 1)))])
 
     def _call(self, function: Callable[..., Any], *score: Array) -> Array:
         indices = (self.b, self.place[1], self.rows + self.offset, self.kv_idx)

@@ -1,6 +1,6 @@
 """Inputs made to expose faults, for any spec."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ def make_sample(
     inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> Sample:
-    """With `ragged`, the arrays that the spec takes shorten and mask sequences, and padding is NaN."""
+    """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN."""
     rng = np.random.default_rng(seed)
     heads = kv_heads * spec.q_heads_per_kv
     q, k, v = (
@@ -90,7 +90,7 @@ def _side_arrays(
         odds = odds.repeat(128, axis=2).repeat(128, axis=3)[:, :, :q_len, :kv_len]
         return np.asarray(rng.random(odds.shape, np.float32) < (odds if ragged else 1))
 
-    makers = {
+    makers: dict[str, Callable[[], Array]] = {
         "q_lens": lambda: lengths(q_len),
         "kv_lens": lambda: lengths(kv_len),
         "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, 4, batch),

@@ -185,7 +185,8 @@ def spec_from_record(record: object) -> Spec:
         raise InputError('inputs must map each name to {"dtype": ..., "rank": ...}.') from error
     for role in options.keys() & PARAMETERS.keys():
         options[role] = codec.decode(role, options[role], _table_types(inputs))
-    return Spec(**options | {"inputs": inputs})
+    options["inputs"] = inputs
+    return Spec(**options)
 
 
 def _table_types(inputs: Mapping[str, Input]) -> TableTypes:

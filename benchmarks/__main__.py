@@ -7,7 +7,7 @@ import click
 
 from benchmarks.compare import table
 
-# name: (module, function, its arguments, the peer). Modules load on use, since each has its own needs.
+# name: (module, function, its arguments, the peer). Each module needs its own packages.
 SUITES = {
     "cuda-dense": ("cuda_dense", "against_cudnn", (), "cuDNN"),
     "cuda-dense-mma": ("cuda_dense", "mma_against_flash", (), "FlashAttention-2"),

@@ -1,7 +1,7 @@
 """WGSL prefill against ONNX Runtime's WebGPU provider.
 
-attngen is timed by timestamp queries. The provider is timed on the host, as a chain of 17 nodes less
-a chain of 1, which cancels its copies.
+attngen is timed by timestamp queries. The provider is timed on the host, as a chain of 17 nodes
+less a chain of 1, which cancels its copies.
 """
 
 import time

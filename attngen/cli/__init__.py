@@ -1,7 +1,5 @@
 """The `attngen` command."""
 
-import os
-import sys
 from typing import Any
 
 import click
@@ -28,9 +26,6 @@ def main() -> None:
 
     Exit status: 0 done, 1 a check failed, 2 bad usage or input, 3 unsupported or no device.
     """
-    if sys.platform == "linux":
-        # Without it, Mesa's drivers print an error while they look for a display.
-        os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)
 
 
 for _command in (

@@ -37,7 +37,7 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
 
 
 _FLAGS = (
-    click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from this spec or manifest."),
+    click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from a spec or manifest."),
     click.option("--head-dim", type=int, help="From 1 to 512.  [default: 64]"),
     click.option("--v-head-dim", type=int, help="[default: the head size]"),
     click.option("--dtype", type=click.Choice(KERNEL_DTYPES), help="[default: float32]"),

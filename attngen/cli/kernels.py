@@ -36,7 +36,7 @@ def emit(output: Path | None, **flags: Any) -> None:
 def verify(inputs: Path | None, as_json: bool, **flags: Any) -> None:
     """Compile a kernel, launch it on hard inputs, and compare with the oracle."""
     request = read_flags(flags)
-    tables = inputs and read_npz(inputs)
+    tables = read_npz(inputs) if inputs else None
     kernel = api.compile(request.spec, **request.placement)
     click.echo(repr(kernel), err=True)
     report = verification.verify(kernel, inputs=tables)
@@ -74,7 +74,7 @@ def bench(
 ) -> None:
     """Time a kernel on the device, after checking its output."""
     request = read_flags(flags)
-    spec, tables = request.spec, inputs and read_npz(inputs)
+    spec, tables = request.spec, read_npz(inputs) if inputs else None
     heads = heads or 8 * spec.q_heads_per_kv
     shape = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len or q_len)
     kernel = api.compile(spec, **request.placement)

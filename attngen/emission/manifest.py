@@ -1,4 +1,4 @@
-"""Build the manifest: all that a host needs to launch a kernel. docs/manifest.md is its reference."""
+"""Build the manifest: all that a host needs to launch a kernel. See docs/manifest.md."""
 
 from attngen import dtypes
 from attngen.arch import Arch

@@ -8,6 +8,11 @@ from numpy.typing import NDArray
 
 from attngen.expr import evaluate
 
+_GUARDED: dict[np.ufunc, Any] = {
+    np.floor_divide: evaluate.floor_divide,
+    np.remainder: evaluate.remainder,
+}
+
 
 class _Numbers(np.ndarray[Any, Any]):
     """An array whose // and % give 0 for a zero divisor, for floats as well as integers."""
@@ -16,8 +21,7 @@ class _Numbers(np.ndarray[Any, Any]):
         # In-place operators must broadcast and change type as they do on symbols.
         kwargs.pop("out", None)
         plain = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        guarded = {np.floor_divide: evaluate.floor_divide, np.remainder: evaluate.remainder}
-        result = guarded.get(ufunc, getattr(ufunc, method))(*plain, **kwargs)
+        result = _GUARDED.get(ufunc, getattr(ufunc, method))(*plain, **kwargs)
         return tuple(map(as_numbers, result)) if isinstance(result, tuple) else as_numbers(result)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

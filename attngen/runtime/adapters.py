@@ -88,9 +88,8 @@ def survey(wanted: str = "") -> Iterator[tuple[str, WebGpuDevice | DeviceError]]
 
 
 def _rank(adapter: Any) -> tuple[int, bool]:
-    return _PREFERENCE.get(adapter.info["adapter_type"], 2), adapter.info[
-        "backend_type"
-    ] == "OpenGL"
+    info = adapter.info
+    return _PREFERENCE.get(info["adapter_type"], 2), info["backend_type"] == "OpenGL"
 
 
 def open_adapter(adapter: Any, *, defaults_only: bool = False) -> WebGpuDevice:

@@ -90,7 +90,7 @@ class CudaDevice:
                 call()
                 end.record()
             events[-1][1].synchronize()
-            return statistics.median(cupy.cuda.get_elapsed_time(*pair) / 1e3 for pair in events)
+            return statistics.median(float(cupy.cuda.get_elapsed_time(*e)) for e in events) / 1e3
 
 
 class CudaExecutable:

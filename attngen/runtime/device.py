@@ -1,6 +1,6 @@
 """What each runtime provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
 from attngen.arch import Arch
@@ -31,7 +31,7 @@ class Executable(Protocol):
     ) -> None: ...
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     name: str
     driver: str
     arch: Arch

@@ -221,7 +221,7 @@ class WebGpuExecutable:
     def _storage(
         self, encoder: Any, names: tuple[str, ...], views: Mapping[str, View], values: Record
     ) -> Any:
-        """The buffer of one binding. Arrays that share it lie end to end, at `<name>_start` words."""
+        """One binding's buffer. Arrays that share it lie end to end, at `<name>_start` words."""
         parts = [views[name].data for name in names]
         if len(parts) == 1:
             return parts[0]

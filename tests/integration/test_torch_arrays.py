@@ -1,0 +1,80 @@
+"""torch tensors in and out."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import attngen as ag
+from tests.backends import assert_close, require
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    require("wgsl" if request.param == "cpu" else "cuda")
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def cuda():
+    require("cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_tensors_in_tensors_out(device, dtype):
+    q, k, v = (torch.randn(2, 150, n, 64).to(device, dtype).transpose(1, 2) for n in (4, 2, 2))
+    options = dict(causal=True, kv_lens=torch.tensor([150, 77], device=device))
+    out, lse = ag.attention_state(q, k, v, **options)
+    assert (out.dtype, out.device, lse.dtype, lse.device) == (
+        dtype,
+        q.device,
+        torch.float32,
+        q.device,
+    )
+    assert_close(out.float().cpu(), q, k, v, lse=lse.cpu().numpy(), **options)
+
+
+def test_the_oracle_agrees_with_pytorch():
+    q, k, v = (torch.randn(2, n, 70, 16, dtype=torch.float64) for n in (4, 2, 2))
+    mask, bias = torch.rand(70, 70) < 0.5, torch.randn(4, 70, 70).double()
+    for ours, theirs in (
+        (dict(causal=True), dict(is_causal=True)),
+        (dict(mask=mask, scale=0.1), dict(attn_mask=mask, scale=0.1)),
+        (dict(bias=bias), dict(attn_mask=bias)),
+    ):
+        wanted = scaled_dot_product_attention(q, k, v, enable_gqa=True, **theirs)
+        torch.testing.assert_close(torch.from_numpy(ag.reference(q, k, v, **ours)), wanted)
+
+
+def test_out_is_written_in_place(device):
+    q = torch.randn(2, 40, 16, device=device)
+    out = torch.empty_like(q)
+    assert ag.attention(q, q, q, out=out) is out
+    assert_close(out.cpu(), q, q, q)
+
+
+def test_gradients_are_refused_not_dropped(device):
+    q = torch.randn(1, 4, 8, device=device, requires_grad=True)
+    with pytest.raises(ag.UnsupportedError, match="q requires gradients"):
+        ag.attention(q, q, q)
+    with torch.no_grad():
+        assert_close(ag.attention(q, q, q).cpu(), q, q, q)
+
+
+def test_memory_beyond_the_arrays_does_not_grow_with_the_square(cuda):
+    q, k, v = torch.randn(1, 32768, 3, 2, 64, device="cuda", dtype=torch.bfloat16).unbind(2)
+    out = torch.empty(q.shape, dtype=q.dtype, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ag.attention(q, k, v, layout="bshd", causal=True, out=out)
+    assert torch.cuda.max_memory_allocated() - before <= 1024
+
+
+def test_kernels_run_on_the_callers_stream(cuda):
+    q = torch.randn(2, 4, 300, 64, device="cuda", dtype=torch.float16)
+    wanted = ag.attention(q, q, q).cpu()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = torch.zeros_like(q)
+        torch.cuda._sleep(50_000_000)  # A launch on another stream would read the zeros.
+        late.copy_(q)
+        assert torch.equal(ag.attention(late, late, late).cpu(), wanted)

@@ -1,0 +1,82 @@
+"""Every CUDA family through NVRTC, which needs no GPU."""
+
+import re
+from itertools import product
+
+import pytest
+
+import attngen as ag
+from attngen.runtime import nvrtc
+from tests.conformance import test_built_in, test_custom
+
+ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "general": "sm_80"}
+SIZES = [(64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
+VARIANTS = test_built_in.VARIANTS | test_custom.VARIANTS
+COMMON = ["causal with lengths", "softcap", "alibi from a table", "documents", "packed"]
+
+
+def report(family, **fields):
+    spec = ag.Spec(**fields | {"dtype": "float32" if family == "general" else "bfloat16"})
+    program = ag.emit(spec, arch=ARCHS[family])
+    assert program.manifest["schedule"]["family"] == family
+    chip = nvrtc.chip_name(int(ARCHS[family][3:]), program.manifest["requires"]["features"])
+    log = nvrtc.compile_source(program.source, chip).log
+    # ptxas reports serialised wgmma only as information, under a code from C7500 on.
+    assert not re.search(r"C75\d\d|warning", log), log
+    return log
+
+
+def assert_no_spills(log):
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
+
+
+@pytest.mark.parametrize(("family", "sizes", "causal"), list(product(ARCHS, SIZES, (False, True))))
+def test_default_schedules_do_not_spill(family, sizes, causal):
+    assert_no_spills(report(family, head_dim=sizes[0], v_head_dim=sizes[1], causal=causal))
+
+
+@pytest.mark.parametrize(("family", "head_dim", "name"), list(product(ARCHS, (64, 128), COMMON)))
+def test_common_variants_do_not_spill(family, head_dim, name):
+    assert_no_spills(report(family, **VARIANTS[name] | {"head_dim": head_dim}))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, VARIANTS)))
+def test_every_variant_compiles(family, name):
+    assert "registers" in report(family, **VARIANTS[name])
+
+
+def test_a_compiler_error_carries_the_log():
+    with pytest.raises(ag.DeviceError, match="no_such_name"):
+        nvrtc.compile_source("int x = no_such_name;", "sm_80")
+
+
+class TestDiskCache:
+    SOURCE = 'extern "C" __global__ void f(int* x) { *x = 1; }'
+
+    @pytest.fixture
+    def compilations(self, monkeypatch, tmp_path):
+        monkeypatch.setenv("ATTNGEN_CACHE_DIR", str(tmp_path))
+        calls, real = [], nvrtc.compile_source
+        monkeypatch.setattr(nvrtc, "compile_source", lambda *a: calls.append(a) or real(*a))
+        return calls
+
+    def test_source_and_chip_make_the_key(self, compilations):
+        cubins = [nvrtc.cached_cubin(self.SOURCE, chip) for chip in ("sm_80", "sm_90", "sm_80")]
+        assert cubins[0] == cubins[2] != cubins[1]
+        assert len(compilations) == 2
+        assert nvrtc.cached_cubin(self.SOURCE.replace("1", "2"), "sm_80") != cubins[0]
+
+    def test_a_cut_or_foreign_file_is_a_miss(self, compilations, tmp_path):
+        cubin = nvrtc.cached_cubin(self.SOURCE, "sm_80")
+        (path,) = tmp_path.glob("cubins/*")
+        nvrtc.cached_cubin(self.SOURCE, "sm_90")
+        (other,) = set(tmp_path.glob("cubins/*")) - {path}
+        for content in (path.read_bytes()[:-9], b"", other.read_bytes()):
+            path.write_bytes(content)
+            assert nvrtc.cached_cubin(self.SOURCE, "sm_80") == cubin
+        assert len(compilations) == 5
+
+    def test_a_folder_that_cannot_be_written(self, compilations, tmp_path):
+        (tmp_path / "cubins").touch()
+        assert nvrtc.cached_cubin(self.SOURCE, "sm_80").startswith(b"\x7fELF")
