@@ -122,9 +122,9 @@ def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
     left, right = spec.window or (None, None)
     # No two positions are 2**29 apart, so a wider window is no limit.
     if left is not None and left < 2**29:
-        parts.append(Q_IDX - left <= KV_IDX)
+        parts.append(KV_IDX >= Q_IDX - left)
     if right is not None and right < 2**29:
-        parts.append(Q_IDX + right >= KV_IDX)
+        parts.append(KV_IDX <= Q_IDX + right)
     if "mask_mod" in (functions := traced_functions(spec)):
         parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
     if "mask" in spec.takes:

@@ -1,18 +1,8 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tests.backends import BACKENDS, require
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -75,7 +75,7 @@ def _text(rng, kind, depth, tables):
 
 
 def random_function(seed, kind, *, tables=True):
-    """A mask_mod for kind "B", else a score_mod that adds an "I" or an "F". Its doc is its source."""
+    """A mask_mod for kind "B", else a score_mod that adds an "I" or "F". Its doc is its text."""
     rng = random.Random(f"{seed} {kind}")
     while True:
         body = _text(rng, kind, rng.randint(1, 4), tables)

@@ -7,11 +7,10 @@ import pytest
 
 import attngen as ag
 from attngen.runtime import nvrtc
-from tests.conformance import test_built_in, test_custom
+from tests import specs
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "general": "sm_80"}
 SIZES = [(64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
-VARIANTS = test_built_in.VARIANTS | test_custom.VARIANTS
 COMMON = ["causal with lengths", "softcap", "alibi from a table", "documents", "packed"]
 
 
@@ -37,13 +36,13 @@ def test_default_schedules_do_not_spill(family, sizes, causal):
 
 @pytest.mark.parametrize(("family", "head_dim", "name"), list(product(ARCHS, (64, 128), COMMON)))
 def test_common_variants_do_not_spill(family, head_dim, name):
-    assert_no_spills(report(family, **VARIANTS[name] | {"head_dim": head_dim}))
+    assert_no_spills(report(family, **specs.ALL[name] | {"head_dim": head_dim}))
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, VARIANTS)))
+@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, specs.ALL)))
 def test_every_variant_compiles(family, name):
-    assert "registers" in report(family, **VARIANTS[name])
+    assert "registers" in report(family, **specs.ALL[name])
 
 
 def test_a_compiler_error_carries_the_log():

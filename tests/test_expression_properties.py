@@ -79,7 +79,7 @@ def run_wgsl(nodes, folder):
         f"fn case{i}(q_idx: i32, kv_idx: i32) -> f32 {{\n{b}\n}}" for i, b in enumerate(bodies)
     ]
     calls = "\n".join(
-        f"results[{i * SIDE**2}u + id.y * {SIDE}u + id.x] = case{i}(i32(id.y) + {FIRST_Q}, i32(id.x));"
+        f"results[{i * SIDE**2}u + place] = case{i}(i32(id.y) + {FIRST_Q}, i32(id.x));"
         for i in range(len(nodes))
     )
     parts.append(f"""
@@ -87,6 +87,7 @@ def run_wgsl(nodes, folder):
         @compute @workgroup_size({SIDE})
         fn main(@builtin(global_invocation_id) id: vec3u) {{
           p = Params({", ".join(map(str, SCALARS.values()))});
+          let place = id.y * {SIDE}u + id.x;
           {calls}
         }}""")
     device = open_device("wgsl")

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from attngen.cli import arrays, kernels, machine
+from attngen.cli import arrays, kernels, machine, mask
 from attngen.errors import Error, InputError
 
 EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 2, 3
@@ -33,6 +33,7 @@ for _command in (
     kernels.verify,
     kernels.bench,
     arrays.run,
+    mask.mask,
     machine.devices,
     machine.setup_cpu,
 ):

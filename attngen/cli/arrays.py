@@ -10,7 +10,7 @@ from attngen import api, checks, dtypes
 from attngen.agreement import SPEC_KEYWORDS
 from attngen.arrays import Array
 from attngen.call import SIDE_ARRAYS
-from attngen.cli.flags import kernel_flags, read_flags
+from attngen.cli.flags import kernel_flags, q_offset_flag, read_flags
 from attngen.cli.kernels import EXIT_CHECK_FAILED
 from attngen.cli.npz import read_npz, write_npz
 from attngen.errors import InputError
@@ -25,10 +25,10 @@ _READ_OFF_ARRAYS = ("head_dim", "v_head_dim", "q_heads_per_kv", "sinks")
 @click.command()
 @click.argument("source", metavar="IN.npz", type=Path)
 @click.option("-o", "--output", type=Path, metavar="OUT.npz", required=True)
-@click.option("--q-offset", metavar="N|end", help="Position of the first query.  [default: end]")
+@q_offset_flag
 @click.option("--check", is_flag=True, help="Compare the result with the oracle.")
 @kernel_flags
-def run(source: Path, output: Path, q_offset: str | None, check: bool, **flags: Any) -> None:
+def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **flags: Any) -> None:
     """Run attention on the arrays q, k and v of a file, and write `out`.
 
     Per-call arrays, such as kv_lens, and a spec's tables are taken from the file by name.
@@ -50,7 +50,7 @@ def run(source: Path, output: Path, q_offset: str | None, check: bool, **flags: 
     if flags["scale"] is not None:
         options["scale"] = flags["scale"]
     if q_offset is not None:
-        options["q_offset"] = int(q_offset) if q_offset.removeprefix("-").isdecimal() else q_offset
+        options["q_offset"] = q_offset
     spec, call = api.describe(q, k, v, options)
     _check_agreement(source, fields, spec, options)
 

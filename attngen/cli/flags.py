@@ -36,6 +36,10 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
     return [name.strip() for text in texts for name in text.split(",")] or None
 
 
+def _q_offset(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    return int(text) if text and text.removeprefix("-").isdecimal() else text
+
+
 _FLAGS = (
     click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from a spec or manifest."),
     click.option("--head-dim", type=int, help="From 1 to 512.  [default: 64]"),
@@ -67,6 +71,9 @@ _FLAGS = (
 )  # fmt: skip
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+q_offset_flag = click.option(
+    "--q-offset", metavar="N|end", callback=_q_offset, help="First query's place.  [default: end]"
+)
 inputs_flag = click.option(
     "--inputs", type=Path, metavar="FILE.npz", help="The spec's tables.  [default: random]"
 )

@@ -104,7 +104,7 @@ def _at_most_zero(total: Sum, known: Mapping[str, Range]) -> Node | None:
         solved = _as_node(_add(rest, {ONE: -factor - 1}, 1)) // -factor
     if not _never_overflows(solved, known):
         return None
-    return solved >= KV_IDX if factor > 0 else solved <= KV_IDX
+    return apply("le" if factor > 0 else "ge", KV_IDX, solved)
 
 
 def _with_table_clamped(rest: Sum, total: Sum, known: Mapping[str, Range]) -> Sum:

@@ -167,8 +167,6 @@ def cast(node: Node, type: Type) -> Node:
 def _node(value: object) -> Node:
     if isinstance(value, Symbol):
         return value.node
-    if isinstance(value, _TableSymbol):
-        raise InputError(f"{value.name!r} has rank {value.rank}: give it {value.rank} indices.")
     if isinstance(value, np.ndarray) and value.ndim > 0:
         raise InputError(f"an array of shape {value.shape} is captured. {_TABLE_FIX}")
     if isinstance(value, np.ndarray | np.generic):
@@ -275,7 +273,11 @@ class Symbol:
     """Stands for a number while a function is traced."""
 
     def __init__(self, node: Node) -> None:
-        self.node = node
+        self._node = node
+
+    @property
+    def node(self) -> Node:
+        return self._node
 
     __add__, __radd__ = _method("add"), _method("add", True)
     __sub__, __rsub__ = _method("sub"), _method("sub", True)
@@ -338,16 +340,20 @@ class Symbol:
     __index__ = __int__ = __float__ = __array__ = _refuse_conversion
 
 
-@dataclass(frozen=True)
-class _TableSymbol:
-    """A table, with the indices that it has been given so far."""
+@dataclass(frozen=True, eq=False)
+class _TableSymbol(Symbol):
+    """A table, with the indices that it has been given so far. All else is refused by `node`."""
 
     name: str
     type: Type
     rank: int
     indices: tuple[Node, ...] = ()
 
-    def __getitem__(self, key: object) -> "Symbol | _TableSymbol":
+    @property
+    def node(self) -> NoReturn:
+        raise InputError(f"{self.name!r} has rank {self.rank}: give it {self.rank} indices.")
+
+    def __getitem__(self, key: object) -> Symbol:
         indices = self.indices + tuple(map(_node, key if isinstance(key, tuple) else (key,)))
         if len(indices) > self.rank:
             raise InputError(f"{self.name!r} has rank {self.rank}, but {len(indices)} indices.")

@@ -24,7 +24,7 @@ from attngen.runtime.stopwatch import Stopwatch
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _BUFFER_TYPES = {"read": "read-only-storage", "read_write": "storage"}
 _FORMATS = {"i32": "<i", "f32": "<f"}
-_WARM_UP_SECONDS = 0.3
+_WARM_UP_SECONDS, _IDLE_SECONDS = 0.3, 0.02
 
 _WIDEN = """
 @group(0) @binding(0) var<storage, read> pairs: array<u32>;
@@ -64,7 +64,7 @@ class WebGpuDevice:
         self.largest_array: int = min(
             limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32 - 16
         )
-        self._timing = threading.local()
+        self._timing, self._last_timed = threading.local(), -math.inf
         self._pipeline = cache(self._compile_utility)
 
     def memory(self, home: str) -> "WebGpuDevice":
@@ -161,7 +161,8 @@ class WebGpuDevice:
         if "timestamp-query" not in self.handle.features:
             raise UnsupportedError(f"{self.name} has no timestamp queries to time kernels with.")
         # An idle GPU drops its clock, and takes a while under load to raise it again.
-        marker, warm_at = self.empty((1,), "int32"), time.perf_counter() + _WARM_UP_SECONDS
+        marker, now = self.empty((1,), "int32"), time.perf_counter()
+        warm_at = now + _WARM_UP_SECONDS * (now - self._last_timed > _IDLE_SECONDS)
         while time.perf_counter() < warm_at:
             for _ in range(repeats):
                 call()
@@ -173,7 +174,9 @@ class WebGpuDevice:
                 call()
         finally:
             self._timing.stopwatch = None
-        return float(np.median(stopwatch.seconds().reshape(repeats, -1).sum(axis=1)))
+        calls = stopwatch.seconds().reshape(repeats, -1).sum(axis=1)
+        self._last_timed = time.perf_counter()
+        return float(np.median(calls))
 
 
 class WebGpuExecutable:

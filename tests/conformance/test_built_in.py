@@ -3,28 +3,15 @@
 import pytest
 
 from tests.backends import assert_sample, assert_verified
+from tests.specs import BUILT_IN, LENGTHS
 
-LENGTHS = ("q_lens", "kv_lens", "q_offset", "lse")
-VARIANTS = {
-    "plain": dict(head_dim=64),
-    "causal": dict(head_dim=64, causal=True, dtype="bfloat16"),
-    "grouped bshd": dict(
-        head_dim=32, causal=True, q_heads_per_kv=3, layout="bshd", dtype="float16"
-    ),
-    "sliding window": dict(window=(37, 0), takes=("lse",)),
-    "two-sided window": dict(window=(150, 19), dtype="bfloat16"),
-    "window to the right": dict(window=(None, 5), scale=0.3),
-    "lengths": dict(takes=LENGTHS),
-    "causal with lengths": dict(head_dim=128, causal=True, takes=LENGTHS, dtype="float16"),
-    "window with lengths": dict(head_dim=64, window=(70, 0), takes=LENGTHS, dtype="bfloat16"),
-}
 MODEL_SIZES = [(72, 72), (80, 80), (96, 96), (192, 128), (256, 256)]
 ODD_SIZES = [(1, 1), (3, 5), (8, 24), (33, 2), (130, 67), (512, 512)]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_variant(backend, name):
-    assert_verified(backend.compile(**VARIANTS[name]))
+    assert_verified(backend.compile(**BUILT_IN[name]))
 
 
 @pytest.mark.parametrize(("head_dim", "v_head_dim"), MODEL_SIZES + ODD_SIZES)

@@ -3,86 +3,15 @@
 import numpy as np
 import pytest
 
-import attngen as ag
 from attngen import variants
 from tests.backends import assert_close, assert_sample, assert_verified, normal, qkv
 from tests.random_functions import INPUTS, TABLES, random_function
-
-PACKED = dict(layout="bshd", takes=("cu_seqlens_q", "cu_seqlens_kv", "lse"))
-DOCUMENT_IDS = {"document_ids": ag.Input("int32", 1)}
+from tests.specs import CUSTOM, DOCUMENT_IDS
 
 
-def table_alibi(score, b, h, q_idx, kv_idx, *, slopes):
-    return score + slopes[h] * (kv_idx - q_idx)
-
-
-def hiding_score(score, b, h, q_idx, kv_idx):
-    return np.where((kv_idx + h) % 3 == 0, -np.inf, score * (1 + b))
-
-
-VARIANTS = {
-    "softcap": dict(softcap=5, causal=True, head_dim=64, dtype="bfloat16"),
-    "sinks": dict(sinks=True, window=(40, 0), q_heads_per_kv=2, takes=("lse", "kv_lens")),
-    "mask": dict(takes=("mask", "lse")),
-    "bias": dict(takes=("bias", "q_lens"), causal=True),
-    "alibi": dict(score_mod=variants.alibi(6), q_heads_per_kv=3, causal=True),
-    "alibi from a table": dict(
-        score_mod=table_alibi, inputs={"slopes": ag.Input("float32", 1)}, causal=True, head_dim=128
-    ),
-    "score that hides": dict(score_mod=hiding_score, takes=("lse",)),
-    "prefix": dict(mask_mod=variants.prefix_lm(150)),
-    "prefix from a table": dict(
-        mask_mod=variants.prefix_lm(), inputs={"prefix_lens": ag.Input("int32", 1)}
-    ),
-    "documents": dict(mask_mod=variants.documents(), inputs=DOCUMENT_IDS, causal=True),
-    "documents by sequence": dict(
-        mask_mod=variants.documents(batched=True),
-        inputs={"document_ids": ag.Input("int32", 2)},
-        takes=("q_lens", "kv_lens"),
-    ),
-    "chunks": dict(mask_mod=variants.chunks(100), causal=True, takes=("q_offset",)),
-    "sink window": dict(mask_mod=variants.sink_window(sink_tokens=4, left=70)),
-    "dilated": dict(mask_mod=variants.dilated(stride=3, reach=140)),
-    "neighbourhood": dict(mask_mod=variants.neighbourhood_2d(height=30, width=28, radius=2)),
-    "t5": dict(
-        score_mod=variants.t5_bias(bidirectional=True),
-        inputs={"relative_bias": ag.Input("float32", 2)},
-        scale=1,
-    ),
-    "mask by head": dict(mask_mod=lambda b, h, q, kv: (kv // 64 + q // 64 + h + b) % 3 == 0),
-    "combined masks": dict(
-        mask_mod=variants.or_masks(
-            variants.and_masks(variants.documents(), variants.not_mask(variants.chunks(9))),
-            variants.dilated(stride=2, reach=5),
-        ),
-        inputs=DOCUMENT_IDS,
-    ),
-    "everything": dict(
-        head_dim=64,
-        q_heads_per_kv=2,
-        window=(300, 20),
-        softcap=20,
-        sinks=True,
-        mask_mod=variants.documents(),
-        score_mod=variants.alibi(4),
-        inputs=DOCUMENT_IDS,
-        takes=("q_lens", "kv_lens", "q_offset", "mask", "bias", "lse"),
-    ),
-    "packed": dict(PACKED, causal=True),
-    "packed with everything": dict(
-        PACKED,
-        softcap=20,
-        sinks=True,
-        mask_mod=variants.documents(),
-        inputs=DOCUMENT_IDS,
-        takes=(*PACKED["takes"], "kv_lens", "q_lens", "mask", "bias"),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", CUSTOM)
 def test_variant(backend, name):
-    assert_verified(backend.compile(**VARIANTS[name]))
+    assert_verified(backend.compile(**CUSTOM[name]))
 
 
 @pytest.mark.parametrize(

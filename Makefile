@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
+
+.PHONY: setup demo lint test test-wide test-integration test-gpu generated
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+$(VENV)/integration-installed: $(VENV)/installed
+	$(BIN)/python -m pip install -q -e '.[integration]'
+	touch $@
+
+tests/integration/node_modules: tests/integration/package.json
+	npm install --prefix tests/integration --no-audit --no-fund --no-package-lock
+	touch $@
+
+setup: $(VENV)/installed
+	$(BIN)/attngen setup-cpu
+
+demo: setup
+	$(BIN)/attngen emit --target wgsl --causal -o build/demo
+	$(BIN)/attngen verify --target wgsl --causal
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+test: setup
+	$(PYTEST)
+
+test-wide: setup
+	$(PYTEST) -m wide
+
+test-integration: setup $(VENV)/integration-installed tests/integration/node_modules
+	$(PYTEST) tests/integration/test_*.py
+
+# As `test`, but a missing CUDA device is a failure. CUDA=12 suits older drivers.
+CUDA ?= 13
+test-gpu: $(VENV)/installed
+	$(BIN)/python -m pip install -q -e '.[cuda$(CUDA)]'
+	ATTNGEN_TEST_CUDA=1 $(PYTEST) tests/conformance
+
+generated: $(VENV)/installed
+	$(BIN)/python -m tests.gallery

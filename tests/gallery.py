@@ -1,0 +1,45 @@
+"""The kernels in generated/. Run as a module, it writes them anew."""
+
+import shutil
+from pathlib import Path
+
+import attngen as ag
+from examples import variants
+
+FOLDER = Path(__file__).parent.parent / "generated"
+
+LLAMA = ag.Spec(head_dim=128, dtype="bfloat16", layout="bshd", q_heads_per_kv=4, causal=True)
+GEMMA = ag.Spec(head_dim=256, dtype="bfloat16", causal=True, window=(4095, 0), softcap=50)
+PACKED = ag.Spec(
+    dtype="float16", layout="bshd", causal=True, takes=("cu_seqlens_q", "cu_seqlens_kv", "lse")
+)
+VIT = ag.Spec(dtype="float16", layout="bshd")
+
+KERNELS = {
+    "portable_causal": (ag.Spec(causal=True), "portable"),
+    "portable_vit": (VIT, "portable"),
+    "portable_documents": (variants.documents, "portable"),
+    "portable_neighbourhood": (variants.image, "portable"),
+    "desktop_llama": (LLAMA, "desktop"),
+    "desktop_streaming": (variants.streaming, "desktop"),
+    "desktop_alibi": (variants.alibi, "desktop"),
+    "sm_80_float32": (ag.Spec(causal=True), "sm_80"),
+    "sm_80_llama": (LLAMA, "sm_80"),
+    "sm_80_packed": (PACKED, "sm_80"),
+    "sm_90_vit": (VIT, "sm_90"),
+    "sm_90_llama": (LLAMA, "sm_90"),
+    "sm_90_gemma": (GEMMA, "sm_90"),
+    "sm_90_alibi": (variants.alibi, "sm_90"),
+    "sm_90_documents": (variants.documents, "sm_90"),
+}
+
+
+def write(folder):
+    for name, (spec, arch) in KERNELS.items():
+        program = ag.emit(spec, arch=arch)
+        program.save(folder / program.manifest["target"], name=name)
+
+
+if __name__ == "__main__":
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    write(FOLDER)

@@ -1,0 +1,147 @@
+"""The command line: what it prints, what it writes, and its exit status."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import attngen as ag
+from attngen.cli import main
+from attngen.runtime.launch import Launcher
+from tests.backends import assert_close, qkv
+
+EXAMPLES = Path(__file__).parent.parent / "examples" / "variants.py"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def attngen(command, status=0):
+    result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_emit_prints_the_source_alone():
+    assert attngen("emit --target wgsl --causal").stdout == ag.emit(ag.Spec(causal=True)).source
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--v-head-dim 96 --dtype bfloat16 --window 5,none --takes kv_lens,lse --arch sm_90",
+        "--layout bshd --q-heads-per-kv 4 --scale 0.1 --softcap 30 --sinks --tile-kv 8",
+        f"--spec {EXAMPLES}:alibi --target cuda",
+    ],
+)
+def test_the_header_says_how_to_make_the_source_again(flags):
+    attngen(f"emit {flags} -o kernels")
+    source, manifest = sorted(Path("kernels").iterdir())
+    header = source.read_text().replace("\n//     --", " --")
+    command = next(line for line in header.splitlines() if "attngen emit" in line)
+    again = command.split("attngen ")[1].replace("MANIFEST.json", str(manifest))
+    assert attngen(again).stdout == source.read_text()
+
+
+def test_a_device_file_serves_as_an_arch():
+    assert "wgsl" in attngen("devices").stdout
+    Path("device.json").write_text(attngen("devices --target wgsl --json").stdout)
+    compiled = ag.compile(ag.Spec(), target="wgsl").program.source
+    assert attngen("emit --arch device.json").stdout == compiled
+
+
+def test_verify_and_bench():
+    assert json.loads(attngen("verify --target wgsl --causal --head-dim 8 --json").stdout)["ok"]
+    result = json.loads(attngen("bench --target wgsl --head-dim 8 --q-len 64 --json").stdout)
+    assert result["tflops"] * result["ms"] * 1e9 == pytest.approx(4 * 8 * 8 * 64 * 64)
+
+
+def test_a_failed_check_has_status_1(monkeypatch):
+    np.savez("in.npz", **dict(zip("qkv", qkv(1, 9, 8), strict=True)))
+    monkeypatch.setattr(Launcher, "run", lambda *args: None)
+    assert "FAIL" in attngen("verify --target wgsl --head-dim 8", 1).stdout
+    assert "not timed" in attngen("bench --target wgsl --head-dim 8", 1).stderr
+    assert "FAIL" in attngen("run in.npz -o out.npz --check --target wgsl", 1).stdout
+
+
+def test_run_takes_arrays_and_tables_by_name():
+    q, k, v = qkv(2, 2, 40, 64, dtype="float16")
+    ids = np.arange(40) // 9
+    np.savez("in.npz", q=q, k=k, v=v, kv_lens=[40, 31], document_ids=ids)
+    attngen(f"run in.npz -o out.npz --spec {EXAMPLES}:documents --q-offset 0 --takes lse --check")
+    options = dict(causal=True, kv_lens=[40, 31], q_offset=0, mask=ids[:, None] == ids)
+    with np.load("out.npz") as written:
+        assert_close(written["out"], q, k, v, lse=written["lse"], **options)
+
+
+def test_mask_in_the_terminal():
+    drawn = attngen("mask --window 1,0 --q-len 4 --tile-q 1 --tile-kv 2").stdout.splitlines()
+    assert [line.split() for line in drawn[1:5]] == [
+        ["█···", "▒▒··"],
+        ["██··", "██··"],
+        ["·██·", "▒▒▒▒"],
+        ["··██", "··██"],
+    ]
+    assert drawn[-1] == "8 tiles of 1 x 2: 3 skipped, 3 partial, 2 full"
+
+
+def test_mask_from_a_table_as_an_image():
+    np.savez("tables.npz", document_ids=np.arange(1024) // 512)
+    flags = f"--spec {EXAMPLES}:documents --inputs tables.npz --tile-q 128 --tile-kv 16"
+    counts = json.loads(attngen(f"mask {flags} -o mask.png --json").stdout)
+    assert (counts["partial"], counts["full"]) == (8 * 8, 2 * 6 * 8)
+    image = Image.open("mask.png")
+    corners = [image.getpixel((x, image.height - 30)) for x in (20, 410)]
+    assert corners[0] == (255, 255, 255) != corners[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("emit --window 128", 2, "write (W - 1, 0)"),
+        ("emit --window a,b", 2, "write LEFT,RIGHT"),
+        ("emit --head-dim 600", 2, "from 1 to 512"),
+        ("emit --spec missing.json", 2, "Cannot read missing.json"),
+        ("emit --spec in.npz", 2, "not valid JSON"),
+        (f"emit --spec {EXAMPLES}:alibli", 2, "Did you mean 'alibi'"),
+        ("emit -o in.npz", 2, "Cannot write"),
+        ("emit --tile-kv 4096", 3, "workgroup memory"),
+        ("run in.npz -o in.npz", 2, "is the input file"),
+        ("run in.npz -o out.npz", 2, "unknown array 'kv_len'. Did you mean 'kv_lens'"),
+        (f"run {EXAMPLES} -o out.npz", 2, "not an .npz file"),
+        (f"run in.npz -o out.npz --spec {EXAMPLES}:alibi", 2, "lacks slopes"),
+        (f"mask --spec {EXAMPLES}:documents", 2, "Give that in --inputs"),
+        ("mask -o mask.txt", 2, "names no image format"),
+    ],
+)
+def test_errors(command, status, message):
+    np.savez("in.npz", **dict(zip("qkv", qkv(1, 9, 8), strict=True)), kv_len=[3])
+    result = attngen(command, status)
+    assert message in result.stderr
+    assert not result.stdout
+    assert [path.name for path in Path().iterdir()] == ["in.npz"]
+
+
+def test_no_device_has_status_3(monkeypatch):
+    monkeypatch.setenv("ATTNGEN_ADAPTER", "no such adapter")
+    assert "attngen setup-cpu" in attngen("verify --target wgsl", 3).stderr
+
+
+def test_setup_cpu_leaves_a_sound_adapter_alone():
+    assert "nothing was installed" in attngen("setup-cpu").stderr
+
+
+def test_emit_imports_no_gpu_library():
+    command = [sys.executable, "-X", "importtime", "-m", "attngen", "emit", "--target", "cuda"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("|")[-1].strip() for line in log.splitlines()}
+    assert "jinja2" in imported
+    assert imported.isdisjoint({"wgpu", "cupy", "torch", "cuda"})

@@ -1,0 +1,22 @@
+"""generated/ holds what the compiler emits today."""
+
+import difflib
+
+import pytest
+
+from tests import gallery
+
+
+def test_golden_files(tmp_path):
+    gallery.write(tmp_path)
+    folders = (gallery.FOLDER, tmp_path)
+    diff = []
+    for name in sorted({path.relative_to(f) for f in folders for path in f.glob("*/*")}):
+        old, new = ((f / name).read_text() if (f / name).exists() else "" for f in folders)
+        diff += difflib.unified_diff(
+            old.splitlines(), new.splitlines(), str(name), "emitted", lineterm=""
+        )
+    if diff:
+        pytest.fail(
+            "\n".join([*diff, "", "If this is meant, run `make generated`."]), pytrace=False
+        )
