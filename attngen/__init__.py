@@ -1,11 +1,13 @@
 """An attention kernel compiler: describe a variant in Python, and get WGSL or CUDA."""
 
-from attngen import variants
+from attngen import scaling, variants
 from attngen.api import attention, attention_state, compile, emit, reference, to_device
 from attngen.arrays import DeviceArray
+from attngen.configs import from_config
 from attngen.errors import DeviceError, Error, InputError, UnsupportedError
 from attngen.kernel import AttentionState, Kernel
 from attngen.program import Program
+from attngen.rope import Rope
 from attngen.schedule import Schedule
 from attngen.spec import Input, Spec
 from attngen.verification import Report, verify
@@ -20,6 +22,7 @@ __all__ = [
     "Kernel",
     "Program",
     "Report",
+    "Rope",
     "Schedule",
     "Spec",
     "UnsupportedError",
@@ -27,7 +30,9 @@ __all__ = [
     "attention_state",
     "compile",
     "emit",
+    "from_config",
     "reference",
+    "scaling",
     "to_device",
     "variants",
     "verify",

@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from attngen import checks, dtypes
+from attngen.arrays import integer_limits
 from attngen.call import Call
 from attngen.errors import InputError, UnsupportedError
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
+from attngen.lowering import MAX_LENGTH
+from attngen.rope import Rope, rotated_width
+from attngen.sequences import host_positions
 from attngen.spec import TAKES, Input, Spec, traced_functions, value_dim
 
-SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod")
+SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
 _BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
 
 
@@ -26,9 +30,13 @@ def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -
         "dtype": dtype,
         "q_heads_per_kv": call.heads // call.kv_heads if call.kv_heads else 1,
         "sinks": "sinks" in call.arrays,
-        "takes": (*[name for name in _BOUND_ARRAYS if name in call.arrays], *["lse"] * lse),
+        "takes": (*[name for name in _BOUND_ARRAYS if call.has(name)], *["lse"] * lse),
     }
     if call.inputs:
+        if given.keys().isdisjoint(("mask_mod", "score_mod")):
+            raise InputError(
+                "inputs holds tables, but no mask_mod or score_mod is given to read them."
+            )
         given["inputs"] = {name: Input(x.dtype, len(x.shape)) for name, x in call.inputs.items()}
     # Functions are traced anew each time, since what they capture may have changed.
     if given.keys().isdisjoint(("mask_mod", "score_mod", "inputs", "window")):
@@ -54,9 +62,9 @@ def check_call(spec: Spec, call: Call) -> None:
             f"{call.kv_heads} KV heads. Compile a kernel for them."
         )
     for name in _BOUND_ARRAYS:
-        if name in call.arrays and name not in spec.takes:
+        if call.has(name) and name not in spec.takes:
             raise InputError(f"This kernel does not take {name}. Add {name!r} to its Spec's takes.")
-        if name in spec.takes and name not in call.arrays and name != "q_offset":
+        if name in spec.takes and not call.has(name) and name != "q_offset":
             raise InputError(f"This kernel takes {name}, which the call lacks. Pass it.")
     if spec.sinks != ("sinks" in call.arrays):
         raise InputError(
@@ -74,8 +82,10 @@ def check_call(spec: Spec, call: Call) -> None:
             )
 
 
-def check_functions(spec: Spec, call: Call) -> None:
-    """Refuse a call for which the spec's functions would be ambiguous, or would overflow."""
+def check_values(spec: Spec, call: Call) -> None:
+    """Refuse a call whose sizes or host values the spec's functions or tables cannot serve."""
+    if spec.rope is not None and call.has("rope_tables"):
+        _check_rope_tables(spec.rope, spec.head_dim, call)
     for role, function in traced_functions(spec).items():
         if "q_idx" in function.node.reads and _alignment_is_open(spec, call):
             raise InputError(
@@ -87,6 +97,21 @@ def check_functions(spec: Spec, call: Call) -> None:
         known |= {f"table {name}": limits for name, limits in _table_ranges(call).items()}
         if problem := _overflow(function.node, tuple(known.items())):
             raise UnsupportedError(f"For these sizes and tables, {role} {problem}")
+
+
+def _check_rope_tables(rope: Rope, head_dim: int, call: Call) -> None:
+    length, pairs = call.arrays["rope_cos"].shape
+    if pairs != (wanted := rotated_width(rope, head_dim) // 2):
+        raise InputError(
+            f"rope_tables must have one column for each of the {wanted} pairs; found {pairs}."
+            + " Tables that repeat each angle need cutting to half." * (pairs == 2 * wanted)
+        )
+    for name, positions in host_positions(call, keys=rope.rotate == "qk"):
+        if positions.size and not 0 <= positions.min() <= positions.max() < length:
+            raise InputError(
+                f"{name} run from {positions.min()} to {positions.max()}, and rope_tables cover "
+                f"0 to {length - 1}."
+            )
 
 
 def _alignment_is_open(spec: Spec, call: Call) -> bool:
@@ -106,8 +131,8 @@ def _variable_ranges(call: Call) -> dict[str, Range]:
     offsets = call.arrays.get("q_offset")
     if isinstance(call.q_offset, int):
         q_idx = (call.q_offset, call.q_offset + call.q_len - 1)
-    elif offsets is not None and offsets.home == "host" and offsets.size:
-        q_idx = (int(offsets.data.min()), int(offsets.data.max()) + call.q_len - 1)
+    elif offsets is not None and (limits := integer_limits(offsets)):
+        q_idx = (max(limits[0], -MAX_LENGTH), min(limits[1], MAX_LENGTH) + call.q_len - 1)
     elif call.arrays.keys().isdisjoint(("q_lens", "kv_lens", "q_offset", "cu_seqlens_q")):
         q_idx = (call.kv_len - call.q_len, call.kv_len - 1)
     else:
@@ -117,11 +142,7 @@ def _variable_ranges(call: Call) -> dict[str, Range]:
 
 
 def _table_ranges(call: Call) -> dict[str, Range]:
-    return {
-        name: (int(table.data.min()), int(table.data.max()))
-        for name, table in call.inputs.items()
-        if table.home == "host" and table.dtype == "int32" and table.size
-    }
+    return {name: span for name, table in call.inputs.items() if (span := integer_limits(table))}
 
 
 @lru_cache(maxsize=256)

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+import numpy as np
+
 from attngen import checks, dtypes, oracle
-from attngen.agreement import check_functions, spec_for
+from attngen.agreement import check_values, spec_for
 from attngen.arch import TARGETS, Arch, ArchChoice, resolve_arch
-from attngen.arrays import Array, DeviceArray, narrowed, to_host, view_of
+from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrowed, to_host, view_of
 from attngen.call import Call, read_call
 from attngen.emission import build_program
 from attngen.errors import InputError
@@ -29,7 +31,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
     and the grouping of heads are read off them.
 
     Keywords, for which None means absent:
-        layout, causal, window, softcap, mask_mod, score_mod: As in `Spec`.
+        layout, causal, window, softcap, mask_mod, score_mod, rope: As in `Spec`.
         scale: Default `head_dim ** -0.5`.
         q_lens, kv_lens: [batch] valid lengths. Padded query rows give zeros.
         q_offset: Position of the first query: an integer, a [batch] array, or "end" (the default).
@@ -37,6 +39,8 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
         sinks: [heads] extra softmax logits.
         inputs: The tables that mask_mod and score_mod name.
         cu_seqlens_q, cu_seqlens_kv: [batch + 1] offsets of packed sequences.
+        q_positions, kv_positions: [length] or [batch, length], for RoPE only.
+        rope_tables: The caller's own (cos, sin), each [positions, dim / 2].
         out: An array to write into.
         target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
     """
@@ -55,12 +59,14 @@ def reference(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Ar
     effect.
     """
     spec, call = describe(q, k, v, options, exact=True)
-    if call.out is not None and call.out.home != "host":
-        raise InputError("reference computes on the host, so out must be a host array.")
-    out, _ = oracle.solve(spec, call)
-    if call.out is not None:
-        call.out.data[...] = out
-    return out
+    out = call.out
+    if out is not None and (out.home != "host" or dtypes.table_dtype(out.dtype) != "float32"):
+        raise InputError("reference computes on the host, so out must be a host array of floats.")
+    result, _ = oracle.solve(spec, call)
+    if out is None:
+        return result
+    out.data[...] = result
+    return np.asarray(out.data)
 
 
 def emit(
@@ -111,7 +117,9 @@ def to_device(array: Any, *, target: str | None = None) -> DeviceArray:
     if dtype not in dtypes.KERNEL_DTYPES:
         host = narrowed("array", host)
     device, _ = _placement(None, target, None)
-    return DeviceArray(device.memory("host").upload(host), dtype if kind == "int32" else None)
+    view = device.memory("host").upload(host)
+    view.limits = integer_limits(host_view(host))
+    return DeviceArray(view, dtype if kind == "int32" else None)
 
 
 def describe(
@@ -129,7 +137,7 @@ def describe(
             f"q, k and v have the dtype {dtype}. Convert them to float32, float16 or bfloat16."
         )
     spec = spec_for(call, options, lse=lse, dtype=dtype)
-    check_functions(spec, call)
+    check_values(spec, call)
     return spec, call
 
 

@@ -28,6 +28,8 @@ class View:
     address: int = 0
     device: Any = None
     """The CUDA ordinal, or the WebGPU device."""
+    limits: tuple[int, int] | None = None
+    """The least and greatest of a device's integers, if they were seen on their way there."""
 
     @property
     def size(self) -> int:
@@ -167,6 +169,13 @@ def narrowed(name: str, array: Array) -> Array:
         )
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def integer_limits(view: View) -> tuple[int, int] | None:
+    """None for other types, and where they could only be learnt by reading a device."""
+    if view.home == "host" and view.size and view.data.dtype.kind in "iu":
+        return int(view.data.min()), int(view.data.max())
+    return view.limits
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

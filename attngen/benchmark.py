@@ -46,7 +46,9 @@ def measure(
     def resident(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: resident(item) for name, item in value.items()}
-        return value if isinstance(value, str) else to_device(value, target=kernel.target)
+        if isinstance(value, tuple):
+            return tuple(map(resident, value))
+        return value if isinstance(value, str | int) else to_device(value, target=kernel.target)
 
     q, k, v = map(resident, (sample.q, sample.k, sample.v))
     call = partial(kernel, q, k, v, **resident(sample.options))

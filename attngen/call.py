@@ -13,8 +13,11 @@ from attngen.errors import InputError
 from attngen.lowering import MAX_LENGTH, user_table_name
 from attngen.spec import LAYOUTS
 
-SIDE_ARRAYS = ("q_lens", "kv_lens", "mask", "bias", "sinks", "cu_seqlens_q", "cu_seqlens_kv")
-PER_CALL = (*SIDE_ARRAYS, "q_offset", "scale", "inputs", "out")
+SIDE_ARRAYS = (
+    *("q_lens", "kv_lens", "mask", "bias", "sinks", "cu_seqlens_q", "cu_seqlens_kv"),
+    *("q_positions", "kv_positions"),
+)
+PER_CALL = (*SIDE_ARRAYS, "rope_tables", "q_offset", "scale", "inputs", "out")
 
 _KINDS = {"mask": "bool", "bias": "float32", "sinks": "float32"}
 _KIND_FIXES = {
@@ -41,6 +44,10 @@ class Call:
     scale: float | None
     q_offset: int | str | None
     """An integer, "end", "array", or None if it was not given."""
+
+    def has(self, name: str) -> bool:
+        """Whether the call brings what a spec's `takes` calls `name`."""
+        return ("rope_cos" if name == "rope_tables" else name) in self.arrays
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -71,6 +78,8 @@ def read_call(q: Any, k: Any, v: Any, layout: str, options: Mapping[str, Any]) -
         _read_offset(call, q_offset)
     if len(arrays) > 3:
         _check_side_arrays(call)
+    if (tables := options.get("rope_tables")) is not None:
+        arrays |= read_rope_tables(tables)
     if (inputs := options.get("inputs")) is not None:
         _read_inputs(call, inputs)
     if (out := options.get("out")) is not None:
@@ -154,6 +163,9 @@ def _check_side_arrays(call: Call) -> None:
             _check_values(name, arrays[name], low, high)
     if "sinks" in arrays:
         _check_shape("sinks", arrays["sinks"], (call.heads,), "[query heads]")
+    for name, length in (("q_positions", call.q_len), ("kv_positions", call.kv_len)):
+        if name in arrays:
+            check_positions(name, arrays[name], call.batch, length, "cu_seqlens_q" in arrays)
     for name in ("mask", "bias"):
         if name in arrays:
             _check_broadcast(name, arrays[name].shape, call, q_rows, kv_rows)
@@ -218,6 +230,28 @@ def _check_broadcast(name: str, shape: tuple[int, ...], call: Call, *rows: Any) 
         raise InputError(
             f"{name} must broadcast to [batch, heads, q_len, kv_len] = {full}; found {shape}."
         )
+
+
+def check_positions(name: str, view: View, batch: int, length: int, packed: bool) -> None:
+    if view.shape not in ((length,), (1, length), (1 if packed else batch, length)):
+        wanted = (
+            f"[tokens] = ({length},)"
+            if packed
+            else f"[length] or [batch, length] = {batch, length}"
+        )
+        raise InputError(f"{name} must have the shape {wanted}; found {view.shape}.")
+
+
+def read_rope_tables(tables: object) -> dict[str, View]:
+    if not isinstance(tables, tuple | list) or len(tables) != 2:
+        raise InputError(f"rope_tables must be a pair (cos, sin); found {checks.shown(tables)}.")
+    cos, sin = (_side_array("rope_tables", table, "float32") for table in tables)
+    if len(cos.shape) != 2 or cos.shape != sin.shape or not cos.size:
+        raise InputError(
+            "rope_tables must both have the shape [positions, dim / 2], and not be empty; found "
+            f"{cos.shape} and {sin.shape}."
+        )
+    return {"rope_cos": cos, "rope_sin": sin}
 
 
 def _read_inputs(call: Call, inputs: object) -> None:

@@ -58,6 +58,12 @@ def finite(name: str, value: object) -> float:
     return number
 
 
+def positive(name: str, value: object) -> float:
+    if (number := finite(name, value)) <= 0:
+        raise InputError(f"{name} must be above 0; found {shown(value)}.")
+    return number
+
+
 def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be True or False; found {shown(value)}.")

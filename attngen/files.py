@@ -18,7 +18,7 @@ def cache_dir() -> Path:
 def write_whole(path: Path, content: bytes) -> None:
     """Write through a rename, so that neither a reader nor a failure ever meets half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         draft.write_bytes(content)
         draft.replace(path)
@@ -29,6 +29,8 @@ def write_whole(path: Path, content: bytes) -> None:
 def write_output(path: Path, content: bytes) -> None:
     """`write_whole` for a path that the user chose."""
     try:
+        if path.is_dir():
+            raise InputError(f"Cannot write {path}: it is a folder.")
         write_whole(path, content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
@@ -39,6 +41,8 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"Cannot read {str(path)!r}: {error}.") from error
 
 
 def parse_json(text: str | bytes, what: str) -> Any:

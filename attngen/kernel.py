@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from attngen import checks
-from attngen.agreement import check_call, check_functions
+from attngen.agreement import check_call, check_values
 from attngen.arch import Arch
 from attngen.arrays import TARGET_OF_HOME, DeviceArray, View, as_torch, host_view, is_torch, to_host
 from attngen.call import PER_CALL, Call, read_call
@@ -83,7 +83,7 @@ class Kernel:
         checks.known_keys("per-call keyword", options, PER_CALL)
         call = read_call(q, k, v, self._spec.layout, options)
         check_call(self._spec, call)
-        check_functions(self._spec, call)
+        check_values(self._spec, call)
         if (home := device_of(call)) is not None and home is not self._device:
             raise InputError(
                 f"This kernel runs on {self._device.name} ({self.target}), and the arrays are on "

@@ -33,6 +33,7 @@ from attngen.spec import ELEMENT_TYPES, Spec, traced_functions
 
 # Lengths and offsets stay within this, which leaves room for their sums in 32 bits.
 MAX_LENGTH = 2**28 - 2**13
+LENGTH_ARRAYS = ("q_lens", "kv_lens", "q_offset", "cu_seqlens_q", "cu_seqlens_kv")
 
 DOT, SCALE = var("dot", "float"), var("scale", "float")
 # Of the sequence at hand, as opposed to the parameters that give the arrays' sizes.
@@ -67,6 +68,18 @@ class Table:
         return make("load", ELEMENT_TYPES[self.dtype], (offset,), self.name)
 
 
+_STRIDED_TABLES = (
+    Table("bias", "float32", 4, strided=True),
+    Table("mask", "bool", 4, strided=True),
+    *(Table(name, "float32", 2, strided=True) for name in ("rope_cos", "rope_sin")),
+    *(Table(name, "int32", 2, strided=True) for name in ("q_positions", "kv_positions")),
+)
+_VECTORS = (
+    *(Table(name, "int32", 1, strided=False) for name in LENGTH_ARRAYS),
+    Table("sinks", "float32", 1, strided=False),
+)
+
+
 @dataclass(frozen=True)
 class Lowered:
     mask: Node
@@ -93,26 +106,27 @@ def lower(spec: Spec) -> Lowered:
         "softcap": spec.softcap,
         "causal": spec.causal,
         "sinks": spec.sinks,
+        "rope": spec.rope,
     }
     features = {name for name, value in present.items() if value}
     features |= {*spec.takes, *traced_functions(spec)}
     read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
-    bound = {name: t for name, t in tables.items() if name in read or not t.strided}
+    unread = {user_table_name(name) for name in spec.inputs} - read
+    bound = {name: table for name, table in tables.items() if name not in unread}
     return Lowered(mask, score, tile_bounds(mask, VALID_KEYS), bound, frozenset(features))
 
 
 def _tables(spec: Spec) -> dict[str, Table]:
-    vectors = [name for name in spec.takes if name not in ("mask", "bias", "lse")]
+    takes = {*spec.takes, *("sinks",) * spec.sinks}
+    takes |= {"rope_cos", "rope_sin"} if "rope_tables" in takes else set()
     tables = [
         # The large ones come first: when bindings run out, the last ones are copied into one.
-        Table("bias", "float32", 4, strided=True),
-        Table("mask", "bool", 4, strided=True),
+        *(table for table in _STRIDED_TABLES if table.name in takes),
         *(
             Table(user_table_name(name), entry.dtype, entry.rank, strided=True)
             for name, entry in sorted(spec.inputs.items(), key=lambda item: -item[1].rank)
         ),
-        *(Table(name, "int32", 1, strided=False) for name in vectors),
-        *([Table("sinks", "float32", 1, strided=False)] if spec.sinks else []),
+        *(table for table in _VECTORS if table.name in takes),
     ]
     return {table.name: table for table in tables}
 
@@ -141,8 +155,9 @@ def _score(spec: Spec, tables: dict[str, Table]) -> Node | None:
         score = score + bias
     if "score_mod" in (functions := traced_functions(spec)):
         score = _inline(functions["score_mod"].node, tables, score)
-        if bias is not None:
-            score = where(bias < -3.4028234663852886e38, -math.inf, score)
+    if bias is not None:
+        # Whatever the key holds, and whatever the function makes of it.
+        score = where(bias < -3.4028234663852886e38, -math.inf, score)
     return None if score is plain else score
 
 

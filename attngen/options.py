@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from attngen.arch import ArchChoice
+from attngen.rope import Rope
 from attngen.schedule import Schedule
 from attngen.spec import Window
 
@@ -21,6 +22,9 @@ class CallOptions(TypedDict, total=False):
     inputs: Mapping[str, Any] | None
     cu_seqlens_q: Any
     cu_seqlens_kv: Any
+    q_positions: Any
+    kv_positions: Any
+    rope_tables: tuple[Any, Any] | None
     out: Any
 
 
@@ -31,6 +35,7 @@ class AttentionOptions(CallOptions, total=False):
     softcap: float | None
     mask_mod: Callable[..., Any] | None
     score_mod: Callable[..., Any] | None
+    rope: Rope | None
     target: str | None
     arch: ArchChoice
     schedule: Schedule | None

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from attngen.arrays import Array, narrowed, to_host
-from attngen.call import SIDE_ARRAYS, Call
+from attngen.call import Call
 from attngen.expr.numbers import as_numbers, as_table
-from attngen.lowering import MAX_LENGTH
+from attngen.rope import Rope, magnitude
+from attngen.sequences import Sequence, sequences, side_arrays
 from attngen.spec import Spec, default_scale
 
 # Scores in one block: 16 MB each for the handful of arrays that a block needs.
@@ -59,12 +60,14 @@ def as_bhsd(array: Array, layout: str) -> Array:
 def blocks(spec: Spec, call: Call) -> Iterator[Block]:
     q, k, v = (as_bhsd(to_host(call.arrays[name]), call.layout) for name in "qkv")
     scale = default_scale(spec) if call.scale is None else call.scale
-    held, k_head, v_head = None, k, v
+    held, k_head, v_head, turn = None, k, v, rotation(spec, call)
     for rows in row_groups(spec, call):
-        array_batch, h, _ = rows.place
-        if held != (keys := (array_batch, h // spec.q_heads_per_kv, rows.keys)):
-            held, k_head, v_head = keys, k[keys].astype(np.float64), v[keys].astype(np.float64)
-        q_rows = q[rows.place].astype(np.float64)
+        sequence, kv_head = rows.sequence, rows.h // spec.q_heads_per_kv
+        if held != (sequence.b, kv_head):
+            held = (sequence.b, kv_head)
+            k_head, v_head = (sequence.keys(x, kv_head).astype(np.float64) for x in (k, v))
+            k_head = turn(k_head, sequence, "kv", slice(None))
+        q_rows = turn(q[rows.place].astype(np.float64), sequence, "q", rows.rows[:, 0])
         with np.errstate(all="ignore"):
             capped = q_rows @ k_head.T * scale
             if spec.softcap is not None:
@@ -88,25 +91,32 @@ class RowGroup:
     spec: Spec
     arrays: dict[str, Array]
     tables: dict[str, Any]
-    place: tuple[int, int, slice]
-    keys: slice
-    b: int
+    sequence: Sequence
+    h: int
     rows: Array
     """Counted within the sequence, as a column."""
-    offset: int
+
+    @property
+    def place(self) -> tuple[int, int, slice]:
+        first = self.sequence.q_start + int(self.rows[0, 0])
+        return self.sequence.array_batch, self.h, slice(first, first + len(self.rows))
+
+    @property
+    def q_idx(self) -> Array:
+        return self.rows + self.sequence.q_offset
 
     @property
     def sink(self) -> float:
         if not self.spec.sinks:
             return -np.inf
-        return float(narrowed("sinks", self.arrays["sinks"])[self.place[1]])
+        return float(narrowed("sinks", self.arrays["sinks"])[self.h])
 
     @property
     def kv_idx(self) -> Array:
-        return np.arange(self.keys.stop - self.keys.start)[None, :]
+        return np.arange(self.sequence.kv_len)[None, :]
 
     def visible(self) -> Array:
-        spec, q_idx, kv_idx = self.spec, self.rows + self.offset, self.kv_idx
+        spec, q_idx, kv_idx = self.spec, self.q_idx, self.kv_idx
         visible = np.ones((q_idx.size, kv_idx.size), bool)
         left, right = spec.window or (None, None)
         if spec.causal:
@@ -133,41 +143,61 @@ class RowGroup:
     def _part(self, name: str) -> Array:
         array = self.arrays[name]
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
-        indices: tuple[Any, ...] = (self.b, self.place[1], self.rows, self.kv_idx)
+        indices: tuple[Any, ...] = (self.sequence.b, self.h, self.rows, self.kv_idx)
         return narrowed(name, array[tuple(map(np.minimum, indices, np.subtract(array.shape, 1)))])
 
     def _call(self, function: Callable[..., Any], *score: Array) -> Array:
-        indices = (self.b, self.place[1], self.rows + self.offset, self.kv_idx)
+        indices = (self.sequence.b, self.h, self.q_idx, self.kv_idx)
         with np.errstate(all="ignore"):
             return np.asarray(function(*map(as_numbers, (*score, *indices)), **self.tables))
 
 
 def row_groups(spec: Spec, call: Call) -> Iterator[RowGroup]:
-    names = call.arrays.keys() & {*SIDE_ARRAYS, "q_offset"}
-    arrays = {name: to_host(call.arrays[name]) for name in names}
+    arrays = side_arrays(call)
     tables = {name: as_table(narrowed(name, to_host(view))) for name, view in call.inputs.items()}
-    for b in range(call.batch):
-        array_batch = 0 if "cu_seqlens_q" in arrays else b
-        q_start, q_len = _span(arrays, "q", b, call.q_len)
-        kv_start, kv_len = _span(arrays, "kv", b, call.kv_len)
-        keys = slice(kv_start, kv_start + kv_len)
-        offset = call.q_offset if isinstance(call.q_offset, int) else kv_len - q_len
-        if "q_offset" in arrays:
-            offset = min(max(int(arrays["q_offset"][b]), -MAX_LENGTH), MAX_LENGTH)
-        step = max(_BLOCK_SCORES // max(kv_len, 1), 1)
-        for h, first in product(range(call.heads), range(0, q_len, step)):
-            rows = np.arange(first, min(first + step, q_len))[:, None]
-            place = (array_batch, h, slice(q_start + first, q_start + first + len(rows)))
-            yield RowGroup(spec, arrays, tables, place, keys, b, rows, offset)
+    for sequence in sequences(call, arrays):
+        step = max(_BLOCK_SCORES // max(sequence.kv_len, 1), 1)
+        for h, first in product(range(call.heads), range(0, sequence.q_len, step)):
+            rows = np.arange(first, min(first + step, sequence.q_len))[:, None]
+            yield RowGroup(spec, arrays, tables, sequence, h, rows)
 
 
-def _span(host: dict[str, Array], side: str, b: int, total: int) -> tuple[int, int]:
-    """Where sequence `b` starts, and its valid length, clamped as kernels clamp device arrays."""
-    start, end = 0, total
-    if (offsets := host.get(f"cu_seqlens_{side}")) is not None:
-        start, end = (min(max(int(x), 0), total) for x in (offsets[b] if b else 0, offsets[b + 1]))
-    lens = host.get(f"{side}_lens")
-    return start, max(end - start if lens is None else min(int(lens[b]), end - start), 0)
+def rotation(spec: Spec, call: Call) -> Callable[[Array, Sequence, str, Any], Array]:
+    """A function that turns some rows of a sequence's "q" or "kv", as the spec's Rope says."""
+    rope, arrays = spec.rope, side_arrays(call)
+    if rope is None:
+        return lambda x, *place: x
+    used = [s.positions(side) for s in sequences(call, arrays) if s.q_len for side in ("q", "kv")]
+    reach = max((int(positions.max(initial=0)) for positions in used), default=0)
+    frequencies = rope.inv_freq(spec.head_dim, length=reach + 1)
+
+    def turn(x: Array, sequence: Sequence, side: str, rows: Any) -> Array:
+        if side == "kv" and rope.rotate == "q":
+            return x
+        positions = sequence.positions(side)[rows]
+        if "rope_cos" in arrays:
+            cos, sin = (
+                narrowed(name, arrays[name].take(positions, axis=0, mode="clip"))
+                for name in ("rope_cos", "rope_sin")
+            )
+            return rotated(rope, x, cos + 1j * sin.astype(np.float64))
+        return rotated(rope, x, magnitude(rope) * np.exp(1j * np.outer(positions, frequencies)))
+
+    return turn
+
+
+def rotated(rope: Rope, x: Array, turns: Array) -> Array:
+    """Each pair of columns of `x` is a complex number, to be multiplied by its entry of `turns`."""
+    pairs = np.arange(turns.shape[-1])
+    first, second = (
+        (pairs, pairs + pairs.size) if rope.style == "half" else (2 * pairs, 2 * pairs + 1)
+    )
+    first, second = first + rope.dim_offset, second + rope.dim_offset
+    with np.errstate(all="ignore"):
+        turned = (x[..., first] + 1j * x[..., second]) * turns
+    x = x.astype(np.float64)
+    x[..., first], x[..., second] = turned.real, turned.imag
+    return x
 
 
 def _softmax(scores: Array, sink: float) -> tuple[Array, Array, Array]:

@@ -8,11 +8,14 @@ import numpy as np
 
 from attngen import dtypes
 from attngen.arrays import Array
-from attngen.spec import Input, Spec, is_packed, value_dim
+from attngen.expr.node import walk
+from attngen.rope import rotated_width
+from attngen.spec import Input, Spec, is_packed, traced_functions, value_dim
 
 # How q, k and v are filled. "sharp" has the sizes of real models: elements near 20, scores near 50.
 # "probe" has equal scores and one-hot values, so each key's presence shows in the output by itself.
 FILLS = ("normal", "sharp", "probe")
+_PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 
 
 @dataclass(frozen=True)
@@ -90,15 +93,34 @@ def _side_arrays(
         odds = odds.repeat(128, axis=2).repeat(128, axis=3)[:, :, :q_len, :kv_len]
         return np.asarray(rng.random(odds.shape, np.float32) < (odds if ragged else 1))
 
-    makers: dict[str, Callable[[], Array]] = {
+    # The caller's tables must cover every position, and those of queries may not be negative.
+    reach = q_len + kv_len + 4 if "rope_tables" in spec.takes else 2**20
+
+    def positions(length: int) -> Array:
+        return rng.integers(0, reach, batch * length if is_packed(spec) else (batch, length))
+
+    def rope_tables() -> tuple[Array, Array]:
+        assert spec.rope is not None
+        angles = rng.uniform(0, 7, (reach, rotated_width(spec.rope, spec.head_dim) // 2))
+        return np.cos(angles), np.sin(angles)
+
+    makers: dict[str, Callable[[], Any]] = {
         "q_lens": lambda: lengths(q_len),
         "kv_lens": lambda: lengths(kv_len),
         "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, 4, batch),
         "mask": mask,
+        "q_positions": lambda: positions(q_len),
+        "kv_positions": lambda: positions(kv_len),
+        "rope_tables": rope_tables,
         "bias": lambda: rng.standard_normal((1, heads, q_len, kv_len), np.float32),
     }
     options: dict[str, Any] = {"q_offset": "end"}
     options |= {name: makers[name]() for name in spec.takes if name in makers}
+    # Tables have no line for a query before the first key, and a logarithm may have no value.
+    function = traced_functions(spec).get("score_mod")
+    takes_root = function and any(node.op in _PARTIAL for node in walk(function.node))
+    if takes_root or ("rope_tables" in spec.takes and "q_positions" not in spec.takes):
+        options["q_offset"] = max(kv_len - q_len, 0)
     if spec.sinks:
         options["sinks"] = 2 * rng.standard_normal(heads, np.float32)
     return options

@@ -6,6 +6,7 @@ from typing import Any
 from attngen import checks
 from attngen.errors import InputError
 
+K_ROTATIONS = ("inline", "prepass")
 _LARGEST = 4096
 
 
@@ -20,6 +21,7 @@ class Schedule:
         threads: Threads in a block or workgroup.
         lanes: Threads that split one row between them, in families without tensor cores.
         stages: Key tiles in flight, in families that pipeline their loads.
+        k_rotation: Where RoPE rotates keys: "inline", in the attention pass, or in a "prepass".
     """
 
     family: str | None = None
@@ -28,10 +30,13 @@ class Schedule:
     threads: int | None = None
     lanes: int | None = None
     stages: int | None = None
+    k_rotation: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in chosen_fields(self).items():
-            if name != "family":
+            if name == "k_rotation":
+                checks.one_of(name, value, K_ROTATIONS)
+            elif name != "family":
                 object.__setattr__(self, name, checks.integer(name, value, 1, _LARGEST))
             elif not isinstance(value, str):
                 raise InputError(f"family must be a name; found {checks.shown(value)}.")

@@ -10,11 +10,16 @@ from attngen.errors import InputError
 from attngen.expr import codec
 from attngen.expr.node import Type
 from attngen.expr.trace import PARAMETERS, TableTypes, Traced, trace
+from attngen.rope import Rope, as_rope, frequency_lists, rope_from_record, rope_record
 
 SPEC_VERSION = 1
 MAX_HEAD_DIM = 512
 LAYOUTS = ("bhsd", "bshd")
-TAKES = ("q_lens", "kv_lens", "q_offset", "mask", "bias", "cu_seqlens_q", "cu_seqlens_kv", "lse")
+ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
+TAKES = (
+    *("q_lens", "kv_lens", "q_offset", "mask", "bias", "cu_seqlens_q", "cu_seqlens_kv"),
+    *(*ROPE_TAKES, "lse"),
+)
 ELEMENT_TYPES: dict[str, Type] = {"bool": "bool", "int32": "int", "float32": "float"}
 
 # Names reach emitted source. The excluded endings are those of a table's own parameters.
@@ -82,6 +87,7 @@ class Spec:
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where the key is visible.
         score_mod: `(score, b, h, q_idx, kv_idx) -> float`.
         inputs: The tables that those functions name in their keyword-only parameters.
+        rope: The rotation of q and k, which the kernel applies.
         takes: The optional per-call arrays that the kernel binds.
     """
 
@@ -98,6 +104,7 @@ class Spec:
     mask_mod: Callable[..., Any] | None = None
     score_mod: Callable[..., Any] | None = None
     inputs: Mapping[str, Input] = field(default_factory=dict)
+    rope: Rope | None = None
     takes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -124,6 +131,7 @@ class Spec:
             object.__setattr__(self, name, value)
         if is_packed(self) and self.layout != "bshd":
             raise InputError('Packed sequences are [tokens, heads, dim]: pass layout="bshd".')
+        _check_rope(self)
 
     def to_json(self) -> str:
         """The spec as JSON text, its functions included."""
@@ -167,6 +175,7 @@ def spec_record(spec: Spec) -> dict[str, Any]:
     return record | {
         "window": spec.window and list(spec.window),
         "inputs": {name: vars(entry).copy() for name, entry in spec.inputs.items()},
+        "rope": spec.rope and rope_record(spec.rope),
         "takes": list(spec.takes),
     }
 
@@ -186,6 +195,8 @@ def spec_from_record(record: object) -> Spec:
     for role in options.keys() & PARAMETERS.keys():
         options[role] = codec.decode(role, options[role], _table_types(inputs))
     options["inputs"] = inputs
+    if "rope" in options:
+        options["rope"] = rope_from_record(options["rope"])
     return Spec(**options)
 
 
@@ -235,6 +246,21 @@ def _checked_softcap(softcap: object) -> float | None:
     if not 1e-30 <= cap <= 1e30:
         raise InputError(f"softcap must be from 1e-30 to 1e30, or None for no cap; found {cap}.")
     return cap
+
+
+def _check_rope(spec: Spec) -> None:
+    rope = as_rope(spec.rope)
+    if rope is None:
+        if unused := [name for name in ROPE_TAKES if name in spec.takes]:
+            raise InputError(
+                f"{unused[0]} is for RoPE only. Pass rope=attngen.Rope(style=...) too."
+            )
+        return
+    frequency_lists(rope, spec.head_dim)
+    if rope.rotate == "q" and "kv_positions" in spec.takes:
+        raise InputError('With rotate="q" the keys are not rotated, so leave kv_positions out.')
+    if rope.scaling is not None and "rope_tables" in spec.takes:
+        raise InputError("rope_tables hold the whole schedule, so leave the Rope's scaling out.")
 
 
 def _checked_takes(takes: object) -> tuple[str, ...]:

@@ -51,8 +51,8 @@ def tile_map(spec: Spec, call: Call, tile: tuple[int, int], picture: tuple[int, 
     cells = _Grid(lengths, *map(cell_starts, lengths, map(min, picture, lengths)))
     offset = 0
     for group in oracle.row_groups(spec, call):
-        if (group.b, group.place[1]) == (call.batch - 1, call.heads - 1):
-            offset, visible = group.offset, group.visible()
+        if (group.sequence.b, group.h) == (call.batch - 1, call.heads - 1):
+            offset, visible = group.sequence.q_offset, group.visible()
             tiles.add(group.rows[:, 0], visible)
             cells.add(group.rows[:, 0], visible)
     if lower(spec).bounds.opaque:

@@ -25,7 +25,7 @@ class Expected:
     lse_bound: Array
 
     def share_used(self, out: Array, lse: Array | None = None) -> float:
-        """The largest error as a share of its bound. Above 1 fails, and NaN counts as infinite."""
+        """The largest error as a share of its bound. Above 1 fails, as does a NaN of its own."""
         share = _share(out, self.out, self.out_bound)
         return share if lse is None else max(share, _share(lse, self.lse, self.lse_bound))
 
@@ -52,20 +52,29 @@ def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
 def _bounds(spec: Spec, block: oracle.Block, tight: bool, fast_tanh: bool) -> tuple[Array, Array]:
     visible = block.scores != -np.inf
 
-    def largest(values: Array) -> Array:
-        return np.asarray(np.abs(values).max(axis=1, keepdims=True, where=visible, initial=0))
+    # A key that a huge negative bias has switched off cannot widen the bound: no rounding of its
+    # score would give it any weight.
+    top = block.scores.max(axis=1, keepdims=True, initial=-np.inf)
+    with np.errstate(invalid="ignore"):
+        weighed = visible & (block.scores + 2.0**-8 * np.abs(block.scores) >= top - 200)
+
+    def largest(values: Array, keys: Array = weighed) -> Array:
+        return np.asarray(np.abs(values).max(axis=1, keepdims=True, where=keys, initial=0))
 
     u = _ROUNDOFF[spec.dtype]
     size, v_size = np.abs(block.out), np.abs(block.v)
     spread = block.weights @ v_size
     scatter = np.sqrt(block.weights**2 @ block.v**2)
     keys = visible.sum(axis=1, keepdims=True)
-    score_size = largest(block.scale * (np.abs(block.q) @ np.abs(block.k).T))
+    score_size = largest(block.scale * (np.abs(block.q) @ np.abs(block.k).T), visible)
     score_size += largest(block.scores - block.capped)
     roundings = 16 + (4 + spec.head_dim**0.5) * score_size + (2 * np.sqrt(keys) if tight else keys)
     tiniest = 2.0**-24 if spec.dtype == "float16" else 2.0**-125
     underflow = tiniest * (1 + visible @ v_size / np.maximum(block.sums, 1))
     disturbance = 2.0**-11 * np.maximum(largest(block.capped), largest(block.scores)) * fast_tanh
+    if spec.rope is not None and spec.dtype != "float32":
+        # Rotated q and k are rounded to 16 bits once more.
+        disturbance += 2 * u * largest(block.scale * np.sqrt(block.q**2 @ block.k.T**2))
 
     storage = u * (3 * size + 4 * scatter) if tight else 2 * u * (size + spread)
     out = storage + _SINGLE * roundings * spread + underflow + 2 * disturbance * (scatter + size)
@@ -76,5 +85,9 @@ def _bounds(spec: Spec, block: oracle.Block, tight: bool, fast_tanh: bool) -> tu
 def _share(found: Array, wanted: Array, bound: Array) -> float:
     found = found.astype(np.float64)
     with np.errstate(all="ignore"):
-        shares = np.where(found == wanted, 0, np.abs(found - wanted) / bound)
+        shares = np.where(
+            (found == wanted) | (np.isnan(found) & np.isnan(wanted)),
+            0,
+            np.abs(found - wanted) / bound,
+        )
     return float(np.where(np.isnan(shares), np.inf, shares).max(initial=0))

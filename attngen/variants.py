@@ -16,7 +16,7 @@ import numpy as np
 from attngen import checks
 from attngen.errors import InputError
 from attngen.expr import evaluate
-from attngen.expr.trace import Symbol, call_with_tables, keyword_parameters
+from attngen.expr.trace import call_with_tables, keyword_parameters
 
 __all__ = [
     "alibi",
@@ -153,7 +153,7 @@ def not_mask(mask: Mod) -> Mod:
 
 def erf(x: Any) -> Any:
     """The error function, which numpy lacks, for use in mask and score functions."""
-    return x.erf() if isinstance(x, Symbol) else evaluate.erf(x)
+    return evaluate.erf(x)
 
 
 def _combined(masks: tuple[Mod, ...], join: Callable[[list[Any]], Any]) -> Mod:
@@ -165,7 +165,8 @@ def _combined(masks: tuple[Mod, ...], join: Callable[[list[Any]], Any]) -> Mod:
         return join([call_with_tables(mask, (b, h, q_idx, kv_idx), tables) for mask in masks])
 
     # The combination asks for every table that one of its parts does.
-    tables = {p.name: p for mask in masks for p in keyword_parameters(mask)}
+    asked = [p for mask in masks for p in keyword_parameters(mask)]
+    tables = {p.name: p for p in sorted(asked, key=lambda p: p.default is p.empty)}
     indices = list(inspect.signature(mask_mod).parameters.values())[:4]
     mask_mod.__signature__ = inspect.Signature([*indices, *tables.values()])  # type: ignore[attr-defined]
     return mask_mod

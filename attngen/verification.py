@@ -1,5 +1,6 @@
 """Check a compiled kernel against the oracle."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from attngen import checks
 from attngen.api import to_device
 from attngen.arrays import Array
 from attngen.call import read_call
-from attngen.errors import InputError
+from attngen.errors import InputError, UnsupportedError
 from attngen.kernel import Kernel
 from attngen.samples import Sample, make_sample
+from attngen.spec import traced_functions
 from attngen.tolerance import expect
 
 
@@ -87,6 +89,13 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
             kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed
         )
         results.append(check_sample(kernel, sample, f"{fill}, {q_len} queries, {kv_len} keys"))
+    functions = traced_functions(kernel.spec).values()
+    if any(function.node.reads & {"b", "h"} for function in functions):
+        shape = dict(batch=3, kv_heads=-(-16 // kernel.spec.q_heads_per_kv), q_len=17, kv_len=40)
+        sample = make_sample(kernel.spec, **shape, fill="normal", ragged=True, inputs=inputs)
+        # A function may be written for fewer heads, and overflow with these.
+        with contextlib.suppress(UnsupportedError):
+            results.append(check_sample(kernel, sample, "normal, many heads"))
     return Report(tuple(results))
 
 

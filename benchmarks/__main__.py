@@ -16,6 +16,8 @@ SUITES = {
     "cuda-variants": ("cuda_variants", "against_flex", (), "FlexAttention"),
     "cuda-causal-function": ("cuda_variants", "causal_as_a_function", (), "causal=True"),
     "cuda-window-scaling": ("cuda_variants", "window_scaling", (), "a tenth of the length"),
+    "cuda-rope": ("cuda_rope", "against_compiled_rope", (), "compiled RoPE, then cuDNN"),
+    "wgsl-rope": ("wgsl_prefill", "with_rope", (), "plain attngen"),
     "wgsl-score-functions": ("wgsl_prefill", "score_functions", (), "plain attngen"),
     "wgsl-prefill": ("wgsl_prefill", "against_onnx", (), "ONNX Runtime"),
     "wgsl-prefill-portable": ("wgsl_prefill", "against_onnx", ("portable",), "ONNX Runtime"),
@@ -28,10 +30,8 @@ def main(suites: tuple[str, ...]) -> None:
     """Measure SUITES, or all of them, beside their peers."""
     for name in suites or SUITES:
         module, function, arguments, peer = SUITES[name]
-        results = []
-        for result in getattr(importlib.import_module(f"benchmarks.{module}"), function)(
-            *arguments
-        ):
+        suite, results = getattr(importlib.import_module(f"benchmarks.{module}"), function), []
+        for result in suite(*arguments):
             print(f"{name}: {result.case}: {result.ratio:.2f}", file=sys.stderr)
             results.append(result)
         print(f"### {name}\n\n{table(peer, results)}\n", flush=True)

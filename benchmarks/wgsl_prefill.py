@@ -17,7 +17,7 @@ from attngen import variants
 from attngen.runtime import open_device
 from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
 
-CHAIN = 17
+CHAIN, REPEATS = 17, 7
 # batch, heads, KV heads, length, head_dim, causal
 SHAPES = (
     (8, 12, 12, 1024, 64, False),
@@ -41,12 +41,21 @@ def against_onnx(arch: str | None = None) -> Iterator[Result]:
 
 
 def score_functions() -> Iterator[Result]:
-    """ALiBi and softcap against attngen's own kernel without them."""
+    return against_plain(
+        lambda heads: {"ALiBi": {"score_mod": variants.alibi(heads)}, "softcap": {"softcap": 50}}
+    )
+
+
+def with_rope() -> Iterator[Result]:
+    return against_plain(lambda heads: {"RoPE": {"rope": ag.Rope(style="half")}})
+
+
+def against_plain(features: Callable[[int], dict[str, dict[str, Any]]]) -> Iterator[Result]:
+    """Each feature against attngen's own kernel without it."""
     for dtype, shape in product(("float32", "float16"), SHAPES):
         arrays, causal = inputs(shape, dtype), shape[-1]
         plain = attngen_timer(arrays, causal=causal)
-        functions = {"ALiBi": {"score_mod": variants.alibi(shape[1])}, "softcap": {"softcap": 50}}
-        for label, options in functions.items():
+        for label, options in features(shape[1]).items():
             ours = attngen_timer(arrays, causal=causal, **options)
             yield compare(f"{name(shape, dtype)}, {label}", flops(shape), ours, plain)
 
@@ -72,7 +81,7 @@ def attngen_timer(arrays: list[Any], **options: Any) -> Timer:
     q, k, v, out = (ag.to_device(x, target="wgsl") for x in (*arrays, arrays[0]))
     call = partial(ag.attention, q, k, v, layout="bshd", out=out, **options)
     check(call().numpy(), *arrays, **options)
-    return partial(open_device("wgsl").seconds, call, CHAIN)
+    return partial(open_device("wgsl").seconds, call, REPEATS)
 
 
 def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Timer:

@@ -42,6 +42,8 @@ class Backend:
         dims = (spec.head_dim, spec.v_head_dim)
         if self.tensor_cores and (spec.dtype == "float32" or any(d % 8 or d > 256 for d in dims)):
             pytest.skip("left to the general family")
+        if self.family == "wgmma" and (schedule or {}).get("k_rotation") == "inline":
+            pytest.skip("left to the mma family")
         return ag.compile(spec, **self.placement(**schedule or {}))
 
     def attention(self, q, k, v, **options):

@@ -38,7 +38,12 @@ ARITHMETIC = {
     "B": [
         *("(I < I)", "(I <= C)", "(I > I)", "(I >= I)", "(I == I)", "(I != I)", "(abs(I) < P)"),
         *("(B & B)", "(B | B)", "(B & B)", "(B | B)", "(B ^ B)", "(~B)", "(B == B)", "(X < X)"),
-        *("np.where(B, B, B)", "I.astype(bool)", "(C * kv_idx + C * q_idx <= C)"),
+        *(
+            "np.where(B, B, B)",
+            "np.where(B, I > I, I < I)",
+            "I.astype(bool)",
+            "(C * kv_idx + C * q_idx <= C)",
+        ),
     ],
     "X": [
         *("((I % 64) / 8)", "(X + X)", "(X - 0.75)", "np.floor(X)", "np.ceil(X)", "(-X)"),
@@ -46,6 +51,7 @@ ARITHMETIC = {
     ],
     "F": [
         *("(F + F)", "(F - F)", "(F * np.tanh(F))", "(F / (1 + abs(F)))", "(F / 3)", "(X % 3)"),
+        *("(1.5 ** (I % 7 - 3))", "((-1.25) ** (I % 5))", "np.maximum(F, F)"),
         *("np.exp(-abs(F))", "np.exp2(np.minimum(F, 2))", "np.log(1 + abs(F))", "erf(F)"),
         *("np.log2(2 + F ** 2)", "np.sqrt(1 + abs(F))", "((1 + abs(F)) ** np.tanh(F))"),
         *("np.where(B, F, F)", "np.clip(F, -1, 0.5)", "(F * B)", "(I % 7 - F)", "(0.5 ** abs(F))"),

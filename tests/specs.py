@@ -1,5 +1,7 @@
 """The fields of the specs that several suites run over."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import attngen as ag
@@ -92,4 +94,30 @@ CUSTOM = {
 }
 
 
-ALL = BUILT_IN | CUSTOM
+POSITIONS = ("q_positions", "kv_positions")
+HALF, INTERLEAVED = ag.Rope(style="half"), ag.Rope(style="interleaved", base=500)
+TWO_LISTS = ag.scaling.LongRoPE(np.linspace(1, 2, 8), np.linspace(1, 9, 8), 300, factor=32)
+ROTARY = {
+    "rope": dict(rope=HALF, head_dim=128, causal=True, q_heads_per_kv=2, dtype="bfloat16"),
+    "interleaved rope": dict(rope=INTERLEAVED, layout="bshd", takes=LENGTHS),
+    "rope at given positions": dict(rope=HALF, head_dim=64, takes=(*POSITIONS, "kv_lens")),
+    "rope on the last columns": dict(
+        head_dim=192,
+        v_head_dim=128,
+        rope=replace(INTERLEAVED, dim_offset=128, scaling=ag.scaling.YaRN(40, 64)),
+    ),
+    "rope on 20 of 80 columns": dict(head_dim=80, rope=replace(HALF, dim=20), dtype="float16"),
+    "rope at an odd place": dict(head_dim=24, rope=replace(INTERLEAVED, dim=6, dim_offset=5)),
+    "rope in an odd head": dict(head_dim=11, rope=replace(HALF, dim_offset=1), dtype="bfloat16"),
+    "rope on q alone": dict(rope=replace(HALF, rotate="q"), causal=True, takes=("q_positions",)),
+    "rope from tables": dict(rope=HALF, takes=("rope_tables", "kv_positions")),
+    "rope with two lists": dict(head_dim=16, rope=replace(HALF, scaling=TWO_LISTS), takes=LENGTHS),
+    "packed rope": dict(PACKED, rope=HALF, causal=True),
+    "packed rope with everything": dict(
+        CUSTOM["packed with everything"],
+        head_dim=16,
+        rope=replace(INTERLEAVED, scaling=TWO_LISTS),
+        takes=(*CUSTOM["packed with everything"]["takes"], *POSITIONS),
+    ),
+}
+ALL = BUILT_IN | CUSTOM | ROTARY

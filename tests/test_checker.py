@@ -8,6 +8,7 @@ import pytest
 import attngen as ag
 from attngen import kernel as kernels
 from attngen.runtime.launch import Launcher
+from tests.backends import assert_close, assert_verified, qkv
 
 FAULTS = {
     "window off by one": ("q_idx - 40", "q_idx - 41"),
@@ -59,3 +60,25 @@ def test_16k_tokens_take_far_less_than_2_gb():
     tracemalloc.stop()
     np.testing.assert_allclose(out, 1)
     assert peak < 2**28
+
+
+@pytest.mark.parametrize("huge", [-1e9, np.finfo(np.float32).min])
+def test_a_huge_bias_does_not_widen_the_tolerance(huge):
+    q, k, v = qkv(1, 64, 16)
+    bias = np.where(np.tri(64), 0, huge)
+    assert_close(ag.reference(q, k, v, causal=True), q, k, v, bias=bias)
+    with pytest.raises(AssertionError, match="times the tolerance"):
+        assert_close(ag.reference(q, k, v), q, k, v, bias=bias, tight=False)
+
+
+def test_verify_reaches_later_heads(monkeypatch):
+    wrong = ag.emit(ag.Spec(head_dim=8, score_mod=ag.variants.alibi(8)))
+    monkeypatch.setattr(kernels, "load", lambda spec, device, *_: Launcher(wrong, device))
+    assert not ag.verify(
+        ag.compile(ag.Spec(head_dim=8, score_mod=ag.variants.alibi(12)), target="wgsl")
+    )
+
+
+def test_verify_keeps_logarithms_of_positions_defined():
+    spec = ag.Spec(head_dim=8, score_mod=lambda s, b, h, q_idx, kv_idx: s * np.log(q_idx + 1))
+    assert_verified(ag.compile(spec, target="wgsl"))

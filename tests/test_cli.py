@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,8 @@ def test_emit_prints_the_source_alone():
         "--v-head-dim 96 --dtype bfloat16 --window 5,none --takes kv_lens,lse --arch sm_90",
         "--layout bshd --q-heads-per-kv 4 --scale 0.1 --softcap 30 --sinks --tile-kv 8",
         f"--spec {EXAMPLES}:alibi --target cuda",
+        "--rope half --rope-base 5e5 --rope-dim 16 --rope-dim-offset 8 --k-rotation inline",
+        "--rope half --rope-dim 4 --rope-scaling 'longrope,factors=[1, 2.5]' --rope-rotate q",
     ],
 )
 def test_the_header_says_how_to_make_the_source_again(flags):
@@ -49,6 +52,29 @@ def test_the_header_says_how_to_make_the_source_again(flags):
     command = next(line for line in header.splitlines() if "attngen emit" in line)
     again = command.split("attngen ")[1].replace("MANIFEST.json", str(manifest))
     assert attngen(again).stdout == source.read_text()
+
+
+def test_emit_from_a_config():
+    config = dict(model_type="gemma2", num_hidden_layers=4, head_dim=32, sliding_window=9)
+    Path("config.json").write_text(json.dumps(config))
+    specs = [ag.from_config(config, layer=layer, dtype="float16") for layer in (0, 1)]
+    flags = "emit --config config.json --dtype float16"
+    assert attngen(f"{flags} --layer 3").stdout == ag.emit(specs[1]).source
+    assert "2 kinds of layer" in attngen(flags, 2).stderr
+    assert "for layers 0, 2" in attngen(f"{flags} -o model").stderr
+    for name, spec in zip(("sliding", "full"), specs, strict=True):
+        assert ag.Program.load(f"model/{name}_attention.wgsl") == ag.emit(spec)
+    changed = attngen(f"{flags} --layer 1 --rope-rotate q --rope-scaling linear,factor=2").stdout
+    rope = replace(specs[1].rope, rotate="q", scaling=ag.scaling.Linear(2))
+    assert changed == ag.emit(replace(specs[1], rope=rope)).source
+
+
+def test_run_with_rope_tables():
+    q, k, v = qkv(2, 9, 8)
+    rope, positions = ag.Rope(style="half"), np.arange(9) * 2
+    np.savez("in.npz", q=q, k=k, v=v, q_positions=positions, rope_tables=rope.tables(17, 8))
+    attngen("run in.npz -o out.npz --rope half")
+    assert_close(np.load("out.npz")["out"], q, k, v, rope=rope, q_positions=positions)
 
 
 def test_a_device_file_serves_as_an_arch():
@@ -108,6 +134,10 @@ def test_mask_from_a_table_as_an_image():
     [
         ("emit --window 128", 2, "write (W - 1, 0)"),
         ("emit --window a,b", 2, "write LEFT,RIGHT"),
+        ("emit --rope-base 5", 2, "--rope half, or"),
+        ("emit --rope half --rope-scaling yarn,factor=2", 2, "YaRN needs its original_length"),
+        ("mask -o .", 2, "names no image format"),
+        ("emit --layer 1", 2, "Pass --config too"),
         ("emit --head-dim 600", 2, "from 1 to 512"),
         ("emit --spec missing.json", 2, "Cannot read missing.json"),
         ("emit --spec in.npz", 2, "not valid JSON"),

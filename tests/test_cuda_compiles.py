@@ -11,7 +11,7 @@ from tests import specs
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "general": "sm_80"}
 SIZES = [(64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
-COMMON = ["causal with lengths", "softcap", "alibi from a table", "documents", "packed"]
+COMMON = ["causal with lengths", "softcap", "alibi from a table", "documents", "packed", "rope"]
 
 
 def report(family, **fields):
@@ -42,6 +42,8 @@ def test_common_variants_do_not_spill(family, head_dim, name):
 @pytest.mark.wide
 @pytest.mark.parametrize(("family", "name"), list(product(ARCHS, specs.ALL)))
 def test_every_variant_compiles(family, name):
+    if family != "general" and specs.ALL[name].get("head_dim", 8) % 8:
+        pytest.skip("left to the general family")
     assert "registers" in report(family, **specs.ALL[name])
 
 

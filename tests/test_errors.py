@@ -10,6 +10,7 @@ from attngen.runtime.launch import Launcher
 
 X = np.zeros((2, 4, 6, 8), np.float32)
 SLOPES = np.ones(4)
+ROPE = ag.Rope(style="half")
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,20 @@ def test_spec(fields, message):
             | dict(layout="bshd", cu_seqlens_q=[0, 3, 2], cu_seqlens_kv=[0, 1, 2]),
             "never decrease",
         ),
+        (dict(inputs={"slopes": SLOPES}), "no mask_mod or score_mod"),
+        (
+            dict(score_mod=lambda s, b, h, q, kv, *, slopes=None: s, inputs={"slope": SLOPES}),
+            "Did you mean 'slope'",
+        ),
+        (dict(rope="half"), "rope must be an attngen.Rope"),
+        (dict(q_positions=np.arange(6)), "q_positions is for RoPE only"),
+        (dict(rope=ROPE, kv_positions=np.arange(5)), r"\[length\] or \[batch, length\]"),
+        (
+            dict(rope=ROPE, rope_tables=ROPE.tables(5, 8)),
+            "run from 0 to 5, and rope_tables cover 0",
+        ),
+        (dict(rope=ROPE, rope_tables=ROPE.tables(6, 16)), "need cutting to half"),
+        (dict(rope=ROPE, rope_tables=X), "must be a pair"),
         (dict(target="metal"), "target must be one of"),
         (dict(arch="sm90"), "Did you mean 'sm_90'"),
         (dict(target="wgsl", arch="sm_90"), "describes no wgsl device"),
@@ -113,10 +128,19 @@ def test_function(mask_mod, message):
         ag.attention(X, X, X, mask_mod=mask_mod, inputs={"ids": np.arange(6)})
 
 
-def test_integers_that_could_overflow():
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, q, kv: q * kv % 2 == 0,
+        lambda b, h, q, kv: np.floor(kv / 2).astype(int) * 100_000 % 7 < 3,
+        lambda b, h, q, kv, *, w: w[q] * w[kv] % 7 < 3,
+    ],
+)
+def test_integers_that_could_overflow(mask_mod):
     long = np.broadcast_to(np.float32(0), (1, 70_000, 8))
+    inputs = {"w": ag.to_device([1, 70_000], target="wgsl")}
     with pytest.raises(ag.UnsupportedError, match="overflows 32 bits"):
-        ag.attention(long, long, long, mask_mod=lambda b, h, q, kv: q * kv % 2 == 0)
+        ag.attention(long, long, long, mask_mod=mask_mod, inputs=inputs)
 
 
 @pytest.mark.parametrize(

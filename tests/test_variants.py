@@ -1,6 +1,7 @@
 """The ready-made functions against their definitions, written out another way."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -96,3 +97,17 @@ def test_bad_parameters_are_named():
         variants.chunks(0)
     with pytest.raises(ag.InputError, match="Each mask must be a function"):
         variants.and_masks(variants.chunks(2), np.ones(3))
+
+
+def test_a_keyword_that_partial_has_bound_is_no_table():
+    def near(b, h, q_idx, kv_idx, *, n):
+        return abs(q_idx - kv_idx) < n
+
+    both = variants.or_masks(partial(near, n=2), near)
+    np.testing.assert_array_equal(weights(mask_mod=both, inputs={"n": 1}), weights(window=(1, 1)))
+
+
+def test_functions_read_from_json_combine():
+    stored = ag.Spec(mask_mod=lambda b, h, q, kv: variants.erf((q - kv) / 2) > 0).to_json()
+    both = variants.or_masks(ag.Spec.from_json(stored).mask_mod, variants.chunks(1))
+    np.testing.assert_array_equal(weights(mask_mod=both), weights(causal=True))

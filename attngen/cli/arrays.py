@@ -10,14 +10,15 @@ from attngen import api, checks, dtypes
 from attngen.agreement import SPEC_KEYWORDS
 from attngen.arrays import Array
 from attngen.call import SIDE_ARRAYS
-from attngen.cli.flags import kernel_flags, q_offset_flag, read_flags
+from attngen.cli.flags import kernel_flags, q_offset_flag
 from attngen.cli.kernels import EXIT_CHECK_FAILED
 from attngen.cli.npz import read_npz, write_npz
+from attngen.cli.request import read_flags
 from attngen.errors import InputError
 from attngen.spec import Spec
 from attngen.tolerance import expect
 
-_PER_CALL = (*SIDE_ARRAYS, "q_offset", "scale")
+_PER_CALL = (*SIDE_ARRAYS, "rope_tables", "q_offset", "scale")
 # Fields that the arrays decide, so that a flag or a spec can only confirm them.
 _READ_OFF_ARRAYS = ("head_dim", "v_head_dim", "q_heads_per_kv", "sinks")
 
@@ -81,14 +82,15 @@ def _converted(name: str, array: Array, dtype: str | None) -> Array:
 
 
 def _per_call(source: Path, arrays: dict[str, Array], declared: Spec) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, array in arrays.items():
         if name in ("q", "k", "v", *declared.inputs):
             continue
-        if name in _PER_CALL:
-            found[name] = (
-                array.item() if name in ("scale", "q_offset") and not array.ndim else array
-            )
+        if name == "rope_tables":
+            found[name] = tuple(np.atleast_1d(array))
+        elif name in _PER_CALL:
+            is_number = name in ("scale", "q_offset") and not array.ndim
+            found[name] = array.item() if is_number else array
         elif hint := checks.suggestion(name, _PER_CALL):
             # Running without it would give a plausible result that is not the one wanted.
             raise InputError(f"{source} holds the unknown array {name!r}.{hint}")

@@ -1,19 +1,18 @@
 """The flags that commands share. Each has the name and the meaning of a Spec or Schedule field."""
 
-import runpy
+import json
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import click
 
-from attngen import checks, files
 from attngen.arch import TARGETS
 from attngen.dtypes import KERNEL_DTYPES
-from attngen.errors import Error, InputError
-from attngen.schedule import Schedule
-from attngen.spec import LAYOUTS, TAKES, Spec
+from attngen.rope import ROTATED, STYLES, scaling_from_record
+from attngen.schedule import K_ROTATIONS
+from attngen.spec import LAYOUTS, TAKES
 
 Command = Callable[..., Any]
 
@@ -36,12 +35,28 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
     return [name.strip() for text in texts for name in text.split(",")] or None
 
 
+def _scaling(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    if text is None:
+        return None
+    # Commas inside brackets belong to a list.
+    kind, *settings = (part.strip() for part in re.split(r",(?![^[]*\])", text))
+    record = {"type": kind.lower()}
+    for key, _, value in (setting.partition("=") for setting in settings):
+        try:
+            record[key] = json.loads(value)
+        except (ValueError, RecursionError):
+            record[key] = value
+    return scaling_from_record(record)
+
+
 def _q_offset(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
     return int(text) if text and text.removeprefix("-").isdecimal() else text
 
 
 _FLAGS = (
     click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from a spec or manifest."),
+    click.option("--config", type=Path, metavar="config.json", help="Start from a model's config."),
+    click.option("--layer", type=int, help="The layer of that model, from 0."),
     click.option("--head-dim", type=int, help="From 1 to 512.  [default: 64]"),
     click.option("--v-head-dim", type=int, help="[default: the head size]"),
     click.option("--dtype", type=click.Choice(KERNEL_DTYPES), help="[default: float32]"),
@@ -54,6 +69,15 @@ _FLAGS = (
     ),
     click.option("--softcap", type=float, help="Cap scores with tanh."),
     click.option("--sinks/--no-sinks", default=None, help="Take one more logit for each head."),
+    click.option("--rope", type=click.Choice(STYLES), help="Rotate q and k, with this pairing."),
+    click.option("--rope-base", type=float, help="[default: 10000]"),
+    click.option("--rope-dim", type=int, help="Columns that turn.  [default: all]"),
+    click.option("--rope-dim-offset", type=int, help="The first column that turns."),
+    click.option(
+        "--rope-scaling", metavar="TYPE,KEY=VALUE,...", callback=_scaling,
+        help="Such as yarn,factor=4,original_length=32768.",
+    ),
+    click.option("--rope-rotate", type=click.Choice(ROTATED), help="[default: qk]"),
     click.option(
         "--takes", metavar="NAMES", multiple=True, callback=_names, help=f"Of {', '.join(TAKES)}."
     ),
@@ -68,6 +92,7 @@ _FLAGS = (
     click.option("--threads", type=int, help="Threads in a block or workgroup."),
     click.option("--lanes", type=int, help="Threads that share a row."),
     click.option("--stages", type=int, help="Key tiles in flight."),
+    click.option("--k-rotation", type=click.Choice(K_ROTATIONS), help="Where RoPE rotates keys."),
 )  # fmt: skip
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -83,51 +108,3 @@ def kernel_flags(command: Command) -> Command:
     for flag in reversed(_FLAGS):
         command = flag(command)
     return command
-
-
-@dataclass(frozen=True)
-class Request:
-    fields: dict[str, Any]
-    """The Spec fields that a file or a flag has set."""
-    placement: dict[str, Any]
-    """target, arch and schedule."""
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(**self.fields)
-
-
-def read_flags(flags: dict[str, Any]) -> Request:
-    given = {name: value for name, value in flags.items() if value is not None}
-
-    def among(record: type) -> dict[str, Any]:
-        return {field.name: given[field.name] for field in fields(record) if field.name in given}
-
-    base = _read_spec(given["spec"]) if "spec" in given else {}
-    if base and base["v_head_dim"] == base["head_dim"] and "head_dim" in given:
-        del base["v_head_dim"]
-    placement = {"target": flags["target"], "arch": flags["arch"]}
-    return Request(base | among(Spec), placement | {"schedule": Schedule(**among(Schedule))})
-
-
-def _read_spec(source: str) -> dict[str, Any]:
-    path, _, name = source.rpartition(":")
-    if source.endswith(".py"):
-        raise InputError(f"Name the Spec in that file: --spec {source}:NAME.")
-    if not path.endswith(".py"):
-        text = files.read_bytes(Path(source))
-        try:
-            return dict(vars(Spec.from_json(text)))
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from error
-    try:
-        defined = runpy.run_path(path)
-    except Error:
-        raise
-    except Exception as error:
-        raise InputError(f"Running {path} failed: {type(error).__name__}: {error}") from error
-    specs = [key for key, value in defined.items() if isinstance(value, Spec)]
-    if name not in specs:
-        hint = checks.suggestion(name, specs) or f" It defines: {', '.join(specs) or 'none'}."
-        raise InputError(f"{path} defines no attngen.Spec named {name!r}.{hint}")
-    return dict(vars(defined[name]))

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from attngen import api, benchmark, files, verification
-from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, read_flags
+from attngen.cli.flags import inputs_flag, json_flag, kernel_flags
 from attngen.cli.npz import read_npz
+from attngen.cli.request import read_flags, read_layer_kinds
 
 EXIT_CHECK_FAILED = 1
 _COUNT = click.IntRange(min=1)
@@ -19,14 +20,19 @@ _COUNT = click.IntRange(min=1)
 @kernel_flags
 @click.option("-o", "--output", type=Path, metavar="DIR", help="Write source and manifest here.")
 def emit(output: Path | None, **flags: Any) -> None:
-    """Print a kernel's source. Needs no device."""
-    request = read_flags(flags)
-    program = api.emit(request.spec, **request.placement)
+    """Print a kernel's source. Needs no device.
+
+    With --config and -o but no --layer, writes one kernel for each kind of layer.
+    """
     if output is None:
-        click.echo(program.source, nl=False)
-    else:
-        path = program.save(output)
-        click.echo(f"Wrote {path} and {path}.json", err=True)
+        request = read_flags(flags)
+        click.echo(api.emit(request.spec, **request.placement).source, nl=False)
+        return
+    requests = read_layer_kinds(flags)
+    programs = {name: api.emit(r.spec, **r.placement) for name, r in requests.items()}
+    for name, program in programs.items():
+        path, layers = program.save(output, name=name), ", ".join(map(str, requests[name].layers))
+        click.echo(f"Wrote {path} and {path}.json{layers and f', for layers {layers}'}", err=True)
 
 
 @click.command()

@@ -10,8 +10,9 @@ from attngen import api, files
 from attngen.arrays import Array
 from attngen.call import Call
 from attngen.cli import drawing
-from attngen.cli.flags import json_flag, kernel_flags, q_offset_flag, read_flags
+from attngen.cli.flags import json_flag, kernel_flags, q_offset_flag
 from attngen.cli.npz import read_npz
+from attngen.cli.request import read_flags
 from attngen.errors import InputError
 from attngen.spec import Spec, traced_functions
 from attngen.tile_map import KINDS, tile_map
@@ -78,6 +79,8 @@ def _mask_call(
         name for name in tables + ["mask"] * ("mask" in spec.takes) if name not in arrays
     ]:
         raise InputError(f"The mask reads {', '.join(missing)}. Give that in --inputs FILE.npz.")
+    for name in arrays.keys() & {"q_lens", "kv_lens", "q_offset", "bias"} - set(tables):
+        click.echo(f"Ignoring {name}: flags give the lengths, and a bias skips no tile.", err=True)
     dense = None if "mask" in tables else arrays.get("mask")
     if dense is not None and 2 < dense.ndim <= 4:
         dense = dense[tuple(slice(count) for count in leading[4 - dense.ndim :])]

@@ -1,22 +1,28 @@
-"""How a kernel's arrays reach it. Each function fills in the passes' bindings, and returns the
-parameters that those bindings add."""
+"""How a program's arrays reach its passes.
+
+Each function gives every pass's bindings, and the parameters that those bindings add.
+"""
 
 from attngen.arch import Arch
-from attngen.families.base import Plan, require
-from attngen.lowering import lower
+from attngen.emission.passes import Pass
+from attngen.families.base import require
 from attngen.program import Record
-from attngen.spec import Spec
+
+Bindings = tuple[list[list[Record]], dict[str, str]]
 
 
-def cuda_bindings(
-    spec: Spec, arch: Arch, plan: Plan, arrays: list[Record], passes: list[Record]
-) -> dict[str, str]:
+def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindings:
     by_name = {array["name"]: array for array in arrays}
-    for launch in passes:
-        launch["bindings"] = [{"kind": "params"}]
-    for name, rows in plan.tensor_map_rows.items():
-        passes[-1]["bindings"].append(_tensor_map(by_name[name], rows))
-    return {name: "pointer" for name in by_name if name not in plan.tensor_map_rows}
+    bindings = [
+        [
+            {"kind": "params"},
+            *(_tensor_map(by_name[n], rows) for n, rows in p.tensor_map_rows.items()),
+        ]
+        for p in passes
+    ]
+    addressed = {n for p in passes for n in (*p.reads, *p.writes) if n not in p.tensor_map_rows}
+    addressed.update(_tables(arrays, passes))
+    return bindings, {name: "pointer" for name in by_name if name in addressed}
 
 
 def _tensor_map(array: Record, rows: int) -> Record:
@@ -34,30 +40,41 @@ def _tensor_map(array: Record, rows: int) -> Record:
     }
 
 
-def wgsl_bindings(
-    spec: Spec, arch: Arch, plan: Plan, arrays: list[Record], passes: list[Record]
-) -> dict[str, str]:
-    tables = list(lower(spec).tables)
-    room = arch.storage_buffers - (len(arrays) - len(tables))
+def wgsl_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindings:
+    tables = _tables(arrays, passes)
+    room = arch.storage_buffers - max(len(p.reads) + len(p.writes) for p in passes)
     require(room >= min(len(tables), 1), f"{arch.name} has too few storage buffers")
     # When bindings run out, the last one holds all the remaining tables end to end.
     pooled = tables[room - 1 :] if len(tables) > room else []
-    groups = [(a["name"], [a["name"]], a["role"]) for a in arrays if a["name"] not in pooled]
-    if pooled:
-        groups.append(("tables", pooled, "input"))
-    bindings: list[Record] = [{"kind": "params", "binding": 0, "name": "p"}]
-    for name, members, role in groups:
-        # The attention pass may not see the summary as writable: Tint would then hold the loop
-        # that it steers to be non-uniform, and reject the barriers inside.
-        access = "read_write" if role == "output" else "read"
-        bindings.append(_storage(len(bindings), name, access, members))
-    passes[-1]["bindings"] = bindings
-    if len(passes) > 1:
-        read = [b for b in bindings[1:] if b["arrays"][0] in tables]
-        written = _storage(len(bindings), "new_summary", "read_write", ["summary"])
-        passes[0]["bindings"] = [bindings[0], *read, written]
-    return {f"{name}_start": "i32" for name in pooled}
+    groups = {name: [name] for name in tables if name not in pooled}
+    groups |= {"tables": pooled} if pooled else {}
+    read = {name for p in passes for name in p.reads}
+    numbers: dict[str, int] = {}
+
+    def storage(name: str, access: str, members: list[str]) -> Record:
+        index = numbers.setdefault(name, len(numbers) + 1)
+        return {
+            "kind": "storage",
+            "binding": index,
+            "name": name,
+            "access": access,
+            "arrays": members,
+        }
+
+    # What one pass writes and another reads has two bindings. Tint holds any loop that a writable
+    # array steers to be non-uniform, and would reject the barriers inside.
+    bindings = [
+        [
+            {"kind": "params", "binding": 0, "name": "p"},
+            *(storage(name, "read", [name]) for name in p.reads),
+            *(storage(f"new_{n}" if n in read else n, "read_write", [n]) for n in p.writes),
+            *(storage(name, "read", members) for name, members in groups.items()),
+        ]
+        for p in reversed(passes)
+    ]
+    return bindings[::-1], {f"{name}_start": "i32" for name in pooled}
 
 
-def _storage(index: int, name: str, access: str, arrays: list[str]) -> Record:
-    return {"kind": "storage", "binding": index, "name": name, "access": access, "arrays": arrays}
+def _tables(arrays: list[Record], passes: list[Pass]) -> list[str]:
+    named = {name for p in passes for name in (*p.reads, *p.writes)}
+    return [array["name"] for array in arrays if array["name"] not in named]

@@ -6,6 +6,7 @@ from attngen import formula
 from attngen.arch import Arch
 from attngen.families.base import Family
 from attngen.program import Record
+from attngen.rope import Rope
 from attngen.spec import Spec, traced_functions, value_dim
 
 _WIDTH = 97
@@ -58,6 +59,8 @@ def _description(spec: Spec) -> str:
         parts.append(f"window {spec.window}")
     if spec.softcap:
         parts.append(f"softcap {spec.softcap:g}")
+    if spec.rope:
+        parts.append(f"{spec.rope.style} RoPE on {' and '.join(spec.rope.rotate)}")
     if spec.sinks:
         parts.append("sinks")
     return ", ".join(parts + [f"a custom {role}" for role in traced_functions(spec)])
@@ -65,12 +68,17 @@ def _description(spec: Spec) -> str:
 
 def _command(spec: Spec, arch: Arch, manifest: Record) -> list[str]:
     words = ["attngen emit", f"--target {arch.target}", f"--arch {arch.name}"]
-    if traced_functions(spec) or spec.inputs:
+    if traced_functions(spec) or spec.inputs or (spec.rope and spec.rope.scaling):
         words.append("--spec MANIFEST.json")
         options = manifest["schedule"]
     else:
         defaults = vars(Spec(head_dim=spec.head_dim)) | {"head_dim": None}
-        options = {k: v for k, v in vars(spec).items() if v != defaults[k]} | manifest["schedule"]
+        options = {k: v for k, v in vars(spec).items() if v != defaults[k]}
+        if spec.rope:
+            plain = vars(Rope(style=spec.rope.style))
+            options["rope"] = spec.rope.style
+            options |= {f"rope_{k}": v for k, v in vars(spec.rope).items() if v != plain[k]}
+        options |= manifest["schedule"]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(value, tuple):

@@ -34,6 +34,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters["each"] = _each
+    environment.filters["formatted"] = lambda values, pattern: [pattern % x for x in values]
     environment.filters["wrapped"] = _wrapped
     environment.tests["contains"] = operator.contains
     return environment

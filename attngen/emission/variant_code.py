@@ -5,7 +5,9 @@ Templates place them in functions that every family has, and that are trivial wh
 
 from dataclasses import dataclass
 
-from attngen.emission.summary import summary_columns, summary_threads
+from attngen import dtypes
+from attngen.emission import passes
+from attngen.emission.rope_code import RopeCode, rope_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
 from attngen.expr.node import (
@@ -56,7 +58,7 @@ class VariantCode:
     q_heads_per_kv: int
     packed: bool
     sinks: bool
-    lse: bool
+    takes: tuple[str, ...]
     tables: list[Table]
     lengths: list[tuple[str, Code]]
     """The steps that find a sequence's q_len, kv_len and q_offset."""
@@ -71,7 +73,12 @@ class VariantCode:
     summary_threads: int
     """0 if there is no summary pass."""
     summary_columns: int
+    rope: RopeCode | None
+    keys: str
+    """The array from which the attention pass reads its keys."""
     helpers: set[str]
+    small_pass_threads: int = passes.SMALL_PASS_THREADS
+    prepass_keys: int = passes.PREPASS_KEYS
 
 
 def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
@@ -88,7 +95,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         q_heads_per_kv=spec.q_heads_per_kv,
         packed=is_packed(spec),
         sinks=spec.sinks,
-        lse="lse" in spec.takes,
+        takes=spec.takes,
         tables=list(lowered.tables.values()),
         lengths=_lengths(printer, spec, lowered),
         row=row,
@@ -101,10 +108,20 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         if tile_bounds.somewhere is TRUE
         else printer.print([tile_bounds.somewhere], _TILE),
         everywhere=printer.print([tile_bounds.everywhere], _TILE),
-        summary_threads=summary_threads(plan) if tile_bounds.opaque else 0,
-        summary_columns=summary_columns(plan),
+        summary_threads=passes.summary_threads(plan) if tile_bounds.opaque else 0,
+        summary_columns=passes.summary_columns(plan),
+        rope=_rope(spec, plan),
+        keys=passes.key_array(plan),
         helpers=printer.helpers,
     )
+
+
+def _rope(spec: Spec, plan: Plan) -> RopeCode | None:
+    if spec.rope is None:
+        return None
+    run = plan.alignments["k"] // dtypes.itemsize(spec.dtype)
+    from_tables = "rope_tables" in spec.takes
+    return rope_code(spec.rope, spec.head_dim, from_tables=from_tables, longest_run=run)
 
 
 def _terms(

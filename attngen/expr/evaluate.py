@@ -1,4 +1,4 @@
-"""Evaluate expressions with numpy, in 64 bits."""
+"""Evaluate expressions with numpy, in 64 bits. On symbols, this traces them anew."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,7 +8,15 @@ import numpy as np
 
 from attngen.expr.node import Node, walk
 
-erf = np.vectorize(math.erf, otypes=[np.float64])
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def erf(x: Any) -> Any:
+    return x.erf() if hasattr(x, "erf") else _erf(x)
+
+
+def _cast(dtype: type) -> Callable[[Any], Any]:
+    return lambda x: (x if hasattr(x, "astype") else np.asarray(x)).astype(dtype)
 
 
 def floor_divide(a: Any, b: Any) -> Any:
@@ -37,8 +45,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mod": remainder,
     "erf": erf,
     "where": np.where,
-    "to_int": lambda x: np.asarray(x).astype(np.int64),
-    "to_float": lambda x: np.asarray(x).astype(np.float64),
+    "to_int": _cast(np.int64),
+    "to_float": _cast(np.float64),
 }
 
 

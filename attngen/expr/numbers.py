@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngen.expr import evaluate
+from attngen.expr.node import COMPARISONS
 
+_COMPARISONS = {evaluate.UFUNCS[op] for op in COMPARISONS}
 _GUARDED: dict[np.ufunc, Any] = {
     np.floor_divide: evaluate.floor_divide,
     np.remainder: evaluate.remainder,
@@ -21,6 +23,9 @@ class _Numbers(np.ndarray[Any, Any]):
         # In-place operators must broadcast and change type as they do on symbols.
         kwargs.pop("out", None)
         plain = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        if ufunc in _COMPARISONS and any(np.asarray(x).dtype.kind == "f" for x in plain):
+            # Otherwise a table's 0.1 would exceed the constant 0.1, as it does in no kernel.
+            plain = [np.asarray(x, np.float32) for x in plain]
         result = _GUARDED.get(ufunc, getattr(ufunc, method))(*plain, **kwargs)
         return tuple(map(as_numbers, result)) if isinstance(result, tuple) else as_numbers(result)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from attngen.checks import FLOAT32_MAX
 from attngen.expr.node import INT_MIN, Node
 
 _INFIX = {
@@ -24,19 +25,16 @@ _HELPERS = {
     ("floordiv", "float"): "floor_div_float",
     ("mod", "float"): "floor_mod_float",
     ("pow", "int"): "int_power",
+    ("pow", "float"): "float_power",
+    ("min", "float"): "float_min",
+    ("max", "float"): "float_max",
     ("shl", "int"): "shift_left",
     ("shr", "int"): "shift_right",
 }
 _TARGET_HELPERS = {
     "cuda": _HELPERS,
-    "wgsl": _HELPERS
-    | {
-        ("pow", "float"): "float_power",
-        ("tanh", "float"): "precise_tanh",
-        ("erf", "float"): "error_function",
-    },
+    "wgsl": _HELPERS | {("tanh", "float"): "precise_tanh", ("erf", "float"): "error_function"},
 }
-_CUDA_FLOAT_NAMES = {"abs": "fabsf", "min": "fminf", "max": "fmaxf"}
 TYPE_NAMES = {
     "cuda": {"bool": "bool", "int": "int", "float": "float"},
     "wgsl": {"bool": "bool", "int": "i32", "float": "f32"},
@@ -85,7 +83,7 @@ class Printer:
                 lines.append(f"{lead} {name} = {text.text};")
                 text = _Text(name)
             texts[node] = text
-        return Code(tuple(lines), tuple(texts[root].text for root in roots))
+        return Code(tuple(lines), _listed([texts[root] for root in roots]))
 
     def _node(self, node: Node, args: list[_Text], fast_tanh: bool) -> _Text:
         op, wgsl = node.op, self.target == "wgsl"
@@ -116,7 +114,7 @@ class Printer:
         if op in ("to_int", "to_float"):
             return _call(TYPE_NAMES[self.target][node.type], args)
         if not wgsl and node.type == "float":
-            return _call(_CUDA_FLOAT_NAMES.get(op, f"{op}f"), args)
+            return _call("fabsf" if op == "abs" else f"{op}f", args)
         return _call(op, args)
 
     def _helper(self, name: str, args: list[_Text]) -> _Text:
@@ -130,8 +128,10 @@ class Printer:
             return _Text("-2147483647 - 1", "sign")
         if isinstance(value, int):
             return _Text(str(value))
-        with np.errstate(over="ignore"):
-            single = np.float32(value)
+        # A finite constant stays finite, or a product of it with zero would be NaN.
+        single = np.float32(
+            np.clip(value, -FLOAT32_MAX, FLOAT32_MAX) if math.isfinite(value) else value
+        )
         if not math.isfinite(single):
             bits = _Text(f"{int(single.view(np.uint32)):#010x}u")
             return self._helper("float_from_bits", [bits])
@@ -158,7 +158,12 @@ def _schedule(roots: Sequence[Node], names: Mapping[Node, str]) -> tuple[list[No
 
 
 def _call(name: str, args: list[_Text]) -> _Text:
-    return _Text(f"{name}({', '.join(arg.text for arg in args)})")
+    return _Text(f"{name}({', '.join(_listed(args))})")
+
+
+def _listed(items: list[_Text]) -> tuple[str, ...]:
+    """WGSL would read `a < b, c > d` as a template list."""
+    return tuple(f"({x.text})" if x.operator == "<" and len(items) > 1 else x.text for x in items)
 
 
 def _operand(arg: _Text) -> str:

@@ -1,7 +1,12 @@
 """The numbers that integer expressions can reach, in order to rule out 32-bit overflow."""
 
+import math
 from collections.abc import Mapping
+from itertools import product
 
+import numpy as np
+
+from attngen.expr.evaluate import UFUNCS
 from attngen.expr.node import INT_MAX, INT_MIN, Node, walk
 
 Range = tuple[int, int]
@@ -12,10 +17,18 @@ def integer_ranges(root: Node, known: Mapping[str, Range]) -> dict[Node, Range]:
     """Inclusive limits of each integer node, in exact arithmetic.
 
     `known` gives the range of variables and, under "table <name>", of arrays' elements. A node
-    that depends on anything else (a float, or an array that cannot be read) is left out.
+    that depends on anything else (a score, or an array that cannot be read) is left out.
     """
     found: dict[Node, Range] = {}
+    floats: dict[Node, tuple[float, float]] = {}
     for node in walk(root):
+        if node.type == "float":
+            operands = node.args[1:] if node.op == "where" else node.args
+            spans = [
+                (0, 1) if x.type == "bool" else found.get(x) or floats.get(x) for x in operands
+            ]
+            if all(spans) and (span := _float_range(node, *filter(None, spans))):
+                floats[node] = span
         if node.type != "int":
             continue
         if node.op == "const":
@@ -27,6 +40,8 @@ def integer_ranges(root: Node, known: Mapping[str, Range]) -> dict[Node, Range]:
         elif node.op == "to_int":
             if node.args[0].type == "bool":
                 found[node] = (0, 1)
+            elif span := floats.get(node.args[0]):
+                found[node] = (math.floor(span[0]), math.ceil(span[1]))
         else:
             operands = node.args[1:] if node.op == "where" else node.args
             if all(arg in found for arg in operands):
@@ -36,6 +51,23 @@ def integer_ranges(root: Node, known: Mapping[str, Range]) -> dict[Node, Range]:
 
 def fits(limits: Range) -> bool:
     return limits[0] >= INT_MIN and limits[1] <= INT_MAX
+
+
+def _float_range(node: Node, *spans: tuple[float, float]) -> tuple[float, float] | None:
+    """For operations whose extremes lie at the ends of their operands' ranges, or at zero."""
+    if node.op == "const":
+        ends = [node.value]
+    elif node.op == "mod":
+        ends = [0, *spans[1]]
+    elif node.op in ("to_float", "where"):
+        ends = [end for span in spans for end in span]
+    elif node.op in UFUNCS:
+        points = [(low, high, min(max(0, low), high)) for low, high in spans]
+        with np.errstate(all="ignore"):
+            ends = [UFUNCS[node.op](*map(float, corner)) for corner in product(*points)]
+    else:
+        return None
+    return (min(ends), max(ends)) if np.isfinite(ends).all() else None
 
 
 def _limited(limits: Range) -> Range:

@@ -121,6 +121,9 @@ def _with_table_clamped(rest: Sum, total: Sum, known: Mapping[str, Range]) -> Su
 
 
 def _never_overflows(limit: Node, known: Mapping[str, Range]) -> bool:
+    # The range of a cast from a float leaves out rounding, so it is no proof.
+    if any(node.type == "float" for node in walk(limit)):
+        return False
     tables = {f"table {node.value}": ANY_INT for node in walk(limit) if node.op == "load"}
     ranges = integer_ranges(limit, {**tables, **known})
     return limit in ranges and all(map(fits, ranges.values()))

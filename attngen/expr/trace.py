@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -91,7 +92,7 @@ def trace(role: str, function: object, tables: TableTypes) -> Traced:
     except Exception as error:
         raise InputError(
             f"{role} raised {type(error).__name__}: {error}. It is called once, on symbols, "
-            f"which support {_KNOWN}."
+            f"which support {_KNOWN}. If it indexes a captured tensor: {_TABLE_FIX}"
         ) from error
     if role == "score_mod" and node.type == "int":
         node = cast(node, "float")
@@ -108,7 +109,8 @@ def keyword_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if isinstance(function, Traced):
         return [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in function.tables]
     parameters = inspect.signature(function).parameters.values()
-    return [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+    bound = function.keywords if isinstance(function, partial) else {}
+    return [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in bound]
 
 
 def _check_signature(role: str, function: Callable[..., Any], tables: TableTypes) -> None:
@@ -120,8 +122,13 @@ def _check_signature(role: str, function: Callable[..., Any], tables: TableTypes
         raise InputError(
             f"{role} must take ({', '.join(names)}), then any tables after a `*`: {error}."
         ) from error
+    spare = tables.keys() - {p.name for p in keywords}
     for parameter in keywords:
-        if parameter.default is parameter.empty and parameter.name not in tables:
+        # A default must not cover up a misspelt name.
+        needed = parameter.default is parameter.empty or (
+            parameter.default is None and checks.suggestion(parameter.name, spare)
+        )
+        if needed and parameter.name not in tables:
             _missing_table(role, parameter.name, tables)
 
 
@@ -224,7 +231,10 @@ def _power(base: Node, exponent: Node) -> Node:
         if power in (1, 2, 3, 4):
             return base if power == 1 else _power(base, const(int(power) - 1)) * base
     if base.op == "const" and base.type == "float" and 0 < base.value < math.inf:
-        return apply("exp2", exponent if base.value == 2 else exponent * math.log2(base.value))
+        logarithm = math.log2(base.value)
+        # A base such as 10 has exact powers, which the rounded logarithm would miss.
+        if logarithm.is_integer() or base.value * 256 % 1:
+            return apply("exp2", exponent if logarithm == 1 else exponent * logarithm)
     return apply("pow", base, exponent)
 
 

@@ -44,7 +44,16 @@ def schedule_of(family: Family, plan: Plan) -> Schedule:
         threads=plan.threads,
         lanes=plan.lanes,
         stages=plan.stages,
+        k_rotation=plan.k_rotation,
     )
+
+
+def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
+    if spec.rope is None or spec.rope.rotate == "q":
+        return None
+    choice = wanted.k_rotation or family.k_rotations[0]
+    require(choice in family.k_rotations, f"cannot run with k_rotation={choice!r}")
+    return choice
 
 
 def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:
@@ -52,7 +61,8 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
         require(feature in arch.features, f"needs {feature}, which {arch.name} lacks")
     refused = lower(spec).features - family.accepts
     require(not refused, f"does not take {', '.join(sorted(refused))}")
-    refusal = None
+    k_rotation = _k_rotation(family, spec, wanted)
+    wanted, refusal = replace(wanted, k_rotation=None), None
     for candidate in family.candidates(spec, arch, wanted):
         try:
             plan = family.plan(spec, arch, replace(candidate, **chosen_fields(wanted)))
@@ -62,5 +72,5 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
         except UnsupportedError as error:
             refusal = refusal or error
         else:
-            return plan
+            return replace(plan, k_rotation=k_rotation)
     raise refusal or UnsupportedError("has no arrangement of threads for these sizes")

@@ -14,6 +14,7 @@ from attngen.spec import Spec
 SHARED_FEATURES = frozenset(
     {"causal", "window", "q_lens", "kv_lens", "q_offset", "lse", "cu_seqlens_q", "cu_seqlens_kv"}
     | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
+    | {"rope", "q_positions", "kv_positions", "rope_tables"}
 )
 
 
@@ -26,6 +27,8 @@ class Plan:
     threads: int
     lanes: int | None = None
     stages: int | None = None
+    k_rotation: str | None = None
+    """None if keys are not rotated."""
     shared_bytes: int
     dynamic_shared: bool = False
     alignments: dict[str, int]
@@ -51,6 +54,8 @@ class Family(ABC):
     accepts: frozenset[str]
     needs: tuple[str, ...] = ()
     """Features that the arch must offer."""
+    k_rotations: tuple[str, ...] = ("prepass", "inline")
+    """Where it can rotate keys, fastest first."""
 
     @abstractmethod
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:

@@ -38,6 +38,7 @@ class CudaWgmma(Family):
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
     accepts = SHARED_FEATURES
     needs = ("wgmma",)
+    k_rotations = ("prepass",)
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         lowered = lower(spec)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from attngen import dtypes
 from attngen.arch import Arch
-from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require_fit
+from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
 from attngen.families.teams import Teams, arrange, team_schedules
 from attngen.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
 _THREADS = 128
 _STEP_KEYS = 8
+# Each is unrolled and holds registers, and drivers take minutes to compile thousands.
+_MOST_FETCHES = 48
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ class WgslTiled(Family):
             if shared_bytes <= arch.shared_bytes:
                 break
         require_fit(arch, threads, shared_bytes)
+        fetches = [
+            ceil_div(tile_kv * n * teams.lanes, threads) for n in (teams.k_slices, teams.v_slices)
+        ]
+        require(
+            sum(fetches) <= _MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"
+        )
         native_half = spec.dtype == "float16" and "shader-f16" in arch.features
         storages = {"float32": "f32", "float16": "f16_bits", "bfloat16": "bf16_bits"}
         dims = dict(q=spec.head_dim, k=spec.head_dim, v=value_dim(spec), out=value_dim(spec))
@@ -95,8 +103,8 @@ class WgslTiled(Family):
                 exchange=exchange,
                 storage="f16" if native_half else storages[spec.dtype],
                 widen_tiles=staged_size == 4,
-                k_fetches=ceil_div(tile_kv * teams.k_slices * teams.lanes, threads),
-                v_fetches=ceil_div(tile_kv * teams.v_slices * teams.lanes, threads),
+                k_fetches=fetches[0],
+                v_fetches=fetches[1],
             ),
         )
 

@@ -67,11 +67,11 @@ class CudaMemory(ABC):
             cupy.cuda.runtime.memsetAsync(view.address, 0, view.nbytes, self.stream.ptr)
         return view
 
-    def packed_copy(self, view: View, dtype: str) -> View:
+    def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
         copy = self.empty(view.shape, dtype)
         with OnDevice(self.ordinal):
             source = self._own(view)
-            wide = view.dtype in ("int64", "uint32", "uint64")
+            wide = clamp and view.dtype in ("int64", "uint32", "uint64")
             copy.data[...] = self._clamped(source, view.dtype) if wide else source
         return copy
 

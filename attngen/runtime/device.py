@@ -19,8 +19,8 @@ class Memory(Protocol):
 
     def upload(self, array: Array) -> View: ...
 
-    def packed_copy(self, view: View, dtype: str) -> View:
-        """Integers that do not fit `dtype` are clamped."""
+    def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
+        """Integers that do not fit `dtype` are clamped, or else keep their low bits."""
 
     def assign(self, destination: View, source: View) -> None: ...
 

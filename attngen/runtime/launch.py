@@ -103,7 +103,10 @@ def _readable(memory: Memory, view: View, entry: Record) -> View:
         return blank
     if view.home == "host":
         return memory.upload(view.data)
-    return view if _fits(view, entry) else memory.packed_copy(view, entry["dtype"])
+    if _fits(view, entry):
+        return view
+    # A length is best clamped. A table may hold hashes or bit sets, which clamping would merge.
+    return memory.packed_copy(view, entry["dtype"], clamp="strides" not in entry)
 
 
 def _fits(view: View, entry: Record) -> bool:

@@ -118,7 +118,7 @@ class WebGpuDevice:
             content = self.handle.queue.read_buffer(view.data)
         return np.frombuffer(content, dtypes.numpy_dtype(view.dtype), view.size).reshape(view.shape)
 
-    def packed_copy(self, view: View, dtype: str) -> View:
+    def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
         """Buffers are always packed, so this only ever widens 16-bit floats."""
         copy = self.empty(view.shape, dtype)
         groups = math.ceil(view.size / 512)

@@ -15,7 +15,7 @@
 //   q_tiles = ceil_div(q_len, 128)
 //   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)) * 1)
+//   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)))
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
@@ -60,6 +60,7 @@ struct Params {
   int q_tiles;
   int all_heads;
   int work_count;
+  int head_groups;
   int group_heads;
   float scale;
   int q_offset;
@@ -190,6 +191,21 @@ DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
   return kv_last <= min(tile.q_first, tile.kv_len - 1);
 }
 
+DEVICE float widen(Element x) { return x; }
+DEVICE Element narrow(float x) { return x; }
+
+DEVICE float load_q(const Params& p, const Tile& tile, int row, int column) {
+  return widen(__ldg(q_row(p, tile, row) + column));
+}
+
+DEVICE float load_k(const Params& p, const Tile& tile, int key, int column) {
+  return widen(__ldg(k_row(p, tile, key) + column));
+}
+
+DEVICE float load_v(const Params& p, const Tile& tile, int key, int column) {
+  return widen(__ldg(v_row(p, tile, key) + column));
+}
+
 // ---- The kernel ----
 //
 // A team of LANES threads shares ROWS query rows. Each lane keeps a slice of all those rows' Q and
@@ -203,21 +219,17 @@ constexpr int K_SLICES = 4;
 constexpr int V_SLICES = 4;
 constexpr int STEP_KEYS = 4;
 
-DEVICE float widen(Element x) { return x; }
-DEVICE Element narrow(float x) { return x; }
-
 DEVICE float from_lane(float value, int lane_xor) {
   return lane_xor ? __shfl_xor_sync(ALL_LANES, value, lane_xor * SPREAD) : value;
 }
 
 // Stages TILE_KV rows as float32, with zeros past `keys` rows and DIM columns.
-template <int DIM, int WIDTH>
-DEVICE void stage(float4* tile, const Element* source, long long stride, int keys) {
+template <int DIM, int WIDTH, typename Load>
+DEVICE void stage(float4* tile, int keys, Load load) {
   #pragma unroll 8
   for (int i = threadIdx.x; i < TILE_KV * WIDTH; i += THREADS) {
     const int key = i / WIDTH, column = i % WIDTH;
-    const bool real = key < keys && column < DIM;
-    reinterpret_cast<float*>(tile)[i] = real ? widen(__ldg(source + key * stride + column)) : 0.0f;
+    reinterpret_cast<float*>(tile)[i] = key < keys && column < DIM ? load(key, column) : 0.0f;
   }
 }
 
@@ -234,10 +246,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
   #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const bool live = tile.q_first + (own_row ^ r) <= tile.q_last;
-    const Element* source = q_row(p, tile, own_row ^ r);
     #pragma unroll
     for (int i = 0; i < 4 * K_SLICES; ++i) {
-      q[r][i] = live && column_of(i) < HEAD_DIM ? widen(__ldg(source + column_of(i))) : 0.0f;
+      q[r][i] = live && column_of(i) < HEAD_DIM ? load_q(p, tile, own_row ^ r, column_of(i)) : 0.0f;
     }
   }
   const Row row = row_terms(p, tile, tile.q_first + own_row);
@@ -247,8 +258,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
        kv_first = next_tile(p, tile, kv_first + TILE_KV)) {
     const int keys = tile.kv_len - kv_first;
     __syncthreads();
-    stage<HEAD_DIM, 4 * K_SLICES * LANES>(k_tile, k_row(p, tile, kv_first), p.k_row_stride, keys);
-    stage<V_HEAD_DIM, 4 * V_SLICES * LANES>(v_tile, v_row(p, tile, kv_first), p.v_row_stride, keys);
+    stage<HEAD_DIM, 4 * K_SLICES * LANES>(
+        k_tile, keys, [&](int key, int column) { return load_k(p, tile, kv_first + key, column); });
+    stage<V_HEAD_DIM, 4 * V_SLICES * LANES>(
+        v_tile, keys, [&](int key, int column) { return load_v(p, tile, kv_first + key, column); });
     __syncthreads();
     const bool shows_all = shows_every_pair(p, tile, kv_first);
 

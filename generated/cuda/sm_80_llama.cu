@@ -60,6 +60,7 @@ struct Params {
   int q_tiles;
   int all_heads;
   int work_count;
+  int head_groups;
   int group_heads;
   float scale;
   int q_offset;
@@ -456,8 +457,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
 
   const auto copy_k = [&](int key) {
     if (key >= tile.kv_len) return;
-    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * p.k_row_stride, p.k_row_stride,
-                                 tile.kv_len - key);
+    const long long stride = p.k_row_stride;
+    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * stride, stride, tile.kv_len - key);
   };
   unsigned q[DIM_STEPS][STRIPS][4];
   const auto load_q = [&](int step) {

@@ -18,7 +18,7 @@
 //   q_tiles = (q_len // 128) + batch + 1
 //   all_heads = heads
 //   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)) * 1)
+//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)))
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
@@ -66,6 +66,7 @@ struct Params {
   int q_tiles;
   int all_heads;
   int work_count;
+  int head_groups;
   int group_heads;
   float scale;
   int q_offset;
@@ -489,8 +490,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
 
   const auto copy_k = [&](int key) {
     if (key >= tile.kv_len) return;
-    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * p.k_row_stride, p.k_row_stride,
-                                 tile.kv_len - key);
+    const long long stride = p.k_row_stride;
+    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * stride, stride, tile.kv_len - key);
   };
   unsigned q[DIM_STEPS][STRIPS][4];
   const auto load_q = [&](int step) {

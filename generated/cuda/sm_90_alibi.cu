@@ -17,7 +17,7 @@
 //   q_tiles = ceil_div(q_len, 128)
 //   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)) * 1)
+//   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)))
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
@@ -64,6 +64,7 @@ struct Params {
   int q_tiles;
   int all_heads;
   int work_count;
+  int head_groups;
   int group_heads;
   float scale;
   int q_offset;
@@ -624,7 +625,7 @@ struct Consumer {
     return upcoming;
   }
 
-  DEVICE void attend(const Tile& tile, const char* q_tile, Barrier& q_free) {
+  DEVICE void attend(const Tile& tile, char* q_tile, Barrier& q_free) {
     const int first_row = 64 * rank + 16 * (threadIdx.x / 32 % 4);
     const unsigned long long q = describe(q_tile + 64 * rank * 128, 0);
     Strip strip = start_strip(p, tile, first_row);

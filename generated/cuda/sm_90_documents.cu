@@ -11,19 +11,19 @@
 //   v                float16[batch, heads, kv_len, 64], input, start and strides aligned to 16 bytes
 //   out              float16[batch, heads, q_len, 64], output, start and strides aligned to 16 bytes
 //   in_document_ids  int32[in_document_ids_size0], input
-//   work_counter     int32[1], zeroed scratch
 //   summary          int32[summary_count], scratch
+//   work_counter     int32[1], zeroed scratch
 //
 // Parameters to derive from batch, heads, q_len and kv_len:
 //   q_tiles = ceil_div(q_len, 128)
-//   all_heads = batch * heads
-//   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)) * 1)
-//   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //   summary_batch = 1
 //   summary_heads = 1
 //   summary_words = ceil_div(kv_len, 2048)
 //   summary_count = summary_batch * summary_heads * q_tiles * summary_words
+//   all_heads = batch * heads
+//   work_count = all_heads * q_tiles
+//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)))
+//   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
 //   summarise_mask: grid (summary_count, 1, 1), 256 threads
@@ -48,8 +48,8 @@ using Element = unsigned short;  // the bits of a float16
 struct Params {
   Element* out;
   const int* in_document_ids;
-  int* work_counter;
   int* summary;
+  int* work_counter;
   long long q_batch_stride;
   long long q_head_stride;
   long long q_row_stride;
@@ -69,13 +69,14 @@ struct Params {
   int q_len;
   int kv_len;
   int q_tiles;
-  int all_heads;
-  int work_count;
-  int group_heads;
   int summary_batch;
   int summary_heads;
   int summary_words;
   int summary_count;
+  int all_heads;
+  int work_count;
+  int head_groups;
+  int group_heads;
   float scale;
   int q_offset;
   int align_end;
@@ -689,7 +690,7 @@ struct Consumer {
     return upcoming;
   }
 
-  DEVICE void attend(const Tile& tile, const char* q_tile, Barrier& q_free) {
+  DEVICE void attend(const Tile& tile, char* q_tile, Barrier& q_free) {
     const int first_row = 64 * rank + 16 * (threadIdx.x / 32 % 4);
     const unsigned long long q = describe(q_tile + 64 * rank * 128, 0);
     Strip strip = start_strip(p, tile, first_row);

@@ -61,6 +61,7 @@ struct Params {
   int q_tiles;
   int all_heads;
   int work_count;
+  int head_groups;
   int group_heads;
   float scale;
   int q_offset;
@@ -616,7 +617,7 @@ struct Consumer {
     return upcoming;
   }
 
-  DEVICE void attend(const Tile& tile, const char* q_tile, Barrier& q_free) {
+  DEVICE void attend(const Tile& tile, char* q_tile, Barrier& q_free) {
     const int first_row = 64 * rank + 16 * (threadIdx.x / 32 % 4);
     const unsigned long long q = describe(q_tile + 64 * rank * 128, 0);
     Strip strip = start_strip(p, tile, first_row);

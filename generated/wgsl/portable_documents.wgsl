@@ -15,14 +15,14 @@
 //
 // Parameters to derive from batch, heads, q_len and kv_len:
 //   q_tiles = ceil_div(q_len, 128)
-//   all_heads = batch * heads
-//   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)) * 1)
-//   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //   summary_batch = 1
 //   summary_heads = 1
 //   summary_words = ceil_div(kv_len, 256)
 //   summary_count = summary_batch * summary_heads * q_tiles * summary_words
+//   all_heads = batch * heads
+//   work_count = all_heads * q_tiles
+//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)))
+//   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
 //   summarise_mask: grid (min(summary_count, 65535), ceil_div(summary_count, 65535), 1), 32 threads
@@ -60,13 +60,14 @@ struct Params {
   q_len: i32,
   kv_len: i32,
   q_tiles: i32,
-  all_heads: i32,
-  work_count: i32,
-  group_heads: i32,
   summary_batch: i32,
   summary_heads: i32,
   summary_words: i32,
   summary_count: i32,
+  all_heads: i32,
+  work_count: i32,
+  head_groups: i32,
+  group_heads: i32,
   scale: f32,
   q_offset: i32,
   align_end: i32,
@@ -76,9 +77,9 @@ struct Params {
 @group(0) @binding(1) var<storage, read> q: array<Quad>;
 @group(0) @binding(2) var<storage, read> k: array<Quad>;
 @group(0) @binding(3) var<storage, read> v: array<Quad>;
-@group(0) @binding(4) var<storage, read_write> out: array<Quad>;
-@group(0) @binding(5) var<storage, read> in_document_ids: array<u32>;
-@group(0) @binding(6) var<storage, read> summary: array<u32>;
+@group(0) @binding(4) var<storage, read> summary: array<u32>;
+@group(0) @binding(5) var<storage, read_write> out: array<Quad>;
+@group(0) @binding(6) var<storage, read> in_document_ids: array<u32>;
 @group(0) @binding(7) var<storage, read_write> new_summary: array<u32>;
 
 fn read_in_document_ids(offset: i32) -> i32 {
@@ -173,7 +174,7 @@ struct Row {
 
 fn row_terms(tile: Tile, q_idx: i32) -> Row {
   let t0 = p.in_document_ids_size0 - 1;
-  let t1 = min(max(select(q_idx, q_idx + p.in_document_ids_size0, q_idx < 0), 0), t0);
+  let t1 = min(max(select(q_idx, q_idx + p.in_document_ids_size0, (q_idx < 0)), 0), t0);
   return Row(q_idx, min(q_idx, tile.kv_len - 1), t0, read_in_document_ids(t1 *
              p.in_document_ids_stride0));
 }
@@ -428,6 +429,17 @@ fn load_query_slice(tile: Tile, own_row: i32, quad: i32) -> Slice {
                Rows(r0.w, r1.w));
 }
 
+fn load_queries(tile: Tile, own_row: i32, lane: u32) {
+  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
+  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
+  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
+  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
+  queries[4] = load_query_slice(tile, own_row, 4 * LANES + i32(lane));
+  queries[5] = load_query_slice(tile, own_row, 5 * LANES + i32(lane));
+  queries[6] = load_query_slice(tile, own_row, 6 * LANES + i32(lane));
+  queries[7] = load_query_slice(tile, own_row, 7 * LANES + i32(lane));
+}
+
 fn store_slice(tile: Tile, own_row: i32, quad: i32, s: Slice, factors: Rows) {
   store_out(tile, own_row ^ 0, quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]), factors[0]);
   store_out(tile, own_row ^ 1, quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]), factors[1]);
@@ -489,14 +501,7 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   let team = thread / (SPREAD * LANES) * SPREAD + thread % SPREAD;
   let own_row = i32(team * ROWS + lane % ROWS);
   let row = row_terms(tile, tile.q_first + own_row);
-  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
-  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
-  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
-  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
-  queries[4] = load_query_slice(tile, own_row, 4 * LANES + i32(lane));
-  queries[5] = load_query_slice(tile, own_row, 5 * LANES + i32(lane));
-  queries[6] = load_query_slice(tile, own_row, 6 * LANES + i32(lane));
-  queries[7] = load_query_slice(tile, own_row, 7 * LANES + i32(lane));
+  load_queries(tile, own_row, lane);
   var top = LOWEST_SCORE;
   var sum = 0.0;
 

@@ -15,7 +15,7 @@
 //   q_tiles = ceil_div(q_len, 128)
 //   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)) * 1)
+//   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)))
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
@@ -53,6 +53,7 @@ struct Params {
   q_tiles: i32,
   all_heads: i32,
   work_count: i32,
+  head_groups: i32,
   group_heads: i32,
   scale: f32,
   q_offset: i32,
@@ -332,6 +333,17 @@ fn load_query_slice(tile: Tile, own_row: i32, quad: i32) -> Slice {
                Rows(r0.w, r1.w));
 }
 
+fn load_queries(tile: Tile, own_row: i32, lane: u32) {
+  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
+  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
+  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
+  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
+  queries[4] = load_query_slice(tile, own_row, 4 * LANES + i32(lane));
+  queries[5] = load_query_slice(tile, own_row, 5 * LANES + i32(lane));
+  queries[6] = load_query_slice(tile, own_row, 6 * LANES + i32(lane));
+  queries[7] = load_query_slice(tile, own_row, 7 * LANES + i32(lane));
+}
+
 fn store_slice(tile: Tile, own_row: i32, quad: i32, s: Slice, factors: Rows) {
   store_out(tile, own_row ^ 0, quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]), factors[0]);
   store_out(tile, own_row ^ 1, quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]), factors[1]);
@@ -393,14 +405,7 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   let team = thread / (SPREAD * LANES) * SPREAD + thread % SPREAD;
   let own_row = i32(team * ROWS + lane % ROWS);
   let row = row_terms(tile, tile.q_first + own_row);
-  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
-  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
-  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
-  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
-  queries[4] = load_query_slice(tile, own_row, 4 * LANES + i32(lane));
-  queries[5] = load_query_slice(tile, own_row, 5 * LANES + i32(lane));
-  queries[6] = load_query_slice(tile, own_row, 6 * LANES + i32(lane));
-  queries[7] = load_query_slice(tile, own_row, 7 * LANES + i32(lane));
+  load_queries(tile, own_row, lane);
   var top = LOWEST_SCORE;
   var sum = 0.0;
 

@@ -123,3 +123,33 @@ def test_extreme_literals_and_negative_division(backend):
 
     v = np.repeat(np.arange(3, 9).reshape(1, 6, 1), 8, axis=2).astype(backend.dtype)
     np.testing.assert_array_equal(backend.attention(0 * v, v, v, score_mod=score_mod), 3)
+
+
+MEANINGS = {
+    "comparisons in a list": dict(
+        mask_mod=lambda b, h, q, k: (
+            (q < 4) | (k < 4) | (q > 35) | np.where(h % 2 == 0, k > q, k < q)
+        )
+    ),
+    "exact powers": dict(mask_mod=lambda b, h, q, k: (q - k) % (10.0**h).astype(int) == 0),
+    "a table against a constant": dict(
+        mask_mod=lambda b, h, q, k, *, w: w[k] <= 0.1, inputs={"w": np.float32([0.2, 0.1] * 20)}
+    ),
+    "a constant beyond float32": dict(
+        score_mod=lambda s, b, h, q, k: s + (k > q) * np.finfo(float).min
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MEANINGS)
+def test_functions_mean_what_they_do_in_numpy(backend, name):
+    q, k, v = qkv(4, 40, 16, dtype=backend.dtype)
+    assert_close(backend.attention(q, k, v, **MEANINGS[name]), q, k, v, **MEANINGS[name])
+
+
+def test_a_nan_key_shows_through_a_clip_but_not_through_a_bias_of_minus_infinity(backend):
+    q, k, v = qkv(1, 5, 16, dtype=backend.dtype)
+    k[0, 3] = np.nan
+    assert np.isnan(backend.attention(q, k, v, score_mod=lambda s, *_: np.clip(s, -5, 5))).all()
+    out = backend.attention(q, k, v, bias=[0, 0, 0, -np.inf, 0])
+    assert_close(out, q, np.delete(k, 3, 1), np.delete(v, 3, 1))

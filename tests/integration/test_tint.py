@@ -30,7 +30,7 @@ def test_variants():
     forms = [("float32", 64), ("float16", 128), ("float16", 6), ("bfloat16", 10)]
     sources = {
         f"{name}, {arch}, {dtype}, {dim}": ag.emit(
-            ag.Spec(**fields | dict(dtype=dtype, head_dim=dim)), arch=arch
+            ag.Spec(**{"head_dim": dim} | fields | {"dtype": dtype}), arch=arch
         ).source
         for (name, fields), arch, (dtype, dim) in product(
             specs.ALL.items(), ("portable", "desktop"), forms

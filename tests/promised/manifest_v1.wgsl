@@ -23,14 +23,14 @@
 //
 // Parameters to derive from batch, heads, q_len and kv_len:
 //   q_tiles = ceil_div(q_len, 128)
-//   all_heads = batch * heads
-//   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 262144 // max(kv_len, 1)) * 2)
-//   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //   summary_batch = batch
 //   summary_heads = min(mask_size1, heads)
 //   summary_words = ceil_div(kv_len, 512)
 //   summary_count = summary_batch * summary_heads * q_tiles * summary_words
+//   all_heads = batch * heads
+//   work_count = all_heads * q_tiles
+//   head_groups = ceil_div(all_heads, max(1, 262144 // max(kv_len, 1)) * 2)
+//   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
 //   summarise_mask: grid (min(summary_count, 65535), ceil_div(summary_count, 65535), 1), 64 threads
@@ -90,13 +90,14 @@ struct Params {
   q_len: i32,
   kv_len: i32,
   q_tiles: i32,
-  all_heads: i32,
-  work_count: i32,
-  group_heads: i32,
   summary_batch: i32,
   summary_heads: i32,
   summary_words: i32,
   summary_count: i32,
+  all_heads: i32,
+  work_count: i32,
+  head_groups: i32,
+  group_heads: i32,
   scale: f32,
   align_end: i32,
 }
@@ -105,10 +106,10 @@ struct Params {
 @group(0) @binding(1) var<storage, read> q: array<Quad>;
 @group(0) @binding(2) var<storage, read> k: array<Quad>;
 @group(0) @binding(3) var<storage, read> v: array<Quad>;
-@group(0) @binding(4) var<storage, read_write> out: array<Quad>;
-@group(0) @binding(5) var<storage, read_write> lse: array<u32>;
-@group(0) @binding(6) var<storage, read> bias: array<u32>;
-@group(0) @binding(7) var<storage, read> summary: array<u32>;
+@group(0) @binding(4) var<storage, read> summary: array<u32>;
+@group(0) @binding(5) var<storage, read_write> out: array<Quad>;
+@group(0) @binding(6) var<storage, read_write> lse: array<u32>;
+@group(0) @binding(7) var<storage, read> bias: array<u32>;
 @group(0) @binding(8) var<storage, read> tables: array<u32>;
 @group(0) @binding(9) var<storage, read_write> new_summary: array<u32>;
 
@@ -254,7 +255,7 @@ struct Row {
 
 fn row_terms(tile: Tile, q_idx: i32) -> Row {
   let t0 = p.in_document_ids_size0 - 1;
-  let t1 = min(max(select(q_idx, q_idx + p.in_document_ids_size0, q_idx < 0), 0), t0);
+  let t1 = min(max(select(q_idx, q_idx + p.in_document_ids_size0, (q_idx < 0)), 0), t0);
   let t2 = (min(tile.b, p.mask_size0 - 1) * p.mask_stride0) + (min(tile.h, p.mask_size1 - 1) * p.mask_stride1);
   let t3 = q_idx - tile.q_offset;
   let t4 = (min(tile.b, p.bias_size0 - 1) * p.bias_stride0) + (min(tile.h, p.bias_size1 - 1) * p.bias_stride1);
@@ -286,7 +287,7 @@ fn is_visible(tile: Tile, row: Row, column: Column) -> bool {
 fn score_of(tile: Tile, row: Row, column: Column, dot_product: f32) -> f32 {
   let t0 = read_bias(row.term_8 + column.term_3);
   let t1 = (precise_tanh(dot_product * row.term_9) * 20.0f) + t0 - (row.term_10 * abs(f32(column.kv_idx - row.q_idx)));
-  return select(t1, float_from_bits(0xff800000u), t0 < (-3.4028234663852886e+38f));
+  return select(t1, float_from_bits(0xff800000u), (t0 < (-3.4028234663852886e+38f)));
 }
 
 // No row of the tile sees a key from `kv_first` up to the one returned.
@@ -512,6 +513,10 @@ fn load_query_slice(tile: Tile, own_row: i32, quad: i32) -> Slice {
                Rows(r0.w, r1.w));
 }
 
+fn load_queries(tile: Tile, own_row: i32, lane: u32) {
+  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
+}
+
 fn store_slice(tile: Tile, own_row: i32, quad: i32, s: Slice, factors: Rows) {
   store_out(tile, own_row ^ 0, quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]), factors[0]);
   store_out(tile, own_row ^ 1, quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]), factors[1]);
@@ -559,7 +564,7 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   let team = thread / (SPREAD * LANES) * SPREAD + thread % SPREAD;
   let own_row = i32(team * ROWS + lane % ROWS);
   let row = row_terms(tile, tile.q_first + own_row);
-  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
+  load_queries(tile, own_row, lane);
   var top = LOWEST_SCORE;
   var sum = 0.0;
 

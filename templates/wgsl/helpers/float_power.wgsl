@@ -1,6 +1,15 @@
-// WGSL leaves pow undefined for a base of zero or less.
 fn float_power(base: f32, exponent: f32) -> f32 {
-  if (exponent == 0.0) { return 1.0; }
+  // Whole exponents multiply, which keeps 10 ** 2 exact.
+  if (exponent == floor(exponent) && abs(exponent) <= 64.0) {
+    var result = 1.0;
+    var square = base;
+    for (var bits = u32(abs(exponent)); bits > 0u; bits >>= 1u) {
+      if ((bits & 1u) != 0u) { result *= square; }
+      square *= select(1.0, square, bits > 1u);
+    }
+    return select(result, 1.0 / result, exponent < 0.0);
+  }
+  // WGSL leaves pow undefined for a base of zero or less.
   if (base == 0.0) { return bitcast<f32>(select(0u, 0x7f800000u, exponent < 0.0)); }
   let size = pow(abs(base), exponent);
   if (base > 0.0) { return size; }

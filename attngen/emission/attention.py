@@ -1,0 +1,76 @@
+"""The program of an attention kernel."""
+
+from attngen.arch import Arch
+from attngen.emission.header import header_lines
+from attngen.emission.manifest import build_manifest, rows_array, table_array
+from attngen.emission.passes import array_batch, kv_heads, passes_of, shared_sizes
+from attngen.emission.rendering import render
+from attngen.emission.variant_code import variant_code
+from attngen.families import choose, schedule_of
+from attngen.families.base import Plan
+from attngen.formula import Formula
+from attngen.lowering import MAX_LENGTH, lower
+from attngen.program import Program, Record
+from attngen.schedule import Schedule, chosen_fields
+from attngen.spec import Spec, default_scale, spec_record, value_dim
+
+
+def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
+    family, plan = choose(spec, arch, wanted)
+    description = {
+        "spec": spec_record(spec),
+        "schedule": chosen_fields(schedule_of(family, plan)),
+        "requires": {
+            "features": list(plan.features),
+            "shared_bytes": plan.shared_bytes,
+            "subgroup_size": plan.subgroup_size,
+        },
+    }
+    offset = {} if "q_offset" in spec.takes else {"q_offset": 0}
+    manifest = build_manifest(
+        arch,
+        description,
+        sizes=["batch", "heads", "q_len", "kv_len"],
+        scalars={"scale": default_scale(spec), **offset, "align_end": 1},
+        derived=shared_sizes(spec, plan),
+        conditions=_conditions(spec),
+        arrays=_arrays(spec, plan),
+        passes=passes_of(spec, plan),
+    )
+    source = render(
+        family.template,
+        header=header_lines(spec, arch, family, manifest),
+        plan=plan,
+        variant=variant_code(spec, plan, arch.target),
+        manifest=manifest,
+    )
+    return Program(source, manifest)
+
+
+def _arrays(spec: Spec, plan: Plan) -> list[Record]:
+    batch = array_batch(spec)
+    shapes: dict[str, list[Formula]] = {
+        "q": [batch, "heads", "q_len", spec.head_dim],
+        "k": [batch, kv_heads(spec), "kv_len", spec.head_dim],
+        "v": [batch, kv_heads(spec), "kv_len", value_dim(spec)],
+        "out": [batch, "heads", "q_len", value_dim(spec)],
+    }
+    roles = dict.fromkeys("qkv", "input") | {"out": "output"}
+    arrays = [
+        rows_array(name, roles[name], spec.dtype, spec.layout, shape, plan.alignments[name])
+        for name, shape in shapes.items()
+    ]
+    if "lse" in spec.takes:
+        shape = [batch, "heads", "q_len"]
+        arrays.append({"name": "lse", "role": "output", "dtype": "float32", "shape": shape})
+    return arrays + [table_array(table) for table in lower(spec).tables.values()]
+
+
+def _conditions(spec: Spec) -> list[tuple[Formula, str]]:
+    conditions: list[tuple[Formula, str]] = [
+        (["<=", ["max", "q_len", "kv_len"], MAX_LENGTH], f"lengths must not exceed {MAX_LENGTH}")
+    ]
+    if (group := spec.q_heads_per_kv) > 1:
+        whole_groups: Formula = ["==", ["%", "heads", group], 0]
+        conditions.append((whole_groups, f"heads must be a multiple of {group}"))
+    return conditions
