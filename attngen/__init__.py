@@ -5,11 +5,14 @@ from attngen.api import attention, attention_state, compile, emit, reference, to
 from attngen.arrays import DeviceArray
 from attngen.configs import from_config
 from attngen.errors import DeviceError, Error, InputError, UnsupportedError
-from attngen.kernel import AttentionState, Kernel
+from attngen.kernel import Kernel
+from attngen.kv_cache import append_kv
+from attngen.merging import merge_states
 from attngen.program import Program
 from attngen.rope import Rope
 from attngen.schedule import Schedule
 from attngen.spec import Input, Spec
+from attngen.state import AttentionState
 from attngen.verification import Report, verify
 
 __all__ = [
@@ -26,11 +29,13 @@ __all__ = [
     "Schedule",
     "Spec",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "attention_state",
     "compile",
     "emit",
     "from_config",
+    "merge_states",
     "reference",
     "scaling",
     "to_device",

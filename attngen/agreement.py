@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from attngen import checks, dtypes
+from attngen.arguments import check_rope_tables
 from attngen.arrays import integer_limits
 from attngen.call import Call
 from attngen.errors import InputError, UnsupportedError
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
 from attngen.lowering import MAX_LENGTH
-from attngen.rope import Rope, rotated_width
+from attngen.rope import rotated_width
 from attngen.sequences import host_positions
 from attngen.spec import TAKES, Input, Spec, traced_functions, value_dim
 
@@ -85,7 +86,9 @@ def check_call(spec: Spec, call: Call) -> None:
 def check_values(spec: Spec, call: Call) -> None:
     """Refuse a call whose sizes or host values the spec's functions or tables cannot serve."""
     if spec.rope is not None and call.has("rope_tables"):
-        _check_rope_tables(spec.rope, spec.head_dim, call)
+        used = list(host_positions(call, keys=spec.rope.rotate == "qk"))
+        pairs = rotated_width(spec.rope, spec.head_dim) // 2
+        check_rope_tables(call.arrays["rope_cos"], pairs, used)
     for role, function in traced_functions(spec).items():
         if "q_idx" in function.node.reads and _alignment_is_open(spec, call):
             raise InputError(
@@ -99,21 +102,6 @@ def check_values(spec: Spec, call: Call) -> None:
             raise UnsupportedError(f"For these sizes and tables, {role} {problem}")
 
 
-def _check_rope_tables(rope: Rope, head_dim: int, call: Call) -> None:
-    length, pairs = call.arrays["rope_cos"].shape
-    if pairs != (wanted := rotated_width(rope, head_dim) // 2):
-        raise InputError(
-            f"rope_tables must have one column for each of the {wanted} pairs; found {pairs}."
-            + " Tables that repeat each angle need cutting to half." * (pairs == 2 * wanted)
-        )
-    for name, positions in host_positions(call, keys=rope.rotate == "qk"):
-        if positions.size and not 0 <= positions.min() <= positions.max() < length:
-            raise InputError(
-                f"{name} run from {positions.min()} to {positions.max()}, and rope_tables cover "
-                f"0 to {length - 1}."
-            )
-
-
 def _alignment_is_open(spec: Spec, call: Call) -> bool:
     if spec.causal or spec.window or call.q_offset is not None:
         return False
@@ -121,6 +109,8 @@ def _alignment_is_open(spec: Spec, call: Call) -> bool:
     if "q_lens" in arrays or "kv_lens" in arrays:
         return True
     if "cu_seqlens_q" in arrays:
+        if "cu_seqlens_kv" not in arrays:
+            return True
         a, b = arrays["cu_seqlens_q"], arrays["cu_seqlens_kv"]
         same = a.data is b.data or (a.home == b.home == "host" and np.array_equal(a.data, b.data))
         return not same

@@ -7,20 +7,23 @@ import numpy as np
 
 from attngen import checks, dtypes, oracle
 from attngen.agreement import check_values, spec_for
-from attngen.arch import TARGETS, Arch, ArchChoice, resolve_arch
+from attngen.arch import ArchChoice, resolve_arch
 from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrowed, to_host, view_of
 from attngen.call import Call, read_call
 from attngen.emission import build_program
 from attngen.errors import InputError
-from attngen.kernel import AttentionState, Kernel, device_of, load, run
+from attngen.kernel import Kernel, load, run, schedule_for
 from attngen.options import AttentionOptions
+from attngen.placement import device_of, place
 from attngen.program import Program
-from attngen.runtime import default_target, open_device
-from attngen.runtime.device import Device
+from attngen.replay import Replays, signature
 from attngen.schedule import Schedule, as_schedule
 from attngen.spec import Spec, as_spec
+from attngen.state import AttentionState
 
 _KEYWORDS = tuple(AttentionOptions.__annotations__)
+# Without and with the log-sum-exp.
+_replays = (Replays(), Replays())
 
 
 def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
@@ -41,6 +44,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
         cu_seqlens_q, cu_seqlens_kv: [batch + 1] offsets of packed sequences.
         q_positions, kv_positions: [length] or [batch, length], for RoPE only.
         rope_tables: The caller's own (cos, sin), each [positions, dim / 2].
+        page_table: [batch, max_pages]. k and v are then pools of pages.
         out: An array to write into.
         target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
     """
@@ -102,7 +106,7 @@ def compile(
         schedule: Fields left out are chosen.
     """
     spec, schedule = as_spec(spec), as_schedule(schedule)
-    return Kernel(spec, *_placement(None, target, arch), schedule)
+    return Kernel(spec, *place(None, target, arch), schedule)
 
 
 def to_device(array: Any, *, target: str | None = None) -> DeviceArray:
@@ -116,7 +120,7 @@ def to_device(array: Any, *, target: str | None = None) -> DeviceArray:
         raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
     if dtype not in dtypes.KERNEL_DTYPES:
         host = narrowed("array", host)
-    device, _ = _placement(None, target, None)
+    device, _ = place(None, target, None)
     view = device.memory("host").upload(host)
     view.limits = integer_limits(host_view(host))
     return DeviceArray(view, dtype if kind == "int32" else None)
@@ -142,22 +146,17 @@ def describe(
 
 
 def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) -> AttentionState:
-    spec, call = describe(q, k, v, options, lse=lse)
-    schedule = as_schedule(options.get("schedule"))
-    device, limit = _placement(device_of(call), options.get("target"), options.get("arch"))
-    return run(load(spec, device, limit, schedule), call, (q, k, v, options.get("out")))
-
-
-def _placement(
-    home: Device | None, target: str | None, arch: ArchChoice
-) -> tuple[Device, Arch | None]:
-    """The device to run on, given that of the arrays, and the limit that `arch` sets."""
-    if target is not None:
-        checks.one_of("target", target, TARGETS)
-    if home is not None and target not in (None, home.arch.target):
-        raise InputError(
-            f"target is {target!r}, but the arrays are on a {home.arch.target} device. "
-            "Leave target out, or pass host arrays."
+    key, handles = signature({"q": q, "k": k, "v": v, **options})
+    if (replay := _replays[lse].get(key)) and (made := replay(handles)) is not None:
+        out = options.get("out")
+        layout = options.get("layout") or "bhsd"
+        return AttentionState(
+            made[0] if out is None else out, made[-1] if lse else None, layout=layout
         )
-    limit = None if arch is None else resolve_arch(arch, home.arch.target if home else target)
-    return home or open_device(limit.target if limit else target or default_target()), limit
+    spec, call = describe(q, k, v, options, lse=lse)
+    schedule = schedule_for(call, as_schedule(options.get("schedule")))
+    home = device_of({**call.arrays, "out": call.out})
+    device, limit = place(home, options.get("target"), options.get("arch"))
+    state, replay = run(load(spec, device, limit, schedule), call, (q, k, v, options.get("out")))
+    _replays[lse].keep(key, replay)
+    return state

@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,11 @@ class View:
     """The CUDA ordinal, or the WebGPU device."""
     limits: tuple[int, int] | None = None
     """The least and greatest of a device's integers, if they were seen on their way there."""
+
+    @property
+    def handle(self) -> Any:
+        """What a launch is given: an address on CUDA, and a buffer on WebGPU."""
+        return self.data if self.home == "wgsl" else self.address
 
     @property
     def size(self) -> int:
@@ -61,6 +67,34 @@ class DeviceArray:
     def numpy(self) -> Array:
         """Wait for the calls that write this array, and copy it to the host."""
         return to_host(self._view).astype(self.dtype, copy=False)
+
+    def assign(self, values: Any) -> None:
+        """Overwrite the array in place, after the calls made so far. `values` must broadcast to it.
+
+        Bind groups and CUDA graphs that refer to the array stay valid.
+        """
+        view, host = self._view, to_host(view_of("values", values))
+        if dtypes.table_dtype(host.dtype.name) != dtypes.table_dtype(view.dtype):
+            raise InputError(
+                f"values must be of the array's kind, {self._dtype}; found {host.dtype}."
+            )
+        try:
+            host = np.broadcast_to(narrowed("values", host), view.shape)
+        except ValueError as error:
+            raise InputError(
+                f"values must broadcast to {view.shape}; found {host.shape}."
+            ) from error
+        self._write(view, np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C"))
+        view.limits = integer_limits(host_view(host))
+
+    @staticmethod
+    def _write(view: View, host: Array) -> None:
+        if view.home == "wgsl":
+            view.device.write(view, host)
+        elif view.home == "cupy":
+            view.data.set(host)
+        else:
+            view.data.copy_(as_torch(host.copy()))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
@@ -180,3 +214,19 @@ def integer_limits(view: View) -> tuple[int, int] | None:
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def overlap(a: View, b: View) -> bool:
+    """Whether two arrays on one device may share memory."""
+    if a.home == "wgsl":
+        return a.data is b.data
+    (a_low, a_high), (b_low, b_high) = (extent(x.shape, x.strides, x.dtype) for x in (a, b))
+    return a.address + a_low < b.address + b_high and b.address + b_low < a.address + a_high
+
+
+@lru_cache(maxsize=1024)
+def extent(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[int, int]:
+    """The bytes that an array spans, from the address of its first element."""
+    steps = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
+    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
+    return low * dtypes.itemsize(dtype), (high + 1) * dtypes.itemsize(dtype)

@@ -1,52 +1,59 @@
-"""A compiled kernel, and the cache of them."""
+"""A compiled kernel, the cache of them, and the launch of a checked call."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from attngen import checks
 from attngen.agreement import check_call, check_values
 from attngen.arch import Arch
-from attngen.arrays import TARGET_OF_HOME, DeviceArray, View, as_torch, host_view, is_torch, to_host
+from attngen.arrays import DeviceArray, host_view
 from attngen.call import PER_CALL, Call, read_call
 from attngen.emission import build_program
 from attngen.errors import InputError
 from attngen.options import CallOptions
+from attngen.placement import device_of, first_home, leader_of, like, usable_arch
 from attngen.program import Program
-from attngen.runtime import open_device
+from attngen.replay import Replay, Replays, signature
 from attngen.runtime.device import Device
 from attngen.runtime.launch import Launcher
-from attngen.schedule import Schedule
+from attngen.schedule import Schedule, leaves_kind_open
 from attngen.spec import Spec
+from attngen.state import AttentionState
 
-
-class AttentionState(NamedTuple):
-    """Attention over some keys, with what is needed to join it with attention over others.
-
-    Attributes:
-        out: The output.
-        lse: Each row's log-sum-exp of scores: float32 [batch, heads, q_len], natural logarithm.
-    """
-
-    out: Any
-    lse: Any
+DECODE_QUERIES = 16
+# Output elements. More than this fill any device unsplit, and their partial results would be large.
+_MOST_DECODED = 3 * 2**20
 
 
 @lru_cache(maxsize=256)
 def load(spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> Launcher:
-    arch = device.arch if limit is None else device.arch.within(limit)
-    return Launcher(build_program(spec, arch, schedule), device)
+    return Launcher(build_program(spec, usable_arch(device, limit), schedule), device)
+
+
+def suits_decoding(call: Call) -> bool:
+    sequences = call.batch if "cu_seqlens_q" in call.arrays else 1
+    elements = call.batch // sequences * call.heads * call.q_len * max(call.out_shape[-1], 32)
+    return call.q_len <= DECODE_QUERIES * sequences and elements <= _MOST_DECODED
+
+
+def schedule_for(call: Call, schedule: Schedule) -> Schedule:
+    decodes = leaves_kind_open(schedule) and suits_decoding(call)
+    return replace(schedule, decode=True) if decodes else schedule
 
 
 class Kernel:
     """What `compile` returns. Call it with q, k, v and per-call keywords, at any lengths."""
 
     def __init__(self, spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> None:
-        self._spec, self._device, self._limit = spec, device, limit
-        self._launcher = load(spec, device, limit, schedule)
+        self._spec, self._device, self._limit, self._wanted = spec, device, limit, schedule
+        # Both programs are compiled now, so that no length ever waits for a compiler.
+        schedules = [schedule, *[replace(schedule, decode=True)] * leaves_kind_open(schedule)]
+        self._launchers = {s: load(spec, device, limit, s) for s in schedules}
+        self._replays, self._state_replays = Replays(), Replays()
 
     @property
     def spec(self) -> Spec:
@@ -58,93 +65,89 @@ class Kernel:
 
     @property
     def program(self) -> Program:
-        return self._launcher.program
+        """The one for many queries, unless the schedule asks for decoding."""
+        return self._launchers[self._wanted].program
 
     @property
     def schedule(self) -> Schedule:
-        """With every field that the kernel's family uses filled in."""
+        """That of `program`, with every field that its family uses filled in."""
         return Schedule(**self.program.manifest["schedule"])
 
     def __call__(self, q: Any, k: Any, v: Any, **options: Unpack[CallOptions]) -> Any:
         """The output: the same kind of array as q, or `out` if that is given."""
-        return self._checked_run(self._launcher, q, k, v, options).out
+        arguments = {"q": q, "k": k, "v": v, **options}
+        key, handles = signature(arguments)
+        if (replay := self._replays.get(key)) and (made := replay(handles)) is not None:
+            return made[0] if options.get("out") is None else options["out"]
+        state, replay = self._checked_run(self._spec, (q, k, v), options)
+        self._replays.keep(key, replay)
+        return state.out
 
     def state(self, q: Any, k: Any, v: Any, **options: Unpack[CallOptions]) -> AttentionState:
         """The output and the log-sum-exp. Compiles once more unless the spec takes "lse"."""
-        launcher = self._launcher
-        if "lse" not in self._spec.takes:
-            spec = replace(self._spec, takes=(*self._spec.takes, "lse"))
-            launcher = load(spec, self._device, self._limit, self.schedule)
-        return self._checked_run(launcher, q, k, v, options)
+        key, handles = signature({"q": q, "k": k, "v": v, **options})
+        if (replay := self._state_replays.get(key)) and (made := replay(handles)) is not None:
+            out = made[0] if options.get("out") is None else options["out"]
+            return AttentionState(out, made[-1], layout=self._spec.layout)
+        spec = replace(self._spec, takes=(*self._spec.takes, "lse"))
+        state, replay = self._checked_run(spec, (q, k, v), options)
+        self._state_replays.keep(key, replay)
+        return state
 
     def _checked_run(
-        self, launcher: Launcher, q: Any, k: Any, v: Any, options: Mapping[str, Any]
-    ) -> AttentionState:
+        self, spec: Spec, qkv: tuple[Any, Any, Any], options: Mapping[str, Any]
+    ) -> tuple[AttentionState, Replay | None]:
         checks.known_keys("per-call keyword", options, PER_CALL)
-        call = read_call(q, k, v, self._spec.layout, options)
-        check_call(self._spec, call)
-        check_values(self._spec, call)
-        if (home := device_of(call)) is not None and home is not self._device:
+        call = read_call(*qkv, spec.layout, options)
+        check_call(spec, call)
+        check_values(spec, call)
+        if (home := device_of({**call.arrays, "out": call.out})) not in (None, self._device):
+            assert home is not None
             raise InputError(
                 f"This kernel runs on {self._device.name} ({self.target}), and the arrays are on "
                 f"another device, {home.name} ({home.arch.target}). Compile a kernel there."
             )
-        if "q_offset" in self._spec.takes and call.q_offset != "array":
+        if "q_offset" in spec.takes and call.q_offset != "array":
             offset = call.q_offset if isinstance(call.q_offset, int) else 0
             call.arrays["q_offset"] = host_view(np.full(call.batch, offset, np.int32))
-        return run(launcher, call, (q, k, v, options.get("out")))
+        schedule = schedule_for(call, self._wanted)
+        launcher = self._launchers[schedule]
+        if spec is not self._spec and spec != self._spec:
+            launcher = load(spec, self._device, self._limit, schedule)
+        return run(launcher, call, (*qkv, options.get("out")))
 
     def __repr__(self) -> str:
         return f"<attngen.Kernel on {self._device.name} ({self.target}): {self.schedule}>"
 
 
-def device_of(call: Call) -> Device | None:
-    """The device that the call's arrays live on; None if they are all on the host."""
-    found: tuple[str, Any, str] | None = None
-    for name, view in (*call.arrays.items(), ("out", call.out)):
-        if view is None or view.home == "host":
-            continue
-        place = (TARGET_OF_HOME[view.home], view.device, name)
-        found = found or place
-        if place[:2] != found[:2]:
-            raise InputError(f"{found[2]} and {name} are on different devices. Move one of them.")
-    return found and open_device(found[0], found[1])
-
-
-def run(launcher: Launcher, call: Call, given: tuple[Any, Any, Any, Any]) -> AttentionState:
+def run(
+    launcher: Launcher, call: Call, given: tuple[Any, Any, Any, Any]
+) -> tuple[AttentionState, Replay | None]:
     """Launch a checked call. `given` is q, k, v and out as the caller passed them."""
-    main = [*(call.arrays[name] for name in "qkv"), call.out]
-    dtype = call.arrays["q"].dtype
+    main, dtype = [*(call.arrays[name] for name in "qkv"), call.out], call.arrays["q"].dtype
     if call.out is not None and call.out.dtype != dtype:
         raise InputError(f"out must have the dtype of q, {dtype}; found {call.out.dtype}.")
-    # Results are the kind of the first of these that is on the device, or else the kind of q.
-    leader, home = next(
-        (
-            (x, view.home)
-            for x, view in zip(given, main, strict=True)
-            if view and view.home != "host"
-        ),
-        (given[0], "host"),
-    )
-    sides = (view.home for view in call.arrays.values() if view.home != "host")
-    memory = launcher.device.memory(next(sides, home) if home == "host" else home)
-    outputs = {"out": call.out or memory.empty(call.out_shape, dtype)}
+    leader, home = leader_of(given, main)
+    memory = launcher.device.memory(first_home([*main, *call.arrays.values()]))
+    views = call.arrays | ({"out": call.out} if call.out else {})
+    made = {} if call.out else {"out": memory.empty(call.out_shape, dtype)}
     if "lse" in launcher.program.manifest["spec"]["takes"]:
-        outputs["lse"] = memory.empty(call.lse_shape, "float32")
-    if outputs["out"].size:
-        launcher.run(memory, _values(call), call.arrays | outputs)
-
-    out = _like(leader, home, outputs["out"]) if call.out is None else given[3]
-    return AttentionState(out, _like(leader, home, outputs["lse"]) if "lse" in outputs else None)
+        made["lse"] = memory.empty(call.lse_shape, "float32")
+    replay = None
+    if 0 not in call.out_shape and (launch := launcher.run(memory, _values(call), views | made)):
+        on_device = {name: view for name, view in views.items() if view.home != "host"}
+        replay = Replay(
+            launcher.device, home, launch, on_device, made, isinstance(leader, DeviceArray)
+        )
+    results = {name: like(leader, home, view) for name, view in made.items()}
+    return AttentionState(
+        results.get("out", given[3]), results.get("lse"), layout=call.layout
+    ), replay
 
 
 def _values(call: Call) -> dict[str, Any]:
-    values: dict[str, Any] = {
-        "batch": call.batch,
-        "heads": call.heads,
-        "q_len": call.q_len,
-        "kv_len": call.kv_len,
-    }
+    sizes = ("batch", "heads", "q_len", "kv_len", "pages", "page_size")
+    values: dict[str, Any] = {name: getattr(call, name) for name in sizes}
     if call.q_offset not in (None, "end"):
         values["align_end"] = 0
     if isinstance(call.q_offset, int):
@@ -152,11 +155,3 @@ def _values(call: Call) -> dict[str, Any]:
     if call.scale is not None:
         values["scale"] = call.scale
     return values
-
-
-def _like(leader: Any, home: str, view: View) -> Any:
-    if isinstance(leader, DeviceArray):
-        return DeviceArray(view)
-    if home != "host":
-        return view.data
-    return as_torch(to_host(view)) if is_torch(leader) else to_host(view)

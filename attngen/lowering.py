@@ -73,6 +73,7 @@ _STRIDED_TABLES = (
     Table("mask", "bool", 4, strided=True),
     *(Table(name, "float32", 2, strided=True) for name in ("rope_cos", "rope_sin")),
     *(Table(name, "int32", 2, strided=True) for name in ("q_positions", "kv_positions")),
+    Table("page_table", "int32", 2, strided=True),
 )
 _VECTORS = (
     *(Table(name, "int32", 1, strided=False) for name in LENGTH_ARRAYS),

@@ -25,6 +25,7 @@ class CallOptions(TypedDict, total=False):
     q_positions: Any
     kv_positions: Any
     rope_tables: tuple[Any, Any] | None
+    page_table: Any
     out: Any
 
 

@@ -10,11 +10,12 @@ from attngen import dtypes
 from attngen.arrays import Array
 from attngen.expr.node import walk
 from attngen.rope import rotated_width
-from attngen.spec import Input, Spec, is_packed, traced_functions, value_dim
+from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
 
 # How q, k and v are filled. "sharp" has the sizes of real models: elements near 20, scores near 50.
 # "probe" has equal scores and one-hot values, so each key's presence shows in the output by itself.
 FILLS = ("normal", "sharp", "probe")
+_PAGE_SIZES = (16, 1, 7, 200)
 _PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 
 
@@ -37,9 +38,13 @@ def make_sample(
     ragged: bool = True,
     inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
+    page_size: int | None = None,
 ) -> Sample:
     """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN."""
     rng = np.random.default_rng(seed)
+    page_size = page_size or _PAGE_SIZES[seed % len(_PAGE_SIZES)]
+    if is_paged(spec):
+        kv_len += -kv_len % page_size
     heads = kv_heads * spec.q_heads_per_kv
     q, k, v = (
         rng.standard_normal((batch, count, length, dim), np.float32)
@@ -65,14 +70,28 @@ def make_sample(
             array[b, :, length:] = np.nan
     if is_packed(spec):
         options["cu_seqlens_q"] = np.arange(batch + 1) * q_len
+    if "cu_seqlens_kv" in spec.takes:
         options["cu_seqlens_kv"] = np.arange(batch + 1) * kv_len
-    return Sample(_stored(spec, q), _stored(spec, k), _stored(spec, v), options)
+    if is_paged(spec):
+        # Shuffled, and with page 0 unused.
+        table = 1 + rng.permutation(batch * kv_len // page_size).reshape(batch, -1)
+        k, v = (_pool(array, table, page_size) for array in (k, v))
+        lens = options.get("kv_lens", np.full(batch, kv_len))[:, None]
+        options["page_table"] = np.where(np.arange(0, kv_len, page_size) < lens, table, -1)
+    return Sample(_stored(spec, q, "q"), _stored(spec, k, "kv"), _stored(spec, v, "kv"), options)
 
 
-def _stored(spec: Spec, array: Array) -> Array:
+def _pool(array: Array, table: Array, page_size: int) -> Array:
+    batch, heads, _, dim = array.shape
+    pool = np.full((table.size + 1, heads, page_size, dim), np.nan, np.float32)
+    pool[table] = array.reshape(batch, heads, -1, page_size, dim).swapaxes(1, 2)
+    return pool
+
+
+def _stored(spec: Spec, array: Array, side: str) -> Array:
     if spec.layout == "bshd":
         array = array.transpose(0, 2, 1, 3)
-    if is_packed(spec):
+    if f"cu_seqlens_{side}" in spec.takes:
         array = array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
     return array.astype(dtypes.numpy_dtype(spec.dtype), order="C")
 
@@ -96,8 +115,9 @@ def _side_arrays(
     # The caller's tables must cover every position, and those of queries may not be negative.
     reach = q_len + kv_len + 4 if "rope_tables" in spec.takes else 2**20
 
-    def positions(length: int) -> Array:
-        return rng.integers(0, reach, batch * length if is_packed(spec) else (batch, length))
+    def positions(side: str, length: int) -> Array:
+        packed = f"cu_seqlens_{side}" in spec.takes
+        return rng.integers(0, reach, batch * length if packed else (batch, length))
 
     def rope_tables() -> tuple[Array, Array]:
         assert spec.rope is not None
@@ -109,8 +129,8 @@ def _side_arrays(
         "kv_lens": lambda: lengths(kv_len),
         "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, 4, batch),
         "mask": mask,
-        "q_positions": lambda: positions(q_len),
-        "kv_positions": lambda: positions(kv_len),
+        "q_positions": lambda: positions("q", q_len),
+        "kv_positions": lambda: positions("kv", kv_len),
         "rope_tables": rope_tables,
         "bias": lambda: rng.standard_normal((1, heads, q_len, kv_len), np.float32),
     }

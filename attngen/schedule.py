@@ -1,6 +1,6 @@
 """How a kernel divides its work."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from attngen import checks
@@ -15,6 +15,8 @@ class Schedule:
     """How a kernel computes. Fields left out are chosen; none changes what is computed.
 
     Attributes:
+        decode: True for the kernel that splits the keys across the device, and False for the one
+            that splits the queries. With no other field set, each call takes the one that suits it.
         family: The kernel family. Its names may change between releases.
         tile_q: Query rows in a block or workgroup.
         tile_kv: Keys staged in shared memory at a time.
@@ -24,6 +26,7 @@ class Schedule:
         k_rotation: Where RoPE rotates keys: "inline", in the attention pass, or in a "prepass".
     """
 
+    decode: bool | None = None
     family: str | None = None
     tile_q: int | None = None
     tile_kv: int | None = None
@@ -34,7 +37,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name, value in chosen_fields(self).items():
-            if name == "k_rotation":
+            if name == "decode":
+                object.__setattr__(self, name, checks.boolean(name, value))
+            elif name == "k_rotation":
                 checks.one_of(name, value, K_ROTATIONS)
             elif name != "family":
                 object.__setattr__(self, name, checks.integer(name, value, 1, _LARGEST))
@@ -46,7 +51,12 @@ class Schedule:
 
 
 def chosen_fields(schedule: Schedule) -> dict[str, Any]:
-    return {name: value for name, value in asdict(schedule).items() if value is not None}
+    return {name: value for name, value in vars(schedule).items() if value is not None}
+
+
+def leaves_kind_open(schedule: Schedule) -> bool:
+    """Whether each call may choose between the prefill and the decode kernel."""
+    return chosen_fields(schedule).keys() <= {"k_rotation"}
 
 
 def as_schedule(schedule: object) -> Schedule:

@@ -25,6 +25,10 @@ class Sequence:
 
     def keys(self, array: Array, kv_head: int) -> Array:
         """The valid rows of a "bhsd" k or v."""
+        if (table := self.arrays.get("page_table")) is not None:
+            entries, slots = np.divmod(np.arange(self.kv_len), array.shape[2])
+            pages = table[self.b, entries].clip(0, len(array) - 1)
+            return np.asarray(array[pages, kv_head, slots])
         return array[self.array_batch, kv_head, self.kv_start : self.kv_start + self.kv_len]
 
     def positions(self, side: str) -> Array:
@@ -33,7 +37,7 @@ class Sequence:
         if (given := self.arrays.get(f"{side}_positions")) is None:
             return np.arange(length) + (self.q_offset if side == "q" else 0)
         given = np.atleast_2d(given)
-        return given[min(self.array_batch, len(given) - 1), start : start + length]
+        return given[min(self.b, len(given) - 1), start : start + length]
 
 
 def side_arrays(call: Call) -> dict[str, Array]:
@@ -60,7 +64,7 @@ def host_positions(call: Call, *, keys: bool) -> Iterator[tuple[str, Array]]:
         for sequence in sequences(call, on_host):
             for side in ("q", "kv") if keys else ("q",):
                 if f"{side}_positions" not in on_device:
-                    yield f"The {side}_positions", sequence.positions(side)
+                    yield f"{side}_positions", sequence.positions(side)
 
 
 def _span(arrays: dict[str, Array], side: str, b: int, total: int) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """What a kernel computes."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -18,7 +18,7 @@ LAYOUTS = ("bhsd", "bshd")
 ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
 TAKES = (
     *("q_lens", "kv_lens", "q_offset", "mask", "bias", "cu_seqlens_q", "cu_seqlens_kv"),
-    *(*ROPE_TAKES, "lse"),
+    *(*ROPE_TAKES, "page_table", "lse"),
 )
 ELEMENT_TYPES: dict[str, Type] = {"bool": "bool", "int32": "int", "float32": "float"}
 
@@ -164,6 +164,21 @@ def is_packed(spec: Spec) -> bool:
     return "cu_seqlens_q" in spec.takes
 
 
+def is_paged(spec: Spec) -> bool:
+    return "page_table" in spec.takes
+
+
+def check_packing(names: Container[str]) -> None:
+    """`names` are those of a call's arrays."""
+    if "page_table" in names and "cu_seqlens_kv" in names:
+        raise InputError("Keys are either paged or packed. Give kv_lens in place of cu_seqlens_kv.")
+    if "page_table" not in names and ("cu_seqlens_q" in names) != ("cu_seqlens_kv" in names):
+        raise InputError(
+            "Packed sequences need both cu_seqlens_q and cu_seqlens_kv, or cu_seqlens_q and a "
+            "page_table; found one."
+        )
+
+
 def traced_functions(spec: Spec) -> dict[str, Traced]:
     found = {role: getattr(spec, role) for role in PARAMETERS}
     return {role: function for role, function in found.items() if function is not None}
@@ -269,6 +284,5 @@ def _checked_takes(takes: object) -> tuple[str, ...]:
     if isinstance(takes, str) or not isinstance(takes, Iterable):
         raise InputError(f"takes must be a tuple of names; found {checks.shown(takes)}.")
     names = {checks.one_of("Each name in takes", name, TAKES) for name in takes}
-    if ("cu_seqlens_q" in names) != ("cu_seqlens_kv" in names):
-        raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_kv; found one.")
+    check_packing(names)
     return tuple(name for name in TAKES if name in names)

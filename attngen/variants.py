@@ -120,7 +120,7 @@ def t5_bias(*, bidirectional: bool, buckets: int = 32, max_distance: int = 128) 
     # The distance at which each logarithmic bucket starts. Comparing integers with these gives the
     # same bucket on every driver, which a logarithm would not.
     steps = count - exact
-    starts = [math.ceil(exact * growth ** (step / steps) - 1e-9) for step in range(1, steps)]
+    starts = tuple(math.ceil(exact * growth ** (step / steps) - 1e-9) for step in range(1, steps))
 
     def score_mod(
         score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, *, relative_bias: Any

@@ -82,6 +82,7 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
         ("normal", tile_q + tile_kv + 2, max(tile_kv - 1, 1)),
         ("normal", tile_q, 2 * tile_kv),
         ("normal", 1, 1),
+        ("sharp", 1, 3 * long),
     ]
     results = []
     for seed, (fill, q_len, kv_len) in enumerate(cases):

@@ -2,25 +2,38 @@
 
 import importlib
 import sys
+from typing import NamedTuple
 
 import click
 
 from benchmarks.compare import table
 
-# name: (module, function, its arguments, the peer). Each module needs its own packages.
+
+class Suite(NamedTuple):
+    function: str
+    """Under its module, which loads on use: each needs its own packages."""
+    peer: str
+    unit: str = "TFLOP/s"
+
+
 SUITES = {
-    "cuda-dense": ("cuda_dense", "against_cudnn", (), "cuDNN"),
-    "cuda-dense-mma": ("cuda_dense", "mma_against_flash", (), "FlashAttention-2"),
-    "cuda-head-sizes": ("cuda_dense", "head_sizes", (), "cuDNN"),
-    "cuda-options": ("cuda_dense", "options", (), "plain attngen"),
-    "cuda-variants": ("cuda_variants", "against_flex", (), "FlexAttention"),
-    "cuda-causal-function": ("cuda_variants", "causal_as_a_function", (), "causal=True"),
-    "cuda-window-scaling": ("cuda_variants", "window_scaling", (), "a tenth of the length"),
-    "cuda-rope": ("cuda_rope", "against_compiled_rope", (), "compiled RoPE, then cuDNN"),
-    "wgsl-rope": ("wgsl_prefill", "with_rope", (), "plain attngen"),
-    "wgsl-score-functions": ("wgsl_prefill", "score_functions", (), "plain attngen"),
-    "wgsl-prefill": ("wgsl_prefill", "against_onnx", (), "ONNX Runtime"),
-    "wgsl-prefill-portable": ("wgsl_prefill", "against_onnx", ("portable",), "ONNX Runtime"),
+    "cuda-dense": Suite("cuda_dense.against_cudnn", "cuDNN"),
+    "cuda-dense-mma": Suite("cuda_dense.mma_against_flash", "FlashAttention-2"),
+    "cuda-head-sizes": Suite("cuda_dense.head_sizes", "cuDNN"),
+    "cuda-options": Suite("cuda_dense.options", "plain attngen"),
+    "cuda-variants": Suite("cuda_variants.against_flex", "FlexAttention"),
+    "cuda-causal-function": Suite("cuda_variants.causal_as_a_function", "causal=True"),
+    "cuda-window-scaling": Suite("cuda_variants.window_scaling", "a tenth of the length"),
+    "cuda-rope": Suite("cuda_rope.against_compiled_rope", "compiled RoPE, then cuDNN"),
+    "cuda-decode": Suite("cuda_decode.against_cudnn", "cuDNN", "GB/s"),
+    "cuda-decode-pages": Suite("cuda_decode.with_pages", "contiguous", "GB/s"),
+    "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s"),
+    "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
+    "wgsl-prefill": Suite("wgsl_prefill.against_onnx", "ONNX Runtime"),
+    "wgsl-prefill-portable": Suite("wgsl_prefill.portable_against_onnx", "ONNX Runtime"),
+    "wgsl-score-functions": Suite("wgsl_prefill.score_functions", "plain attngen"),
+    "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
+    "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),
 }
 
 
@@ -29,12 +42,13 @@ SUITES = {
 def main(suites: tuple[str, ...]) -> None:
     """Measure SUITES, or all of them, beside their peers."""
     for name in suites or SUITES:
-        module, function, arguments, peer = SUITES[name]
+        path, peer, unit = SUITES[name]
+        module, function = path.split(".")
         suite, results = getattr(importlib.import_module(f"benchmarks.{module}"), function), []
-        for result in suite(*arguments):
+        for result in suite():
             print(f"{name}: {result.case}: {result.ratio:.2f}", file=sys.stderr)
             results.append(result)
-        print(f"### {name}\n\n{table(peer, results)}\n", flush=True)
+        print(f"### {name}\n\n{table(peer, unit, results)}\n", flush=True)
 
 
 main()

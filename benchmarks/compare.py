@@ -5,6 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 ROUNDS = 5
+_UNITS = {
+    "TFLOP/s": lambda work, seconds: work / seconds / 1e12,
+    "GB/s": lambda work, seconds: work / seconds / 1e9,
+    "µs": lambda work, seconds: seconds * 1e6,
+}
 
 # Measures once, and returns the seconds of one call.
 Timer = Callable[[], float]
@@ -13,7 +18,8 @@ Timer = Callable[[], float]
 @dataclass(frozen=True)
 class Result:
     case: str
-    flops: int
+    work: int
+    """Floating-point operations, or for decoding, the bytes of K and V."""
     seconds: float
     peer_seconds: float
 
@@ -22,13 +28,13 @@ class Result:
         return self.peer_seconds / self.seconds
 
 
-def compare(case: str, flops: int, ours: Timer, peer: Timer) -> Result:
+def compare(case: str, work: int, ours: Timer, peer: Timer) -> Result:
     """A GPU's speed drifts with its temperature, so the two sides alternate, and swap places."""
     times: dict[Timer, list[float]] = {ours: [], peer: []}
     for round_number in range(ROUNDS):
         for side in (ours, peer) if round_number % 2 else (peer, ours):
             times[side].append(side())
-    return Result(case, flops, statistics.median(times[ours]), statistics.median(times[peer]))
+    return Result(case, work, statistics.median(times[ours]), statistics.median(times[peer]))
 
 
 def flops_of(visible_pairs: int, head_dim: int, v_head_dim: int | None = None) -> int:
@@ -39,10 +45,12 @@ def dense_pairs(batch: int, heads: int, length: int, causal: bool) -> int:
     return batch * heads * (length * (length + 1) // 2 if causal else length * length)
 
 
-def table(peer: str, results: list[Result]) -> str:
-    lines = [f"| Case | attngen, TFLOP/s | {peer}, TFLOP/s | Ratio |", "|---|--:|--:|--:|"]
+def table(peer: str, unit: str, results: list[Result]) -> str:
+    lines = [f"| Case | attngen, {unit} | {peer}, {unit} | Ratio |", "|---|--:|--:|--:|"]
     for result in results:
-        rates = (result.flops / seconds / 1e12 for seconds in (result.seconds, result.peer_seconds))
+        rates = (
+            _UNITS[unit](result.work, seconds) for seconds in (result.seconds, result.peer_seconds)
+        )
         cells = (f"{rate:.1f}" if rate < 100 else f"{rate:.0f}" for rate in rates)
         lines.append(f"| {result.case} | {' | '.join(cells)} | {result.ratio:.2f} |")
     ratios = [result.ratio for result in results]

@@ -40,6 +40,10 @@ def against_onnx(arch: str | None = None) -> Iterator[Result]:
         yield compare(name(shape, dtype), flops(shape), ours, chain_timer(single, long))
 
 
+def portable_against_onnx() -> Iterator[Result]:
+    return against_onnx("portable")
+
+
 def score_functions() -> Iterator[Result]:
     return against_plain(
         lambda heads: {"ALiBi": {"score_mod": variants.alibi(heads)}, "softcap": {"softcap": 50}}

@@ -21,10 +21,11 @@ class Backend:
     target: str
     family: str
     needs: tuple
+    decodes: bool
 
     @property
     def tensor_cores(self):
-        return self.family in ("mma", "wgmma")
+        return self.family.endswith("mma")
 
     @property
     def dtype(self):
@@ -32,7 +33,7 @@ class Backend:
         return "float16" if self.tensor_cores else "float32"
 
     def placement(self, **schedule):
-        arch = "portable" if self.family == "tiled" else None
+        arch = "portable" if self.family.endswith("tiled") else None
         return dict(
             target=self.target, arch=arch, schedule=ag.Schedule(family=self.family, **schedule)
         )
@@ -42,15 +43,18 @@ class Backend:
         dims = (spec.head_dim, spec.v_head_dim)
         if self.tensor_cores and (spec.dtype == "float32" or any(d % 8 or d > 256 for d in dims)):
             pytest.skip("left to the general family")
-        if self.family == "wgmma" and (schedule or {}).get("k_rotation") == "inline":
+        inline = (schedule or {}).get("k_rotation") == "inline"
+        if self.family == "wgmma" and (inline or "page_table" in spec.takes):
             pytest.skip("left to the mma family")
         return ag.compile(spec, **self.placement(**schedule or {}))
 
     def attention(self, q, k, v, **options):
+        if self.family == "wgmma" and "page_table" in options:
+            pytest.skip("left to the mma family")
         return ag.attention(q, k, v, **options, **self.placement())
 
 
-BACKENDS = [Backend(family.target, family.name, family.needs) for family in FAMILIES]
+BACKENDS = [Backend(f.target, f.name, f.needs, f.decodes) for f in FAMILIES]
 
 
 def require(target, features=()):

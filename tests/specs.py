@@ -120,4 +120,18 @@ ROTARY = {
         takes=(*CUSTOM["packed with everything"]["takes"], *POSITIONS),
     ),
 }
-ALL = BUILT_IN | CUSTOM | ROTARY
+PAGES = ("page_table", "kv_lens")
+PAGED = {
+    "paged": dict(head_dim=128, q_heads_per_kv=4, causal=True, takes=PAGES, dtype="bfloat16"),
+    "whole pages": dict(layout="bshd", head_dim=24, v_head_dim=40, takes=("page_table", "lse")),
+    "paged window with rope": dict(rope=HALF, window=(50, 0), takes=(*PAGES, "kv_positions")),
+    "packed queries on pages": dict(
+        layout="bshd",
+        causal=True,
+        sinks=True,
+        q_heads_per_kv=3,
+        rope=replace(INTERLEAVED, rotate="q"),
+        takes=(*PAGES, "cu_seqlens_q", "q_lens", "mask", "lse"),
+    ),
+}
+ALL = BUILT_IN | CUSTOM | ROTARY | PAGED

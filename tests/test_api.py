@@ -94,7 +94,7 @@ def plain_device():
     ids=["chosen tiles", "largest head", "more arrays than bindings"],
 )
 def test_portable_kernels_run_on_a_plain_device(plain_device, monkeypatch, fields, schedule):
-    monkeypatch.setattr("attngen.api.open_device", lambda target: plain_device)
+    monkeypatch.setattr("attngen.placement.open_device", lambda target: plain_device)
     spec = ag.Spec(**fields)
     kernel = ag.compile(spec, target="wgsl", arch="portable", schedule=schedule)
     assert kernel.program == ag.emit(spec, schedule=schedule)

@@ -6,19 +6,38 @@ from itertools import product
 import pytest
 
 import attngen as ag
+from attngen.arch import PRESETS
+from attngen.dtypes import KERNEL_DTYPES
+from attngen.emission.append import build_append_program
+from attngen.emission.merge import build_merge_program
 from attngen.runtime import nvrtc
 from tests import specs
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "general": "sm_80"}
-SIZES = [(64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
-COMMON = ["causal with lengths", "softcap", "alibi from a table", "documents", "packed", "rope"]
+ARCHS |= {"decode_mma": "sm_80", "decode_general": "sm_80"}
+SIZES = ["64", "72", "80", "96", "128", "192/128", "256"]
+COMMON = [
+    "causal with lengths",
+    "softcap",
+    "alibi from a table",
+    "documents",
+    "packed",
+    "rope",
+    "paged",
+]
 
 
 def report(family, **fields):
-    spec = ag.Spec(**fields | {"dtype": "float32" if family == "general" else "bfloat16"})
-    program = ag.emit(spec, arch=ARCHS[family])
+    spec = ag.Spec(**fields | {"dtype": "bfloat16" if family.endswith("mma") else "float32"})
+    if family == "wgmma" and "page_table" in spec.takes:
+        pytest.skip("left to the mma family")
+    program = ag.emit(spec, arch=ARCHS[family], schedule=ag.Schedule(decode="decode" in family))
     assert program.manifest["schedule"]["family"] == family
-    chip = nvrtc.chip_name(int(ARCHS[family][3:]), program.manifest["requires"]["features"])
+    return compiled(program, int(ARCHS[family][3:]))
+
+
+def compiled(program, capability=80):
+    chip = nvrtc.chip_name(capability, program.manifest["requires"]["features"])
     log = nvrtc.compile_source(program.source, chip).log
     # ptxas reports serialised wgmma only as information, under a code from C7500 on.
     assert not re.search(r"C75\d\d|warning", log), log
@@ -31,7 +50,8 @@ def assert_no_spills(log):
 
 @pytest.mark.parametrize(("family", "sizes", "causal"), list(product(ARCHS, SIZES, (False, True))))
 def test_default_schedules_do_not_spill(family, sizes, causal):
-    assert_no_spills(report(family, head_dim=sizes[0], v_head_dim=sizes[1], causal=causal))
+    dims = [int(size) for size in sizes.split("/")]
+    assert_no_spills(report(family, head_dim=dims[0], v_head_dim=dims[-1], causal=causal))
 
 
 @pytest.mark.parametrize(("family", "head_dim", "name"), list(product(ARCHS, (64, 128), COMMON)))
@@ -42,9 +62,20 @@ def test_common_variants_do_not_spill(family, head_dim, name):
 @pytest.mark.wide
 @pytest.mark.parametrize(("family", "name"), list(product(ARCHS, specs.ALL)))
 def test_every_variant_compiles(family, name):
-    if family != "general" and specs.ALL[name].get("head_dim", 8) % 8:
+    if family.endswith("mma") and specs.ALL[name].get("head_dim", 8) % 8:
         pytest.skip("left to the general family")
     assert "registers" in report(family, **specs.ALL[name])
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_append_and_merge(dtype):
+    arch, rope = PRESETS["sm_80"], ag.Rope(style="half", dim=32)
+    packed = ("kv_lens", "page_table", "cu_seqlens_q", "q_lens", "q_positions", "rope_tables")
+    for fields in ({}, dict(rope=rope), dict(rope=rope, takes=packed, layout="bshd")):
+        spec = ag.Spec(**dict(dtype=dtype, takes=("kv_lens",)) | fields)
+        assert_no_spills(compiled(build_append_program(spec, arch, aligned=True)))
+    for a, out in {(dtype, dtype), (dtype, "float32"), ("float32", dtype)}:
+        assert_no_spills(compiled(build_merge_program(arch, a, dtype, out)))
 
 
 def test_a_compiler_error_carries_the_log():

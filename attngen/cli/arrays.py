@@ -56,7 +56,8 @@ def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **f
     _check_agreement(source, fields, spec, options)
 
     if "lse" in declared.takes:
-        results = api.attention_state(q, k, v, **options, **request.placement)._asdict()
+        state = api.attention_state(q, k, v, **options, **request.placement)
+        results = {"out": state.out, "lse": state.lse}
     else:
         results = {"out": api.attention(q, k, v, **options, **request.placement)}
     write_npz(output, results)

@@ -86,6 +86,7 @@ _FLAGS = (
         "--arch", metavar="NAME|FILE", help="Use no more than portable, desktop, sm_80, sm_90 or "
         "a file from `devices --json` offers.",
     ),
+    click.option("--decode/--no-decode", default=None, help="The kernel for a few queries."),
     click.option("--family", help="The kernel family."),
     click.option("--tile-q", type=int, help="Query rows in a tile."),
     click.option("--tile-kv", type=int, help="Keys in a tile."),

@@ -1,7 +1,7 @@
 """Commands that start from a spec: emit, verify and bench."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from attngen import api, benchmark, files, verification
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags
 from attngen.cli.npz import read_npz
 from attngen.cli.request import read_flags, read_layer_kinds
+from attngen.kernel import DECODE_QUERIES
+from attngen.schedule import leaves_kind_open
 
 EXIT_CHECK_FAILED = 1
 _COUNT = click.IntRange(min=1)
@@ -83,7 +85,10 @@ def bench(
     spec, tables = request.spec, read_npz(inputs) if inputs else None
     heads = heads or 8 * spec.q_heads_per_kv
     shape = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len or q_len)
-    kernel = api.compile(spec, **request.placement)
+    schedule = request.placement["schedule"]
+    if leaves_kind_open(schedule):
+        schedule = replace(schedule, decode=q_len <= DECODE_QUERIES)
+    kernel = api.compile(spec, **request.placement | {"schedule": schedule})
     click.echo(repr(kernel), err=True)
     timing = benchmark.measure(kernel, **shape, inputs=tables, repeats=repeats)
     if timing is None:

@@ -12,7 +12,7 @@ from attngen.formula import Formula
 from attngen.lowering import MAX_LENGTH, lower
 from attngen.program import Program, Record
 from attngen.schedule import Schedule, chosen_fields
-from attngen.spec import Spec, default_scale, spec_record, value_dim
+from attngen.spec import Spec, default_scale, is_paged, spec_record, value_dim
 
 
 def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
@@ -30,7 +30,7 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
     manifest = build_manifest(
         arch,
         description,
-        sizes=["batch", "heads", "q_len", "kv_len"],
+        sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
         scalars={"scale": default_scale(spec), **offset, "align_end": 1},
         derived=shared_sizes(spec, plan),
         conditions=_conditions(spec),
@@ -49,10 +49,13 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
 
 def _arrays(spec: Spec, plan: Plan) -> list[Record]:
     batch = array_batch(spec)
+    keys: list[Formula] = [batch, kv_heads(spec), "kv_len"]
+    if is_paged(spec):
+        keys = ["pages", kv_heads(spec), "page_size"]
     shapes: dict[str, list[Formula]] = {
         "q": [batch, "heads", "q_len", spec.head_dim],
-        "k": [batch, kv_heads(spec), "kv_len", spec.head_dim],
-        "v": [batch, kv_heads(spec), "kv_len", value_dim(spec)],
+        "k": [*keys, spec.head_dim],
+        "v": [*keys, value_dim(spec)],
         "out": [batch, "heads", "q_len", value_dim(spec)],
     }
     roles = dict.fromkeys("qkv", "input") | {"out": "output"}

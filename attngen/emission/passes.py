@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from attngen import dtypes
-from attngen.families.base import Plan, ceil_div
+from attngen.families.base import Plan, Split, ceil_div
 from attngen.formula import Formula
 from attngen.lowering import lower
 from attngen.program import Record
@@ -15,6 +15,7 @@ SMALL_PASS_THREADS = 128
 PREPASS_KEYS = 32
 # Heads run together in groups whose K and V take about this much of the L2 cache.
 _CACHE_BYTES = 16 * 2**20
+_MOST_SPLITS, _MOST_SPLIT_BLOCKS, _PARTIAL_BYTES = 128, 8192, 2**26
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,9 @@ def passes_of(spec: Spec, plan: Plan) -> list[Pass]:
     flag = ("rope_is_long",) * len(switch)
     prepass = [_key_rotation(spec, plan, flag)] if plan.k_rotation == "prepass" else []
     reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
-    return [*summary, *switch, *prepass, _attention(spec, plan, reads)]
+    if plan.split is None:
+        return [*summary, *switch, *prepass, _attention(spec, plan, reads)]
+    return [*summary, *switch, *prepass, *_decode(spec, plan, plan.split, reads)]
 
 
 def shared_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
@@ -90,7 +93,7 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
             "group_heads": ["ceil_div", "all_heads", ["max", "head_groups", 1]],
         },
         reads=reads,
-        writes=("out", *("lse",) * ("lse" in spec.takes), *("work_counter",) * plan.persistent),
+        writes=(*_results(spec), *("work_counter",) * plan.persistent),
         scratch=counter,
         dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
         persistent=plan.persistent,
@@ -99,6 +102,64 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
             for name, rows in plan.tensor_map_rows.items()
         },
     )
+
+
+def _decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
+    quads = ceil_div(value_dim(spec), 4)
+    part_words = split.most_parts * 4 * (1 + quads)
+    head_blocks = ceil_div(spec.q_heads_per_kv, split.block_heads)
+    items: Formula = ["max", "split_items", 1]
+    # Splits beyond those that fill the device let one long sequence spread among short ones. But
+    # each costs scratch memory, and a block that may only find that it is not needed.
+    for_length: Formula = [
+        "*",
+        ["ceil_div", "kv_len", ["*", split.split_keys, "filling_splits"]],
+        "filling_splits",
+    ]
+    affordable: list[Formula] = [
+        ["max", "filling_splits", ["min", _MOST_SPLITS, ["//", _MOST_SPLIT_BLOCKS, items]]],
+        ["//", _PARTIAL_BYTES // (4 * part_words), ["max", "all_rows", 1]],
+        ["ceil_div", "kv_len", plan.tile_kv],
+    ]
+    shape = ["all_rows", "splits", part_words]
+    attention = Pass(
+        entry="attention",
+        threads=plan.threads,
+        count="work_count",
+        sizes={
+            "all_rows": _product(array_batch(spec), "heads", "q_len"),
+            "split_items": _product(array_batch(spec), kv_heads(spec), head_blocks, "q_tiles"),
+            "filling_splits": [
+                "max",
+                1,
+                ["min", _MOST_SPLITS, ["//", split.filling_blocks, items]],
+            ],
+            "splits": ["max", 1, ["min", for_length, *affordable]],
+            "work_count": ["*", "split_items", "splits"],
+        },
+        reads=reads,
+        writes=("partials",),
+        scratch=({"name": "partials", "role": "scratch", "dtype": "float32", "shape": shape},),
+        dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
+    )
+    merge = Pass(
+        entry="merge",
+        threads=SMALL_PASS_THREADS,
+        count="merge_count",
+        sizes={
+            # Few rows have many parts each.
+            "merge_lanes": ["if", ["<=", "all_rows", 256], 16, 4],
+            "merge_blocks": ["ceil_div", ["*", quads, "merge_lanes"], SMALL_PASS_THREADS],
+            "merge_count": ["*", "all_rows", "merge_blocks"],
+        },
+        reads=("partials",),
+        writes=_results(spec),
+    )
+    return [attention, merge]
+
+
+def _results(spec: Spec) -> tuple[str, ...]:
+    return ("out", "lse") if "lse" in spec.takes else ("out",)
 
 
 def _summary(spec: Spec, plan: Plan) -> Pass:

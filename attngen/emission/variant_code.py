@@ -76,6 +76,9 @@ class VariantCode:
     rope: RopeCode | None
     keys: str
     """The array from which the attention pass reads its keys."""
+    loaders: dict[str, str]
+    """For q, k and v, the WGSL function that gives the attention pass a quad."""
+    mask_reads_head: bool
     helpers: set[str]
     small_pass_threads: int = passes.SMALL_PASS_THREADS
     prepass_keys: int = passes.PREPASS_KEYS
@@ -112,6 +115,12 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         summary_columns=passes.summary_columns(plan),
         rope=_rope(spec, plan),
         keys=passes.key_array(plan),
+        loaders={
+            "q": "rotate_q" if spec.rope else "load_q",
+            "k": "rotate_k" if plan.k_rotation == "inline" else f"load_{passes.key_array(plan)}",
+            "v": "load_v",
+        },
+        mask_reads_head="h" in lowered.mask.reads,
         helpers=printer.helpers,
     )
 

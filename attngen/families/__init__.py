@@ -6,16 +6,21 @@ from attngen import checks
 from attngen.arch import Arch
 from attngen.errors import UnsupportedError
 from attngen.families.base import Family, Plan, require
+from attngen.families.cuda_decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.families.cuda_general import CudaGeneral
 from attngen.families.cuda_mma import CudaMma
 from attngen.families.cuda_wgmma import CudaWgmma
+from attngen.families.wgsl_decode import WgslDecode, WgslSubgroupDecode
 from attngen.families.wgsl_tiled import WgslSubgroup, WgslTiled
 from attngen.lowering import lower
 from attngen.schedule import Schedule, chosen_fields
-from attngen.spec import Spec
+from attngen.spec import Spec, is_paged
 
-# Fastest first. The last of each target accepts every spec.
-FAMILIES: tuple[Family, ...] = (WgslSubgroup(), WgslTiled(), CudaWgmma(), CudaMma(), CudaGeneral())
+# Fastest first. The last of each target, for prefill and for decode, accepts every spec.
+FAMILIES: tuple[Family, ...] = (
+    *(WgslSubgroup(), WgslTiled(), CudaWgmma(), CudaMma(), CudaGeneral()),
+    *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
+)
 
 
 def choose(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Family, Plan]:
@@ -24,6 +29,8 @@ def choose(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Family, Plan]:
     if wanted.family is not None:
         name = checks.one_of(f"A {arch.target} schedule's family", wanted.family, families)
         families = {name: families[name]}
+    else:
+        families = {name: f for name, f in families.items() if f.decodes == bool(wanted.decode)}
     refusals = []
     for family in families.values():
         try:
@@ -38,6 +45,7 @@ def choose(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Family, Plan]:
 
 def schedule_of(family: Family, plan: Plan) -> Schedule:
     return Schedule(
+        decode=family.decodes or None,
         family=family.name,
         tile_q=plan.tile_q,
         tile_kv=plan.tile_kv,
@@ -51,8 +59,10 @@ def schedule_of(family: Family, plan: Plan) -> Schedule:
 def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
     if spec.rope is None or spec.rope.rotate == "q":
         return None
-    choice = wanted.k_rotation or family.k_rotations[0]
-    require(choice in family.k_rotations, f"cannot run with k_rotation={choice!r}")
+    # Sequences may share a page, so there is no one place for its rotated keys.
+    offered = ("inline",) if is_paged(spec) else family.k_rotations
+    choice = wanted.k_rotation or offered[0]
+    require(choice in offered, f"cannot run with k_rotation={choice!r}")
     return choice
 
 
@@ -62,7 +72,8 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
     refused = lower(spec).features - family.accepts
     require(not refused, f"does not take {', '.join(sorted(refused))}")
     k_rotation = _k_rotation(family, spec, wanted)
-    wanted, refusal = replace(wanted, k_rotation=None), None
+    require(wanted.decode in (None, family.decodes), f"cannot run with decode={wanted.decode}")
+    wanted, refusal = replace(wanted, k_rotation=None, decode=None), None
     for candidate in family.candidates(spec, arch, wanted):
         try:
             plan = family.plan(spec, arch, replace(candidate, **chosen_fields(wanted)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from attngen.arch import Arch
 from attngen.errors import UnsupportedError
+from attngen.formula import Formula
 from attngen.schedule import Schedule
 from attngen.spec import Spec
 
@@ -14,8 +15,22 @@ from attngen.spec import Spec
 SHARED_FEATURES = frozenset(
     {"causal", "window", "q_lens", "kv_lens", "q_offset", "lse", "cu_seqlens_q", "cu_seqlens_kv"}
     | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
-    | {"rope", "q_positions", "kv_positions", "rope_tables"}
+    | {"rope", "q_positions", "kv_positions", "rope_tables", "page_table"}
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """How a decode kernel divides heads and keys. templates/*/lib/split explains the terms."""
+
+    block_heads: int
+    units: int
+    unit_rows: int
+    step_keys: int
+    most_parts: int
+    split_keys: int
+    filling_blocks: Formula
+    """How many blocks the device runs at once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +56,8 @@ class Plan:
     """Whether one block a multiprocessor draws tiles from a counter."""
     tensor_map_rows: dict[str, int] = field(default_factory=dict)
     """For each array that is read through a tensor map, the rows of one copy."""
+    split: Split | None = None
+    """For decode kernels."""
     details: Any = None
     """Whatever else the family's template needs."""
 
@@ -54,6 +71,7 @@ class Family(ABC):
     accepts: frozenset[str]
     needs: tuple[str, ...] = ()
     """Features that the arch must offer."""
+    decodes: bool = False
     k_rotations: tuple[str, ...] = ("prepass", "inline")
     """Where it can rotate keys, fastest first."""
 

@@ -8,7 +8,7 @@ from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, requi
 from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
 from attngen.lowering import lower
 from attngen.schedule import Schedule
-from attngen.spec import Spec, value_dim
+from attngen.spec import Spec, is_paged, value_dim
 
 # Of a thread's 255 registers, what is left for fragments after addresses and softmax state.
 _FRAGMENT_REGISTERS = 208
@@ -94,5 +94,5 @@ def _registers(spec: Spec, strips: int, tile_kv: int) -> int:
 def _budget(spec: Spec, strips: int) -> int:
     """Fragment registers in a default schedule: custom code needs room for its own values."""
     lowered = lower(spec)
-    custom = lowered.score is not None or lowered.bounds.opaque
+    custom = lowered.score is not None or lowered.bounds.opaque or is_paged(spec)
     return 192 - 16 * strips * custom

@@ -36,7 +36,7 @@ class CudaWgmma(Family):
     target = "cuda"
     template = "cuda/wgmma.cu.jinja"
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
-    accepts = SHARED_FEATURES
+    accepts = SHARED_FEATURES - {"page_table"}
     needs = ("wgmma",)
     k_rotations = ("prepass",)
 

@@ -51,7 +51,7 @@ def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) ->
     return Teams(
         lanes,
         rows,
-        *_slices(spec, lanes),
+        *slices(spec, lanes),
         spread=2 if 1 < lanes <= reach // 2 and threads % (2 * lanes) == 0 else 1,
         step_keys=max(keys for keys in range(1, longest_step + 1) if tile_kv % keys == 0),
     )
@@ -64,7 +64,7 @@ def team_schedules(
 
     def cost(shape: tuple[int, int]) -> tuple[int, bool, int, int]:
         lanes, rows = shape
-        registers = 4 * rows * sum(_slices(spec, lanes))
+        registers = 4 * rows * sum(slices(spec, lanes))
         idle_lanes = lanes > ceil_div(max(spec.head_dim, value_dim(spec)), 4)
         return max(registers - _REGISTER_BUDGET, 0), idle_lanes, abs(rows - best_rows), lanes
 
@@ -73,11 +73,11 @@ def team_schedules(
     for lanes, rows in sorted(shapes, key=cost):
         tile_q = wanted.tile_q or max((wanted.threads or threads) * rows // lanes, 1)
         count = wanted.threads or min(max(tile_q * lanes // rows, 1), 4096)
-        most_keys = _PREFETCH_BUDGET * count // (sum(_slices(spec, lanes)) * lanes)
+        most_keys = _PREFETCH_BUDGET * count // (sum(slices(spec, lanes)) * lanes)
         for tile_kv in (32, 16, 8, 4, 2, 1):
             if tile_kv <= max(most_keys, 4):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=count, lanes=lanes)
 
 
-def _slices(spec: Spec, lanes: int) -> tuple[int, int]:
+def slices(spec: Spec, lanes: int) -> tuple[int, int]:
     return ceil_div(spec.head_dim, 4 * lanes), ceil_div(value_dim(spec), 4 * lanes)

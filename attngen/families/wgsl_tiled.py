@@ -7,6 +7,7 @@ from attngen import dtypes
 from attngen.arch import Arch
 from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
 from attngen.families.teams import Teams, arrange, team_schedules
+from attngen.families.wgsl_storage import alignments, storage_of
 from attngen.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
@@ -22,7 +23,6 @@ class Details:
     exchange: str
     """How a team's lanes share values: "subgroup", "memory", or "none" for a team of one."""
     storage: str
-    """How elements are stored: "f32", "f16", or as halves of words, "f16_bits" or "bf16_bits"."""
     widen_tiles: bool
     """Whether tiles are staged as float32, which converts once a tile rather than once a read."""
     k_fetches: int
@@ -85,9 +85,7 @@ class WgslTiled(Family):
         require(
             sum(fetches) <= _MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"
         )
-        native_half = spec.dtype == "float16" and "shader-f16" in arch.features
-        storages = {"float32": "f32", "float16": "f16_bits", "bfloat16": "bf16_bits"}
-        dims = dict(q=spec.head_dim, k=spec.head_dim, v=value_dim(spec), out=value_dim(spec))
+        storage = storage_of(spec.dtype, arch)
         shuffles = exchange == "subgroup"
         return Plan(
             tile_q=schedule.tile_q or 0,
@@ -95,13 +93,13 @@ class WgslTiled(Family):
             threads=threads,
             lanes=teams.lanes,
             shared_bytes=shared_bytes,
-            alignments={name: size if dim % 4 else 4 * size for name, dim in dims.items()},
-            features=("shader-f16",) * native_half + ("subgroups",) * shuffles,
+            alignments=alignments(spec),
+            features=("shader-f16",) * (storage == "f16") + ("subgroups",) * shuffles,
             subgroup_size=teams.lanes * teams.spread if shuffles else 0,
             details=Details(
                 teams=teams,
                 exchange=exchange,
-                storage="f16" if native_half else storages[spec.dtype],
+                storage=storage,
                 widen_tiles=staged_size == 4,
                 k_fetches=fetches[0],
                 v_fetches=fetches[1],

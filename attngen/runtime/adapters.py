@@ -13,7 +13,8 @@ import wgpu
 from attngen.arch import PORTABLE, Arch
 from attngen.errors import DeviceError
 from attngen.runtime import cpu_driver
-from attngen.runtime.webgpu import WebGpuDevice, device_errors
+from attngen.runtime.webgpu import WebGpuDevice
+from attngen.runtime.webgpu_launch import device_errors
 
 _PREFERENCE = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 _NATIVE_FEATURES = {"shader-f16": "shader-f16", "subgroups": "subgroup"}

@@ -2,7 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import cupy
@@ -13,6 +14,8 @@ from attngen.arrays import Array, View, as_torch, cuda_tensor_view, cupy_view
 from attngen.errors import DeviceError, Error
 
 _INT32 = np.iinfo(np.int32)
+# A graph writes to these on every replay. CuPy's pool, unlike torch's, would hand them out again.
+_in_graphs: list[Any] = []
 
 
 class OnDevice:
@@ -36,16 +39,12 @@ class OnDevice:
             raise DeviceError(f"CUDA device {self._ordinal} failed: {error}") from error
 
 
-@dataclass(slots=True)
-class Stream:
-    """All that a CuPy launch asks of a stream."""
-
-    ptr: int
-
-
 class CudaMemory(ABC):
     ordinal: int
-    stream: Stream
+    stream: int
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]: ...
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str) -> View: ...
@@ -64,7 +63,7 @@ class CudaMemory(ABC):
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View:
         view = self.empty(shape, dtype)
         with OnDevice(self.ordinal):
-            cupy.cuda.runtime.memsetAsync(view.address, 0, view.nbytes, self.stream.ptr)
+            cupy.cuda.runtime.memsetAsync(view.address, 0, view.nbytes, self.stream)
         return view
 
     def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
@@ -83,11 +82,17 @@ class CudaMemory(ABC):
 class CupyMemory(CudaMemory):
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        self.stream = Stream(cupy.cuda.get_current_stream(ordinal).ptr)
+        self.stream = cupy.cuda.get_current_stream(ordinal).ptr
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
+        with OnDevice(self.ordinal):
+            array = cupy.ndarray(shape, dtypes.numpy_dtype(dtype))
+            if self.stream and cupy.cuda.runtime.streamIsCapturing(self.stream):
+                _in_graphs.append(array)
+        return array, array.data.ptr
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        with OnDevice(self.ordinal):
-            return cupy_view(cupy.empty(shape, dtypes.numpy_dtype(dtype)))
+        return cupy_view(self.allocate(shape, dtype)[0])
 
     def upload(self, array: Array) -> View:
         view = self.empty(array.shape, array.dtype.name)
@@ -106,15 +111,17 @@ class TorchMemory(CudaMemory):
     def __init__(self, ordinal: int) -> None:
         self._torch = sys.modules["torch"]
         self.ordinal = ordinal
-        self.stream = Stream(self._torch.cuda.current_stream(ordinal).cuda_stream)
+        self.stream = _torch_stream_reader()(ordinal)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        torch = self._torch
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
         try:
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.ordinal)
+            tensor = _empty_tensor(self.ordinal, dtype).new_empty(shape)
         except RuntimeError as error:
             raise DeviceError(f"CUDA device {self.ordinal} failed: {error}") from error
-        return cuda_tensor_view(tensor)
+        return tensor, tensor.data_ptr()
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        return cuda_tensor_view(self.allocate(shape, dtype)[0])
 
     def upload(self, array: Array) -> View:
         view = self.empty(array.shape, array.dtype.name)
@@ -127,3 +134,18 @@ class TorchMemory(CudaMemory):
 
     def _clamped(self, array: Any, dtype: str) -> Any:
         return array.long().clamp(int(_INT32.min), int(_INT32.max))
+
+
+@cache
+def _empty_tensor(ordinal: int, dtype: str) -> Any:
+    """Its `new_empty` has no keywords to parse, which makes it the quickest way to allocate."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=getattr(torch, dtype), device=ordinal)
+
+
+@cache
+def _torch_stream_reader() -> Callable[[int], int]:
+    """The public way builds a Stream object, which takes as long as a launch."""
+    torch = sys.modules["torch"]
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)

@@ -1,7 +1,7 @@
 """What each runtime provides."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from attngen.arch import Arch
 from attngen.arrays import Array, View
@@ -17,6 +17,9 @@ class Memory(Protocol):
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View: ...
 
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, Any]:
+        """The `data` and `handle` of an empty array, sooner than `empty` gives its view."""
+
     def upload(self, array: Array) -> View: ...
 
     def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
@@ -25,10 +28,21 @@ class Memory(Protocol):
     def assign(self, destination: View, source: View) -> None: ...
 
 
+class Scratch(NamedTuple):
+    name: str
+    nbytes: int
+    zeroed: bool
+
+
+# Runs the passes, given the memory of the call and each input's and output's `View.handle`.
+Launch = Callable[[Any, Mapping[str, Any]], None]
+
+
 class Executable(Protocol):
-    def launch(
-        self, memory: Any, values: Mapping[str, Any], grids: list[Grid], views: Mapping[str, View]
-    ) -> None: ...
+    def prepare(
+        self, values: Mapping[str, Any], grids: list[Grid], scratch: list[Scratch]
+    ) -> Launch:
+        """Do once all that does not depend on where the arrays are."""
 
 
 class Device(Hashable, Protocol):

@@ -1,14 +1,15 @@
 """Run a Program on arrays, guided by its manifest and nothing else."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from attngen import dtypes, formula
-from attngen.arrays import View, packed_strides, to_host
+from attngen.arrays import View, overlap, packed_strides, to_host
 from attngen.errors import UnsupportedError
 from attngen.program import Program, Record
-from attngen.runtime.device import Device, Grid, Memory
+from attngen.runtime.device import Device, Launch, Memory, Scratch
 
 _Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
 
@@ -20,40 +21,41 @@ class Launcher:
         self.program, self.device = program, device
         self._executable = device.load(program)
         self._arrays = {entry["name"]: entry for entry in program.manifest["arrays"]}
-        self._solve = lru_cache(maxsize=64)(self._solve_formulas)
+        self._prepared = lru_cache(maxsize=64)(self._prepare)
 
-    def run(self, memory: Memory, values: Mapping[str, Any], arrays: Mapping[str, View]) -> None:
-        """`values` are the manifest's sizes and scalars; `arrays`, its inputs and outputs."""
+    def run(
+        self, memory: Memory, values: Mapping[str, Any], arrays: Mapping[str, View]
+    ) -> Launch | None:
+        """`values` are the manifest's sizes and scalars; `arrays`, all but its scratch.
+
+        Returns the launch if no array had to be copied, so that it can serve others like them.
+        """
         views: dict[str, View] = {}
         for name, entry in self._arrays.items():
-            if entry["role"] == "input":
+            if entry["role"] in ("input", "updated"):
                 views[name] = _readable(memory, arrays[name], entry)
         inputs = list(views.values())
-        detours = []
         for name, entry in self._arrays.items():
             if entry["role"] == "output":
                 view = views[name] = arrays[name]
-                if not _fits(view, entry) or any(_overlap(view, other) for other in inputs):
+                if not _fits(view, entry) or any(overlap(view, other) for other in inputs):
                     views[name] = memory.empty(view.shape, view.dtype)
-                    detours.append(name)
 
         layouts = tuple([(name, view.shape, view.strides) for name, view in views.items()])
-        solved, grids, scratch = self._solve(tuple(values.items()), layouts)
-        for name, shape in scratch:
-            entry = self._arrays[name]
-            allocate = memory.zeros if entry["role"] == "zeroed_scratch" else memory.empty
-            views[name] = allocate(shape, entry["dtype"])
-        self._executable.launch(memory, solved, grids, views)
+        launch = self._prepared(tuple(values.items()), layouts)
+        launch(memory, {name: view.handle for name, view in views.items()})
 
-        for name in detours:
+        copies = [name for name, view in views.items() if view is not arrays[name]]
+        for name in copies:
+            if self._arrays[name]["role"] == "input":
+                continue
             if arrays[name].home == "host":
                 arrays[name].data[...] = to_host(views[name])
             else:
                 memory.assign(arrays[name], views[name])
+        return None if copies else launch
 
-    def _solve_formulas(
-        self, given: tuple[tuple[str, Any], ...], layouts: _Layouts
-    ) -> tuple[dict[str, Any], list[Grid], list[tuple[str, tuple[int, ...]]]]:
+    def _prepare(self, given: tuple[tuple[str, Any], ...], layouts: _Layouts) -> Launch:
         manifest = self.program.manifest
         values = {**self.device.values, **manifest["scalars"], **dict(given)}
         for name, shape, strides in layouts:
@@ -69,8 +71,16 @@ class Launcher:
             return tuple(formula.evaluate(item, values) for item in formulas)
 
         grids = [each(launch["grid"]) for launch in manifest["passes"]]
-        scratch = [(n, each(e["shape"])) for n, e in self._arrays.items() if "scratch" in e["role"]]
-        return values, grids, scratch
+        scratch = [
+            Scratch(
+                name,
+                math.prod(each(e["shape"])) * dtypes.itemsize(e["dtype"]),
+                "zeroed" in e["role"],
+            )
+            for name, e in self._arrays.items()
+            if "scratch" in e["role"]
+        ]
+        return self._executable.prepare(values, grids, scratch)
 
 
 def _layout_values(
@@ -132,18 +142,3 @@ def _strides_fit(shape: tuple[int, ...], strides: tuple[int, ...], multiple: int
         else strides[axis] >= 0 and strides[axis] % multiple == 0
         for axis in moving
     )
-
-
-def _overlap(a: View, b: View) -> bool:
-    if a.home == "wgsl":
-        return a.data is b.data
-    a_low, a_high = _extent(a.shape, a.strides, a.dtype)
-    b_low, b_high = _extent(b.shape, b.strides, b.dtype)
-    return a.address + a_low < b.address + b_high and b.address + b_low < a.address + a_high
-
-
-@lru_cache(maxsize=1024)
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[int, int]:
-    steps = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
-    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
-    return low * dtypes.itemsize(dtype), (high + 1) * dtypes.itemsize(dtype)

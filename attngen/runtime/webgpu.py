@@ -1,9 +1,7 @@
-"""Load and launch WGSL programs through wgpu-py."""
+"""WebGPU devices and their buffers, through wgpu-py."""
 
 import contextlib
 import math
-import re
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,14 +14,15 @@ import wgpu
 from attngen import dtypes
 from attngen.arch import Arch
 from attngen.arrays import Array, View, packed_strides
-from attngen.errors import DeviceError, UnsupportedError
-from attngen.program import Program, Record
+from attngen.errors import UnsupportedError
+from attngen.program import Program
 from attngen.runtime.device import Grid
 from attngen.runtime.stopwatch import Stopwatch
+from attngen.runtime.webgpu_launch import WebGpuExecutable, bind_group, device_errors
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_BUFFER_TYPES = {"read": "read-only-storage", "read_write": "storage"}
-_FORMATS = {"i32": "<i", "f32": "<f"}
+# Scratch up to this size is kept however little of it a call needs.
+_SMALL_SCRATCH = 2**26
 _WARM_UP_SECONDS, _IDLE_SECONDS = 0.3, 0.02
 
 _WIDEN = """
@@ -42,14 +41,6 @@ _WIDENED = {
 }
 
 
-@contextlib.contextmanager
-def device_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (wgpu.GPUError, wgpu.GPUPipelineError) as error:
-        raise DeviceError(f"WebGPU failed while {doing}: {error}") from error
-
-
 class WebGpuDevice:
     """Also its own Memory, since WebGPU has one queue and one allocator."""
 
@@ -66,11 +57,13 @@ class WebGpuDevice:
         )
         self._timing, self._last_timed = threading.local(), -math.inf
         self._pipeline = cache(self._compile_utility)
+        self.launching = threading.Lock()
+        self._scratch: dict[str, Any] = {}
 
     def memory(self, home: str) -> "WebGpuDevice":
         return self
 
-    def load(self, program: Program) -> "WebGpuExecutable":
+    def load(self, program: Program) -> WebGpuExecutable:
         requires = program.manifest["requires"]
         missing = set(requires["features"]) - set(self.arch.features)
         # wgpu checks neither of these, and a kernel that exceeds them gives wrong numbers.
@@ -97,21 +90,25 @@ class WebGpuDevice:
         buffer = self.buffer(math.prod(shape) * dtypes.itemsize(dtype), mapped=mapped)
         return View(buffer, "wgsl", dtype, shape, packed_strides(shape), device=self)
 
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, Any]:
+        buffer = self.buffer(math.prod(shape) * dtypes.itemsize(dtype))
+        return buffer, buffer
+
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View:
         """WebGPU clears new buffers."""
         return self.empty(shape, dtype)
 
     def upload(self, array: Array) -> View:
         view = self.empty(array.shape, array.dtype.name, mapped=True)
-        packed = np.asarray(array, dtypes.numpy_dtype(view.dtype), order="C")
-        content = packed.reshape(-1).view(np.uint8)
-        if content.size:
-            # Mappings are written in whole words.
-            view.data.write_mapped(
-                np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
-            )
+        if array.size:
+            view.data.write_mapped(_words(array, view.dtype))
         view.data.unmap()
         return view
+
+    def write(self, view: View, array: Array) -> None:
+        if array.size:
+            with device_errors("writing an array"):
+                self.handle.queue.write_buffer(view.data, 0, _words(array, view.dtype))
 
     def download(self, view: View) -> Array:
         with device_errors("reading an array back"):
@@ -137,21 +134,29 @@ class WebGpuDevice:
             yield encoder
             self.handle.queue.submit([encoder.finish()])
 
-    def dispatch(self, encoder: Any, pipeline: Any, buffers: Mapping[int, Any], grid: Grid) -> None:
-        entries = [{"binding": index, "resource": {"buffer": b}} for index, b in buffers.items()]
-        layout = pipeline.get_bind_group_layout(0)
+    def dispatch(self, encoder: Any, steps: list[tuple[Any, Any, Grid]]) -> None:
+        """Each step is a pipeline, its bind group and a grid, and sees what the last one wrote."""
         stopwatch = getattr(self._timing, "stopwatch", None)
         compute = encoder.begin_compute_pass(timestamp_writes=stopwatch and stopwatch.next_pass())
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, self.handle.create_bind_group(layout=layout, entries=entries))
-        compute.dispatch_workgroups(*grid)
+        for pipeline, group, grid in steps:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, group)
+            compute.dispatch_workgroups(*grid)
         compute.end()
 
     def run_utility(self, source: str, views: list[View], grid: Grid = (1, 1, 1)) -> None:
         """Run the `main` of a small shader whose bindings are `views`, in order."""
         with self.commands() as encoder:
-            buffers = {index: view.data for index, view in enumerate(views)}
-            self.dispatch(encoder, self._pipeline(source), buffers, grid)
+            pipeline = self._pipeline(source)
+            group = bind_group(self.handle, pipeline, {i: x.data for i, x in enumerate(views)})
+            self.dispatch(encoder, [(pipeline, group, grid)])
+
+    def scratch(self, name: str, nbytes: int) -> Any:
+        """Calls run in order, so all programs share one buffer of each name. Hold `launching`."""
+        held = self._scratch.get(name)
+        if held is None or not nbytes <= held.size <= max(8 * nbytes, _SMALL_SCRATCH):
+            held = self._scratch[name] = self.buffer(nbytes)
+        return held
 
     def _compile_utility(self, source: str) -> Any:
         stage = {"module": self.handle.create_shader_module(code=source), "entry_point": "main"}
@@ -179,69 +184,7 @@ class WebGpuDevice:
         return float(np.median(calls))
 
 
-class WebGpuExecutable:
-    def __init__(self, device: WebGpuDevice, program: Program) -> None:
-        self._device, self._manifest = device, program.manifest
-        source = re.sub(r"(?m)^enable subgroups;", "", program.source)
-        module = device.handle.create_shader_module(code=source)
-        self._pipelines = [self._pipeline(module, launch) for launch in self._manifest["passes"]]
-
-    def _pipeline(self, module: Any, launch: Record) -> Any:
-        # An automatic layout would drop the bindings that a pass happens not to read.
-        entries = [
-            {
-                "binding": binding["binding"],
-                "visibility": wgpu.ShaderStage.COMPUTE,
-                "buffer": {"type": _BUFFER_TYPES.get(binding.get("access"), "uniform")},
-            }
-            for binding in launch["bindings"]
-        ]
-        handle = self._device.handle
-        groups = [handle.create_bind_group_layout(entries=entries)]
-        return handle.create_compute_pipeline(
-            layout=handle.create_pipeline_layout(bind_group_layouts=groups),
-            compute={"module": module, "entry_point": launch["entry"]},
-        )
-
-    def launch(
-        self, memory: Any, values: Mapping[str, Any], grids: list[Grid], views: Mapping[str, View]
-    ) -> None:
-        passes, values = self._manifest["passes"], dict(values)
-        groups = {
-            tuple(b["arrays"]) for launch in passes for b in launch["bindings"] if "arrays" in b
-        }
-        with self._device.commands() as encoder:
-            buffers = {names: self._storage(encoder, names, views, values) for names in groups}
-            buffers[()] = self._params(values)
-            for pipeline, launch, grid in zip(self._pipelines, passes, grids, strict=True):
-                if 0 not in grid:
-                    bound = {
-                        b["binding"]: buffers[tuple(b.get("arrays", ()))]
-                        for b in launch["bindings"]
-                    }
-                    self._device.dispatch(encoder, pipeline, bound, grid)
-
-    def _storage(
-        self, encoder: Any, names: tuple[str, ...], views: Mapping[str, View], values: Record
-    ) -> Any:
-        """One binding's buffer. Arrays that share it lie end to end, at `<name>_start` words."""
-        parts = [views[name].data for name in names]
-        if len(parts) == 1:
-            return parts[0]
-        pool, start = self._device.buffer(sum(part.size for part in parts)), 0
-        for name, part in zip(names, parts, strict=True):
-            encoder.copy_buffer_to_buffer(part, 0, pool, start, part.size)
-            values[f"{name}_start"] = start // 4
-            start += part.size
-        return pool
-
-    def _params(self, values: Mapping[str, Any]) -> Any:
-        layout = self._manifest["params"]
-        content = bytearray(layout["bytes"])
-        for field in layout["fields"]:
-            struct.pack_into(
-                _FORMATS[field["type"]], content, field["offset"], values[field["name"]]
-            )
-        return self._device.handle.create_buffer_with_data(
-            data=content, usage=wgpu.BufferUsage.UNIFORM
-        )
+def _words(array: Array, dtype: str) -> Array:
+    """The bytes of `array`, padded: buffers are written in whole words."""
+    content = np.asarray(array, dtypes.numpy_dtype(dtype), order="C").reshape(-1).view(np.uint8)
+    return np.pad(content, (0, -content.size % 4)) if content.size % 4 else content

@@ -98,3 +98,40 @@ def test_threads_on_their_own_streams(backend):
 def test_arrays_on_another_target_are_refused(backend):
     with pytest.raises(ag.InputError, match="arrays are on a cuda device"):
         ag.attention(*on_gpu(1, 4, 8), target="wgsl")
+
+
+def test_a_captured_decode_step_replays_as_lengths_grow():
+    require("cuda")
+    q, k, v = on_gpu(2, 2, 300, 64)
+    rope, table = ag.Rope(style="half", rotate="q"), cupy.arange(60, dtype=np.int32).reshape(2, -1)
+    caches = [cupy.full((60, 2, 10, 64), np.nan, q.dtype) for _ in "kv"]
+    new, lens = [x[:, :, :1].copy() for x in (q, k, v)], cupy.zeros(2, np.int32)
+
+    def step():
+        ag.append_kv(*caches, *new[1:], kv_lens=lens, page_table=table, rope=rope)
+        cupy.add(lens, 1, out=lens)
+        return ag.attention(new[0], *caches, kv_lens=lens, page_table=table, rope=rope)
+
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        outs = [step()]
+        stream.begin_capture()
+        out = step()
+        graph = stream.end_capture()
+        for i in range(1, 300):
+            for slot, x in zip(new, (q, k, v), strict=True):
+                slot[...] = x[:, :, i : i + 1]
+            graph.launch()
+            outs.append(out.copy())
+        found = cupy.concatenate(outs, 2).get()
+    assert_close(found, q, k, v, causal=True, rope=ag.Rope(style="half"))
+
+
+def test_append_into_views_of_one_buffer():
+    require("cuda")
+    new = on_gpu(2, 2, 3, 16)[1:]
+    for margin in (8, 1):
+        fused = cupy.zeros((2, 2, 5, 2, 16 + margin), np.float16)
+        ag.append_kv(*(fused[:, :, :, i, margin:] for i in (0, 1)), *new, kv_lens=[1, 1])
+        wanted = np.pad(cupy.stack(new, 3).get(), [(0, 0), (0, 0), (1, 1), (0, 0), (margin, 0)])
+        np.testing.assert_array_equal(fused.get(), wanted)

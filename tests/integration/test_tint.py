@@ -8,6 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import attngen as ag
+from attngen.arch import PRESETS
+from attngen.dtypes import KERNEL_DTYPES
+from attngen.emission.append import build_append_program
+from attngen.emission.merge import build_merge_program
 from tests import specs
 from tests.random_functions import INPUTS, random_function
 
@@ -29,13 +33,31 @@ def test_tint_can_refuse():
 def test_variants():
     forms = [("float32", 64), ("float16", 128), ("float16", 6), ("bfloat16", 10)]
     sources = {
-        f"{name}, {arch}, {dtype}, {dim}": ag.emit(
-            ag.Spec(**{"head_dim": dim} | fields | {"dtype": dtype}), arch=arch
+        f"{name}, {arch}, {dtype}, {dim}, {decode=}": ag.emit(
+            ag.Spec(**{"head_dim": dim} | fields | {"dtype": dtype}),
+            arch=arch,
+            schedule=ag.Schedule(decode=decode),
         ).source
-        for (name, fields), arch, (dtype, dim) in product(
-            specs.ALL.items(), ("portable", "desktop"), forms
+        for (name, fields), arch, (dtype, dim), decode in product(
+            specs.ALL.items(), ("portable", "desktop"), forms, (False, True)
         )
     }
+    assert complaints(sources) == {}
+
+
+def test_append_and_merge():
+    sources, takes = {}, ("kv_lens", "page_table", "cu_seqlens_q", "q_lens", "q_positions")
+    for name, dtype, dim in product(("portable", "desktop"), KERNEL_DTYPES, (64, 6)):
+        fields, arch = dict(dtype=dtype, head_dim=dim, layout="bshd"), PRESETS[name]
+        programs = [
+            build_append_program(ag.Spec(**fields, takes=takes[:1]), arch, aligned=True),
+            build_append_program(
+                ag.Spec(**fields, takes=takes, rope=specs.HALF), arch, aligned=True
+            ),
+            build_merge_program(arch, "float32", dtype, dtype),
+            build_merge_program(arch, dtype, dtype, "float32"),
+        ]
+        sources |= {f"{name}, {dtype}, {dim}, {i}": p.source for i, p in enumerate(programs)}
     assert complaints(sources) == {}
 
 

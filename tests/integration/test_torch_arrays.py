@@ -78,3 +78,20 @@ def test_kernels_run_on_the_callers_stream(cuda):
         torch.cuda._sleep(50_000_000)  # A launch on another stream would read the zeros.
         late.copy_(q)
         assert torch.equal(ag.attention(late, late, late).cpu(), wanted)
+
+
+def test_a_decode_step_never_waits_and_replays_in_a_graph(cuda):
+    q, k, v = torch.randn(3, 2, 4, 5000, 64, device="cuda", dtype=torch.bfloat16)
+    q, lens = q[:, :, :1], torch.tensor([1, 2], device="cuda")
+    kernel = ag.compile(ag.Spec(dtype="bfloat16", takes=("kv_lens",)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        kernel(q, k, v, kv_lens=lens)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = kernel(q, k, v, kv_lens=lens)
+    for growth in (1, 70, 4900):
+        lens += growth
+        graph.replay()
+        assert_close(out.float().cpu(), q, k, v, kv_lens=lens)

@@ -1,0 +1,115 @@
+"""CUDA for a few queries, with and without tensor cores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attngen import dtypes
+from attngen.arch import Arch
+from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
+from attngen.families.splitting import decode_team_schedules, decode_teams, queries_in, split_of
+from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
+from attngen.schedule import Schedule
+from attngen.spec import Spec, value_dim
+
+_WARP, _STRIP = 32, 16
+# Three stages of this size leave room for two blocks on a large chip, and for one on any.
+_STAGE_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class Details:
+    block_rows: int
+    k_bytes: int
+    stage_bytes: int
+
+
+class CudaMmaDecode(Family):
+    name = "decode_mma"
+    target = "cuda"
+    template = "cuda/decode_mma.cu.jinja"
+    summary = "keys split across the device, streamed by cp.async into mma.sync"
+    accepts = SHARED_FEATURES
+    needs = ("mma",)
+    decodes = True
+    k_rotations = ("inline", "prepass")
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        for threads in (256, 128) if spec.q_heads_per_kv > 4 else (128,):
+            tile_q = queries_in((wanted.threads or threads) // _WARP * _STRIP, spec)
+            for tile_kv in (128, 64, 32, 16):
+                if wanted.tile_kv or _stage_bytes(spec, tile_kv) <= _STAGE_BYTES:
+                    yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=3)
+
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        require_tensor_core_spec(spec)
+        tile_q, tile_kv = schedule.tile_q or 0, schedule.tile_kv or 0
+        threads, stages = schedule.threads or 0, schedule.stages or 0
+        require(threads % _WARP == 0 and threads <= 256, "takes whole warps, and at most 8")
+        require(2 <= stages <= 8, "stages must be from 2 to 8")
+        split = split_of(
+            spec,
+            schedule,
+            units=threads // _WARP,
+            unit_rows=_STRIP,
+            step_keys=_STRIP,
+            split_keys=2048,
+            filling_blocks=["*", 2, "multiprocessors"],
+        )
+        block_rows = _STRIP * ceil_div(tile_q * split.block_heads, _STRIP)
+        stage_bytes = _stage_bytes(spec, tile_kv)
+        last_stage = max(stage_bytes, tile_bytes(block_rows, spec.head_dim))
+        shared_bytes = (stages - 1) * stage_bytes + last_stage
+        require_fit(arch, threads, shared_bytes)
+        return Plan(
+            tile_q=tile_q,
+            tile_kv=tile_kv,
+            threads=threads,
+            stages=stages,
+            shared_bytes=shared_bytes,
+            dynamic_shared=True,
+            alignments=ALIGNMENTS,
+            features=self.needs,
+            fast_tanh=True,
+            split=split,
+            details=Details(block_rows, tile_bytes(tile_kv, spec.head_dim), stage_bytes),
+        )
+
+
+class CudaGeneralDecode(Family):
+    name = "decode_general"
+    target = "cuda"
+    template = "cuda/decode_general.cu.jinja"
+    summary = "keys split across the device, in float32 arithmetic with no tensor cores"
+    accepts = SHARED_FEATURES
+    decodes = True
+    k_rotations = ("inline", "prepass")
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        return decode_team_schedules(spec, wanted, _WARP)
+
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        teams, threads = decode_teams(spec, schedule, _WARP), schedule.threads or 0
+        require(threads % _WARP == 0, f"needs whole warps, and this makes {threads} threads")
+        require_fit(arch, threads, 0)
+        return Plan(
+            tile_q=schedule.tile_q or 0,
+            tile_kv=schedule.tile_kv or 0,
+            threads=threads,
+            lanes=teams.lanes,
+            shared_bytes=0,
+            alignments=dict.fromkeys(("q", "k", "v", "out"), dtypes.itemsize(spec.dtype)),
+            split=split_of(
+                spec,
+                schedule,
+                units=threads // teams.lanes,
+                unit_rows=teams.rows,
+                step_keys=teams.step_keys,
+                split_keys=1024,
+                filling_blocks=["*", 4, "multiprocessors"],
+            ),
+            details=teams,
+        )
+
+
+def _stage_bytes(spec: Spec, tile_kv: int) -> int:
+    return tile_bytes(tile_kv, spec.head_dim) + tile_bytes(tile_kv, value_dim(spec))

@@ -1,0 +1,60 @@
+"""Which device a call runs on, and what kind of array its results are."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from attngen import checks
+from attngen.arch import TARGETS, Arch, ArchChoice, resolve_arch
+from attngen.arrays import TARGET_OF_HOME, DeviceArray, View, as_torch, is_torch, to_host
+from attngen.errors import InputError
+from attngen.runtime import default_target, open_device
+from attngen.runtime.device import Device
+
+
+def device_of(views: Mapping[str, View | None]) -> Device | None:
+    """The device that these arrays live on; None if they are all on the host."""
+    found: tuple[str, Any, str] | None = None
+    for name, view in views.items():
+        if view is None or view.home == "host":
+            continue
+        place = (TARGET_OF_HOME[view.home], view.device, name)
+        found = found or place
+        if place[:2] != found[:2]:
+            raise InputError(f"{found[2]} and {name} are on different devices. Move one of them.")
+    return open_device(found[0], found[1]) if found else None
+
+
+def place(home: Device | None, target: str | None, arch: ArchChoice) -> tuple[Device, Arch | None]:
+    """The device to run on, given that of the arrays, and the limit that `arch` sets."""
+    if target is not None:
+        checks.one_of("target", target, TARGETS)
+    if home is not None and target not in (None, home.arch.target):
+        raise InputError(
+            f"target is {target!r}, but the arrays are on a {home.arch.target} device. "
+            "Leave target out, or pass host arrays."
+        )
+    limit = None if arch is None else resolve_arch(arch, home.arch.target if home else target)
+    return home or open_device(limit.target if limit else target or default_target()), limit
+
+
+def usable_arch(device: Device, limit: Arch | None) -> Arch:
+    return device.arch if limit is None else device.arch.within(limit)
+
+
+def first_home(views: Iterable[View | None]) -> str:
+    """Where the first of these that is on a device lives. Its library allocates for the call."""
+    return next((view.home for view in views if view and view.home != "host"), "host")
+
+
+def leader_of(given: Iterable[Any], views: Iterable[View | None]) -> tuple[Any, str]:
+    """The array whose kind results take, and its home: the first on a device, or else the first."""
+    pairs = [(x, view.home) for x, view in zip(given, views, strict=True) if view]
+    return next((pair for pair in pairs if pair[1] != "host"), pairs[0])
+
+
+def like(leader: Any, home: str, view: View) -> Any:
+    if isinstance(leader, DeviceArray):
+        return DeviceArray(view)
+    if home != "host":
+        return view.data
+    return as_torch(to_host(view)) if is_torch(leader) else to_host(view)
