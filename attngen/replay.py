@@ -117,14 +117,15 @@ def _read(name: str, array: Any, handles: Handles) -> Hashable:
             raise MayChange
     handles[name], layout = _readers[kind](array)
     # The check for overflow reads these.
-    return layout, array._view.limits if kind is DeviceArray else None
+    limits = array._view.limits if kind is DeviceArray else None
+    return layout if limits is None else (layout, limits)
 
 
 def _read_tensor(x: Any) -> tuple[int, Hashable]:
-    if x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled()):
+    if not x.is_cuda or x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled()):
         raise MayChange
     address = x.data_ptr()
-    return address, (x.dtype, x.shape, x.stride(), x.device, address % _ALIGNMENT)
+    return address, (x.dtype, x.shape, x.stride(), x.get_device(), address % _ALIGNMENT)
 
 
 def _read_cupy(x: Any) -> tuple[int, Hashable]:

@@ -6,7 +6,7 @@ from attngen import dtypes
 from attngen.arch import Arch
 from attngen.emission.header import launch_lines
 from attngen.emission.manifest import build_manifest, rows_array, table_array
-from attngen.emission.passes import SMALL_PASS_THREADS, Pass, array_batch
+from attngen.emission.records import SMALL_PASS_THREADS, Pass, array_batch
 from attngen.emission.rendering import render
 from attngen.emission.rope_code import rope_code
 from attngen.families.base import ceil_div

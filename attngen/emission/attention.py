@@ -3,7 +3,8 @@
 from attngen.arch import Arch
 from attngen.emission.header import header_lines
 from attngen.emission.manifest import build_manifest, rows_array, table_array
-from attngen.emission.passes import array_batch, kv_heads, passes_of, shared_sizes
+from attngen.emission.passes import passes_of, shared_sizes
+from attngen.emission.records import array_batch, kv_heads
 from attngen.emission.rendering import render
 from attngen.emission.variant_code import variant_code
 from attngen.families import choose, schedule_of
@@ -35,7 +36,7 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
         derived=shared_sizes(spec, plan),
         conditions=_conditions(spec),
         arrays=_arrays(spec, plan),
-        passes=passes_of(spec, plan),
+        passes=passes_of(spec, plan, arch.target),
     )
     source = render(
         family.template,

@@ -4,7 +4,7 @@ Each function gives every pass's bindings, and the parameters that those binding
 """
 
 from attngen.arch import Arch
-from attngen.emission.passes import Pass
+from attngen.emission.records import Pass
 from attngen.families.base import require
 from attngen.program import Record
 

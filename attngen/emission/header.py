@@ -10,6 +10,10 @@ from attngen.rope import Rope
 from attngen.spec import Spec, is_paged, traced_functions, value_dim
 
 _WIDTH = 97
+_ROLES = {
+    "zeroed_scratch": "scratch, to be zeroed before each call",
+    "counters": "scratch, to be zeroed once: each call leaves it so",
+}
 
 
 def header_lines(spec: Spec, arch: Arch, family: Family, manifest: Record) -> list[str]:
@@ -24,7 +28,7 @@ def launch_lines(manifest: Record) -> list[str]:
     width = max(len(array["name"]) for array in manifest["arrays"])
     for array in manifest["arrays"]:
         shape = ", ".join(map(formula.as_text, array["shape"]))
-        note = array["role"].replace("_", " ")
+        note = _ROLES.get(array["role"], array["role"])
         if "alignment" in array:
             note += f", start and strides aligned to {array['alignment']} bytes"
         lines.append(f"  {array['name']:{width}}  {array['dtype']}[{shape}], {note}")

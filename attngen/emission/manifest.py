@@ -2,7 +2,7 @@
 
 from attngen.arch import Arch
 from attngen.emission.bindings import cuda_bindings, wgsl_bindings
-from attngen.emission.passes import Pass
+from attngen.emission.records import Pass
 from attngen.formula import Formula
 from attngen.lowering import Table
 from attngen.program import MANIFEST_SCHEMA, Record

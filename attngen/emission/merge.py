@@ -3,7 +3,7 @@
 from attngen.arch import Arch
 from attngen.emission.header import launch_lines
 from attngen.emission.manifest import build_manifest
-from attngen.emission.passes import SMALL_PASS_THREADS, Pass
+from attngen.emission.records import SMALL_PASS_THREADS, Pass
 from attngen.emission.rendering import render
 from attngen.program import Program
 

@@ -1,40 +1,29 @@
 """The launches of an attention kernel, with the scratch arrays and sizes that each brings."""
 
-from dataclasses import dataclass, field
-
 from attngen import dtypes
-from attngen.families.base import Plan, Split, ceil_div
+from attngen.emission.decode_passes import cuda_decode, wgsl_decode
+from attngen.emission.records import (
+    SMALL_PASS_THREADS,
+    Pass,
+    array_batch,
+    kv_heads,
+    product,
+    results,
+    scratch,
+)
+from attngen.families.base import Plan, ceil_div
 from attngen.formula import Formula
 from attngen.lowering import lower
-from attngen.program import Record
 from attngen.rope import switch_position
 from attngen.spec import Spec, is_packed, traced_functions, value_dim
 
 TILES_PER_WORD = 16
-SMALL_PASS_THREADS = 128
 PREPASS_KEYS = 32
 # Heads run together in groups whose K and V take about this much of the L2 cache.
 _CACHE_BYTES = 16 * 2**20
-_MOST_SPLITS, _MOST_SPLIT_BLOCKS, _PARTIAL_BYTES = 128, 8192, 2**26
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pass:
-    entry: str
-    threads: int
-    count: str
-    """The derived size that counts its blocks."""
-    sizes: dict[str, Formula]
-    reads: tuple[str, ...] = ()
-    """Beside the tables, which every pass may read."""
-    writes: tuple[str, ...]
-    scratch: tuple[Record, ...] = ()
-    dynamic_shared: int = 0
-    persistent: bool = False
-    tensor_map_rows: dict[str, int] = field(default_factory=dict)
-
-
-def passes_of(spec: Spec, plan: Plan) -> list[Pass]:
+def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     summary = [_summary(spec, plan)] if lower(spec).bounds.opaque else []
     switch = [_list_switch(spec)] if spec.rope and switch_position(spec.rope) else []
     flag = ("rope_is_long",) * len(switch)
@@ -42,7 +31,8 @@ def passes_of(spec: Spec, plan: Plan) -> list[Pass]:
     reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
     if plan.split is None:
         return [*summary, *switch, *prepass, _attention(spec, plan, reads)]
-    return [*summary, *switch, *prepass, *_decode(spec, plan, plan.split, reads)]
+    decode = cuda_decode if target == "cuda" else wgsl_decode
+    return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]
 
 
 def shared_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
@@ -57,14 +47,6 @@ def key_array(plan: Plan) -> str:
     return "rotated_k" if plan.k_rotation == "prepass" else "k"
 
 
-def array_batch(spec: Spec) -> Formula:
-    return 1 if is_packed(spec) else "batch"
-
-
-def kv_heads(spec: Spec) -> Formula:
-    return "heads" if spec.q_heads_per_kv == 1 else ["//", "heads", spec.q_heads_per_kv]
-
-
 def summary_threads(plan: Plan) -> int:
     """About 8 columns to a thread."""
     return min(32 * ceil_div(TILES_PER_WORD * plan.tile_kv, 8 * 32), 256)
@@ -77,23 +59,23 @@ def summary_columns(plan: Plan) -> int:
 def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
     key_bytes = (spec.head_dim + value_dim(spec)) * dtypes.itemsize(spec.dtype)
     cached_kv_heads: Formula = ["max", 1, ["//", _CACHE_BYTES // key_bytes, ["max", "kv_len", 1]]]
-    counter = (_integers("work_counter", "zeroed_scratch", 1),) * plan.persistent
+    counter = (scratch("work_counter", 1, role="counters"),) * plan.persistent
     return Pass(
         entry="attention",
         threads=plan.threads,
         count="work_count",
         sizes={
-            "all_heads": _product(array_batch(spec), "heads"),
+            "all_heads": product(array_batch(spec), "heads"),
             "work_count": ["*", "all_heads", "q_tiles"],
             "head_groups": [
                 "ceil_div",
                 "all_heads",
-                _product(cached_kv_heads, spec.q_heads_per_kv),
+                product(cached_kv_heads, spec.q_heads_per_kv),
             ],
             "group_heads": ["ceil_div", "all_heads", ["max", "head_groups", 1]],
         },
         reads=reads,
-        writes=(*_results(spec), *("work_counter",) * plan.persistent),
+        writes=(*results(spec), *("work_counter",) * plan.persistent),
         scratch=counter,
         dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
         persistent=plan.persistent,
@@ -102,64 +84,6 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
             for name, rows in plan.tensor_map_rows.items()
         },
     )
-
-
-def _decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
-    quads = ceil_div(value_dim(spec), 4)
-    part_words = split.most_parts * 4 * (1 + quads)
-    head_blocks = ceil_div(spec.q_heads_per_kv, split.block_heads)
-    items: Formula = ["max", "split_items", 1]
-    # Splits beyond those that fill the device let one long sequence spread among short ones. But
-    # each costs scratch memory, and a block that may only find that it is not needed.
-    for_length: Formula = [
-        "*",
-        ["ceil_div", "kv_len", ["*", split.split_keys, "filling_splits"]],
-        "filling_splits",
-    ]
-    affordable: list[Formula] = [
-        ["max", "filling_splits", ["min", _MOST_SPLITS, ["//", _MOST_SPLIT_BLOCKS, items]]],
-        ["//", _PARTIAL_BYTES // (4 * part_words), ["max", "all_rows", 1]],
-        ["ceil_div", "kv_len", plan.tile_kv],
-    ]
-    shape = ["all_rows", "splits", part_words]
-    attention = Pass(
-        entry="attention",
-        threads=plan.threads,
-        count="work_count",
-        sizes={
-            "all_rows": _product(array_batch(spec), "heads", "q_len"),
-            "split_items": _product(array_batch(spec), kv_heads(spec), head_blocks, "q_tiles"),
-            "filling_splits": [
-                "max",
-                1,
-                ["min", _MOST_SPLITS, ["//", split.filling_blocks, items]],
-            ],
-            "splits": ["max", 1, ["min", for_length, *affordable]],
-            "work_count": ["*", "split_items", "splits"],
-        },
-        reads=reads,
-        writes=("partials",),
-        scratch=({"name": "partials", "role": "scratch", "dtype": "float32", "shape": shape},),
-        dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
-    )
-    merge = Pass(
-        entry="merge",
-        threads=SMALL_PASS_THREADS,
-        count="merge_count",
-        sizes={
-            # Few rows have many parts each.
-            "merge_lanes": ["if", ["<=", "all_rows", 256], 16, 4],
-            "merge_blocks": ["ceil_div", ["*", quads, "merge_lanes"], SMALL_PASS_THREADS],
-            "merge_count": ["*", "all_rows", "merge_blocks"],
-        },
-        reads=("partials",),
-        writes=_results(spec),
-    )
-    return [attention, merge]
-
-
-def _results(spec: Spec) -> tuple[str, ...]:
-    return ("out", "lse") if "lse" in spec.takes else ("out",)
 
 
 def _summary(spec: Spec, plan: Plan) -> Pass:
@@ -188,7 +112,7 @@ def _summary(spec: Spec, plan: Plan) -> Pass:
             "summary_count": ["*", "summary_batch", "summary_heads", "q_tiles", "summary_words"],
         },
         writes=("summary",),
-        scratch=(_integers("summary", "scratch", "summary_count"),),
+        scratch=(scratch("summary", "summary_count"),),
     )
 
 
@@ -198,9 +122,9 @@ def _list_switch(spec: Spec) -> Pass:
         entry="choose_rope_list",
         threads=SMALL_PASS_THREADS,
         count="switch_count",
-        sizes={"switch_count": _product(array_batch(spec), "q_tiles")},
+        sizes={"switch_count": product(array_batch(spec), "q_tiles")},
         writes=("rope_is_long",),
-        scratch=(_integers("rope_is_long", "zeroed_scratch", 1),),
+        scratch=(scratch("rope_is_long", 1, role="zeroed_scratch"),),
     )
 
 
@@ -226,18 +150,9 @@ def _key_rotation(spec: Spec, plan: Plan, flag: tuple[str, ...]) -> Pass:
             strides[1]: ["*", "kv_len", width],
             strides[0]: ["*", kv_heads(spec), strides[1]],
             "key_blocks": ["ceil_div", "kv_len", PREPASS_KEYS],
-            "rotation_count": _product(array_batch(spec), kv_heads(spec), "key_blocks"),
+            "rotation_count": product(array_batch(spec), kv_heads(spec), "key_blocks"),
         },
         reads=("k", *flag),
         writes=("rotated_k",),
         scratch=(rotated,),
     )
-
-
-def _integers(name: str, role: str, count: Formula) -> Record:
-    return {"name": name, "role": role, "dtype": "int32", "shape": [count]}
-
-
-def _product(*factors: Formula) -> Formula:
-    needed = [factor for factor in factors if factor != 1] or [1]
-    return needed[0] if len(needed) == 1 else ["*", *needed]

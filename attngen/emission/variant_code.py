@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from attngen import dtypes
 from attngen.emission import passes
+from attngen.emission.decode_passes import FAN_IN
+from attngen.emission.records import SMALL_PASS_THREADS
 from attngen.emission.rope_code import RopeCode, rope_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
@@ -80,7 +82,8 @@ class VariantCode:
     """For q, k and v, the WGSL function that gives the attention pass a quad."""
     mask_reads_head: bool
     helpers: set[str]
-    small_pass_threads: int = passes.SMALL_PASS_THREADS
+    small_pass_threads: int = SMALL_PASS_THREADS
+    fan_in: int = FAN_IN
     prepass_keys: int = passes.PREPASS_KEYS
 
 

@@ -29,8 +29,9 @@ class Split:
     step_keys: int
     most_parts: int
     split_keys: int
+    """A long sequence may get one more block for every so many keys."""
     filling_blocks: Formula
-    """How many blocks the device runs at once."""
+    """How many blocks keep the device busy."""
 
 
 @dataclass(frozen=True, kw_only=True)

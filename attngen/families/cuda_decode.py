@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from attngen import dtypes
 from attngen.arch import Arch
-from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
+from attngen.families.base import (
+    SHARED_FEATURES,
+    Family,
+    Plan,
+    Split,
+    ceil_div,
+    require,
+    require_fit,
+)
 from attngen.families.splitting import decode_team_schedules, decode_teams, queries_in, split_of
 from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
 from attngen.schedule import Schedule
@@ -14,6 +22,7 @@ from attngen.spec import Spec, value_dim
 _WARP, _STRIP = 32, 16
 # Three stages of this size leave room for two blocks on a large chip, and for one on any.
 _STAGE_BYTES = 32 * 1024
+_STATIC_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -53,13 +62,14 @@ class CudaMmaDecode(Family):
             unit_rows=_STRIP,
             step_keys=_STRIP,
             split_keys=2048,
-            filling_blocks=["*", 2, "multiprocessors"],
+            # One stream to a multiprocessor is fastest, and nearly all of them saturate memory.
+            filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
         )
         block_rows = _STRIP * ceil_div(tile_q * split.block_heads, _STRIP)
         stage_bytes = _stage_bytes(spec, tile_kv)
         last_stage = max(stage_bytes, tile_bytes(block_rows, spec.head_dim))
-        shared_bytes = (stages - 1) * stage_bytes + last_stage
-        require_fit(arch, threads, shared_bytes)
+        shared_bytes = max((stages - 1) * stage_bytes + last_stage, _partial_bytes(spec, split))
+        require_fit(arch, threads, shared_bytes + _STATIC_BYTES)
         return Plan(
             tile_q=tile_q,
             tile_kv=tile_kv,
@@ -88,27 +98,33 @@ class CudaGeneralDecode(Family):
         return decode_team_schedules(spec, wanted, _WARP)
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
-        teams, threads = decode_teams(spec, schedule, _WARP), schedule.threads or 0
+        teams, threads = decode_teams(spec, schedule, _WARP, longest_step=2), schedule.threads or 0
         require(threads % _WARP == 0, f"needs whole warps, and this makes {threads} threads")
-        require_fit(arch, threads, 0)
+        split = split_of(
+            spec,
+            schedule,
+            units=threads // teams.lanes,
+            unit_rows=teams.rows,
+            step_keys=teams.step_keys,
+            split_keys=1024,
+            filling_blocks=["*", 2, "multiprocessors"],
+        )
+        require_fit(arch, threads, _partial_bytes(spec, split))
         return Plan(
             tile_q=schedule.tile_q or 0,
             tile_kv=schedule.tile_kv or 0,
             threads=threads,
             lanes=teams.lanes,
-            shared_bytes=0,
+            shared_bytes=_partial_bytes(spec, split),
+            dynamic_shared=True,
             alignments=dict.fromkeys(("q", "k", "v", "out"), dtypes.itemsize(spec.dtype)),
-            split=split_of(
-                spec,
-                schedule,
-                units=threads // teams.lanes,
-                unit_rows=teams.rows,
-                step_keys=teams.step_keys,
-                split_keys=1024,
-                filling_blocks=["*", 4, "multiprocessors"],
-            ),
+            split=split,
             details=teams,
         )
+
+
+def _partial_bytes(spec: Spec, split: Split) -> int:
+    return split.units * split.unit_rows * 16 * (1 + ceil_div(value_dim(spec), 4))
 
 
 def _stage_bytes(spec: Spec, tile_kv: int) -> int:

@@ -9,7 +9,6 @@ from attngen.schedule import Schedule
 from attngen.spec import Spec
 
 MOST_QUERIES = 16
-_STEP_KEYS = 4
 # Floats of Q and output in a thread. Few enough for many threads to have loads in flight.
 _EASY_REGISTERS, _MOST_REGISTERS = 64, 128
 _MOST_TEAMS = 16
@@ -57,14 +56,14 @@ def decode_team_schedules(spec: Spec, wanted: Schedule, reach: int) -> Iterator[
         yield Schedule(tile_q=tile_q, tile_kv=64, threads=threads, lanes=lanes)
 
 
-def decode_teams(spec: Spec, schedule: Schedule, reach: int) -> Teams:
+def decode_teams(spec: Spec, schedule: Schedule, reach: int, *, longest_step: int) -> Teams:
     lanes, threads, tile_kv = schedule.lanes or 0, schedule.threads or 0, schedule.tile_kv or 0
     require(
         lanes.bit_count() == 1 and lanes <= reach, f"lanes must be a power of two up to {reach}"
     )
     require(threads % lanes == 0, "threads must be a multiple of lanes")
     # A step holds all its keys and values in registers.
-    longest = max(min(_STEP_KEYS, 32 // sum(slices(spec, lanes))), 1)
+    longest = max(min(longest_step, 8 * longest_step // sum(slices(spec, lanes))), 1)
     step_keys = max(keys for keys in range(1, longest + 1) if tile_kv % keys == 0)
     return Teams(lanes, _team_rows(spec, lanes), *slices(spec, lanes), 1, step_keys)
 

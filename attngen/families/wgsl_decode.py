@@ -40,7 +40,8 @@ class WgslDecode(Family):
         return decode_team_schedules(spec, wanted, self.reach(arch))
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
-        teams, threads = decode_teams(spec, schedule, self.reach(arch)), schedule.threads or 0
+        teams = decode_teams(spec, schedule, self.reach(arch), longest_step=4)
+        threads = schedule.threads or 0
         exchange = "none" if teams.lanes == 1 else "subgroup" if self.needs else "memory"
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * (exchange == "memory")
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)

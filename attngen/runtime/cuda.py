@@ -67,7 +67,7 @@ class CudaDevice:
             raise UnsupportedError(f"The kernel needs {', '.join(missing)}; {self.name} lacks it.")
         cubin = nvrtc.cached_cubin(program.source, nvrtc.chip_name(self.capability, features))
         with OnDevice(self.ordinal):
-            return CudaExecutable(self.ordinal, cubin, program.manifest)
+            return CudaExecutable(cubin, program.manifest)
 
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
         with OnDevice(self.ordinal):

@@ -19,11 +19,13 @@ from attngen.runtime.device import Grid, Launch, Scratch
 _MAX_DYNAMIC_SHARED_SIZE = 8
 _FORMATS = {"i64": "<q", "i32": "<i", "f32": "<f"}
 _SCRATCH_ALIGNMENT = 256
+# Launches fill shared structures and share scratch, so they go one at a time.
+_launching = threading.Lock()
 
 
 class CudaExecutable:
-    def __init__(self, ordinal: int, cubin: bytes, manifest: Record) -> None:
-        self.ordinal, self.manifest = ordinal, manifest
+    def __init__(self, cubin: bytes, manifest: Record) -> None:
+        self.manifest = manifest
         self._module = cupy.cuda.Module()
         self._module.load(cubin)
         self.functions = [self._module.get_function(p["entry"]).ptr for p in manifest["passes"]]
@@ -47,21 +49,26 @@ class _Launch:
     ) -> None:
         # The executable keeps the module loaded.
         self._executable, manifest = executable, executable.manifest
+
+        # Scratch of one role is one block. Each array has that block's number, and its offset.
+        sizes = dict.fromkeys((role for _, nbytes, role in scratch if nbytes), 0)
+        self._scratch = {name: (0, 0) for name, _, _ in scratch}
+        for name, nbytes, role in scratch:
+            if nbytes:
+                self._scratch[name] = (1 + list(sizes).index(role), sizes[role])
+                sizes[role] += nbytes + -nbytes % _SCRATCH_ALIGNMENT
+        self._blocks = list(sizes.items())
+
         self._params = (ctypes.c_uint64 * (manifest["params"]["bytes"] // 8))()
-        self._pointers = []
+        self._pointers, self._scratch_pointers = [], []
         for field in manifest["params"]["fields"]:
             name, kind, offset = field["name"], field["type"], field["offset"]
-            if kind == "pointer":
-                self._pointers.append((offset // 8, name))
-            else:
+            if kind != "pointer":
                 struct.pack_into(_FORMATS[kind], self._params, offset, values[name])
-
-        # All scratch is one allocation, whose first bytes are those to clear.
-        self._scratch, self._scratch_bytes, self._zeroed_bytes = [], 0, 0
-        for name, nbytes, zeroed in sorted(scratch, key=lambda item: not item.zeroed):
-            self._scratch.append((name, self._scratch_bytes))
-            self._scratch_bytes += (nbytes // _SCRATCH_ALIGNMENT + 1) * _SCRATCH_ALIGNMENT
-            self._zeroed_bytes = self._scratch_bytes if zeroed else self._zeroed_bytes
+            elif name in self._scratch:
+                self._scratch_pointers.append((offset // 8, *self._scratch[name]))
+            else:
+                self._pointers.append((offset // 8, name))
 
         self._steps = [
             self._step(function, launch, grid, values)
@@ -70,7 +77,6 @@ class _Launch:
             )
             if 0 not in grid
         ]
-        self._lock = threading.Lock()
 
     def _step(self, function: int, launch: Record, grid: Grid, values: Mapping[str, Any]) -> Any:
         bindings = launch["bindings"]
@@ -83,25 +89,28 @@ class _Launch:
             if binding["kind"] == "tensor_map"
         ]
         shape = (function, *grid, *launch["block"], launch["dynamic_shared"])
-        return shape, arguments, ctypes.addressof(arguments), maps
+        return (
+            partial(cupy.cuda.driver.launchKernel, *shape),
+            arguments,
+            ctypes.addressof(arguments),
+            maps,
+        )
 
     def __call__(self, memory: CudaMemory, handles: Mapping[str, int]) -> None:
-        if self._scratch:
-            # Freed on return, which is safe: the caller's allocator reuses it in stream order.
-            _block, start = memory.allocate((self._scratch_bytes,), "uint8")
-            handles = dict(handles)
-            for name, offset in self._scratch:
-                handles[name] = start + offset
         params, stream = self._params, memory.stream
-        with self._lock, OnDevice(self._executable.ordinal):
+        with _launching, OnDevice(memory.ordinal):
             for index, name in self._pointers:
                 params[index] = handles[name]
-            if self._zeroed_bytes:
-                cupy.cuda.runtime.memsetAsync(start, 0, self._zeroed_bytes, stream)
-            for shape, arguments, arguments_address, maps in self._steps:
+            # Block 0 is for empty arrays, which are never read.
+            blocks = [(None, _SCRATCH_ALIGNMENT), *memory.scratch(self._blocks)]
+            for index, block, offset in self._scratch_pointers:
+                params[index] = blocks[block][1] + offset
+            for launch, arguments, arguments_address, maps in self._steps:
                 for index, name, make in maps:
-                    arguments[index] = ctypes.addressof(make(handles[name]))
-                cupy.cuda.driver.launchKernel(*shape, stream, arguments_address, 0)
+                    place = self._scratch.get(name)
+                    address = blocks[place[0]][1] + place[1] if place else handles[name]
+                    arguments[index] = ctypes.addressof(make(address))
+                launch(stream, arguments_address, 0)
 
 
 def _tensor_map_maker(binding: Record, values: Mapping[str, Any]) -> Callable[[int], Any]:

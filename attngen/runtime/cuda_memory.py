@@ -16,6 +16,16 @@ from attngen.errors import DeviceError, Error
 _INT32 = np.iinfo(np.int32)
 # A graph writes to these on every replay. CuPy's pool, unlike torch's, would hand them out again.
 _in_graphs: list[Any] = []
+# For each device, stream and role of scratch: its size, and its array and address.
+_kept: dict[tuple[int, int, str], tuple[int, tuple[Any, int]]] = {}
+_NOTHING = (0, (None, 0))
+_KEPT_BYTES, _KEPT_BLOCKS = 2**24, 24
+# One handle for a different stream in each thread.
+_PER_THREAD_STREAM = 2
+
+
+def _is_capturing(stream: int) -> bool:
+    return stream != 0 and bool(cupy.cuda.runtime.streamIsCapturing(stream))
 
 
 class OnDevice:
@@ -60,6 +70,27 @@ class CudaMemory(ABC):
     def _clamped(self, array: Any, dtype: str) -> Any:
         """Integers of type `dtype`, within the range of int32."""
 
+    def scratch(self, wanted: list[tuple[str, int]]) -> list[tuple[Any, int]]:
+        """An array and its address for each role and size. Calls on a stream share them.
+
+        A graph may be replayed on any stream, so a call that is being captured gets its own.
+        """
+        stream, blocks = self.stream, []
+        shares = wanted and stream != _PER_THREAD_STREAM and not _is_capturing(stream)
+        for role, nbytes in wanted:
+            key = (self.ordinal, stream, role)
+            size, block = _kept.get(key, _NOTHING) if shares else _NOTHING
+            if size < nbytes:
+                block = self.allocate((nbytes,), "uint8")
+            if role == "zeroed_scratch" or (role == "counters" and size < nbytes):
+                cupy.cuda.runtime.memsetAsync(block[1], 0, nbytes, stream)
+            if shares and size < nbytes <= _KEPT_BYTES:
+                if len(_kept) >= _KEPT_BLOCKS:
+                    _kept.clear()
+                _kept[key] = (nbytes, block)
+            blocks.append(block)
+        return blocks
+
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View:
         view = self.empty(shape, dtype)
         with OnDevice(self.ordinal):
@@ -87,7 +118,7 @@ class CupyMemory(CudaMemory):
     def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
         with OnDevice(self.ordinal):
             array = cupy.ndarray(shape, dtypes.numpy_dtype(dtype))
-            if self.stream and cupy.cuda.runtime.streamIsCapturing(self.stream):
+            if _is_capturing(self.stream):
                 _in_graphs.append(array)
         return array, array.data.ptr
 

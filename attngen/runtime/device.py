@@ -31,7 +31,8 @@ class Memory(Protocol):
 class Scratch(NamedTuple):
     name: str
     nbytes: int
-    zeroed: bool
+    role: str
+    """As in the manifest: "scratch", "zeroed_scratch" or "counters"."""
 
 
 # Runs the passes, given the memory of the call and each input's and output's `View.handle`.

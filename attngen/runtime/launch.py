@@ -75,10 +75,10 @@ class Launcher:
             Scratch(
                 name,
                 math.prod(each(e["shape"])) * dtypes.itemsize(e["dtype"]),
-                "zeroed" in e["role"],
+                e["role"],
             )
             for name, e in self._arrays.items()
-            if "scratch" in e["role"]
+            if e["role"] not in ("input", "output", "updated")
         ]
         return self._executable.prepare(values, grids, scratch)
 

@@ -96,9 +96,9 @@ class WebGpuExecutable:
         buffers: dict[tuple[str, ...], Any] = {(name,): x for name, x in handles.items()}
         buffers[()] = self._uniform
         with device.launching, device.commands() as encoder:
-            for name, nbytes, zeroed in scratch:
+            for name, nbytes, role in scratch:
                 buffers[name,] = device.scratch(name, nbytes)
-                if zeroed:
+                if role != "scratch":
                     encoder.clear_buffer(buffers[name,])
             params = params or self._packed({**values, **self._pool(encoder, buffers)})
             if params != self._written:

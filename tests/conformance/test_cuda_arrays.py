@@ -37,6 +37,8 @@ def test_views_give_what_their_packed_copies_do(backend):
 
 
 def test_slices_of_a_fused_buffer_are_read_in_place(backend):
+    if backend.decodes:
+        pytest.skip("its partial results would hide a copy")
     fused = cupy.stack(on_gpu(2, 4096, 4, 64), axis=2)
     q, k, v = (fused[:, :, i] for i in range(3))
     out, pool = cupy.empty(q.shape, q.dtype), cupy.cuda.MemoryPool()
