@@ -52,6 +52,7 @@ def options() -> Iterator[Result]:
     cases: dict[str, tuple[Any, dict[str, Any]]] = {
         "4 queries": ((normal(16, HEADS, 4, DIM), k, v), {"causal": True}),
         "16 queries": ((normal(16, HEADS, 16, DIM), k, v), {"causal": True}),
+        "1,024 sequences of 128": (inputs(1024, 128), {}),
         "RoPE on q and k": ((q, k, v), {"rope": ag.Rope(style="half")}),
         "window of 8,192 in 131,072": (long, {"window": (8191, 0)}),
         "one long sequence among 15 short": (long, {"kv_lens": uneven}),

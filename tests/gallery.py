@@ -1,6 +1,7 @@
 """The kernels in generated/. Run as a module, it writes them anew."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import attngen as ag
@@ -13,6 +14,9 @@ GEMMA = ag.Spec(head_dim=256, dtype="bfloat16", causal=True, window=(4095, 0), s
 PACKED = ag.Spec(
     dtype="float16", layout="bshd", causal=True, takes=("cu_seqlens_q", "cu_seqlens_kv", "lse")
 )
+ROPE = ag.Rope(style="half", base=500_000, scaling=ag.scaling.Llama3(8, 8192))
+LLAMA_ROPE = replace(LLAMA, rope=ROPE)
+LLAMA_PAGED = replace(LLAMA, rope=replace(ROPE, rotate="q"), takes=("kv_lens", "page_table"))
 VIT = ag.Spec(dtype="float16", layout="bshd")
 
 KERNELS = {
@@ -31,12 +35,17 @@ KERNELS = {
     "sm_90_gemma": (GEMMA, "sm_90"),
     "sm_90_alibi": (variants.alibi, "sm_90"),
     "sm_90_documents": (variants.documents, "sm_90"),
+    "sm_90_llama_rope": (LLAMA_ROPE, "sm_90"),
+    "desktop_llama_rope": (LLAMA_ROPE, "desktop"),
+    "portable_decode": (ag.Spec(dtype="float16", causal=True, takes=("kv_lens",)), "portable"),
+    "desktop_paged_decode": (LLAMA_PAGED, "desktop"),
+    "sm_80_paged_decode": (LLAMA_PAGED, "sm_80"),
 }
 
 
 def write(folder):
     for name, (spec, arch) in KERNELS.items():
-        program = ag.emit(spec, arch=arch)
+        program = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode="decode" in name))
         program.save(folder / program.manifest["target"], name=name)
 
 

@@ -18,7 +18,8 @@ from attngen.rope import switch_position
 from attngen.spec import Spec, is_packed, traced_functions, value_dim
 
 TILES_PER_WORD = 16
-PREPASS_KEYS = 32
+# A block's keys. In WGSL each thread pays for a copy of the constants, so it gets more.
+PREPASS_KEYS = {"cuda": 32, "wgsl": 128}
 # Heads run together in groups whose K and V take about this much of the L2 cache.
 _CACHE_BYTES = 16 * 2**20
 
@@ -27,7 +28,9 @@ def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     summary = [_summary(spec, plan)] if lower(spec).bounds.opaque else []
     switch = [_list_switch(spec)] if spec.rope and switch_position(spec.rope) else []
     flag = ("rope_is_long",) * len(switch)
-    prepass = [_key_rotation(spec, plan, flag)] if plan.k_rotation == "prepass" else []
+    prepass = (
+        [_key_rotation(spec, PREPASS_KEYS[target], flag)] if plan.k_rotation == "prepass" else []
+    )
     reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
     if plan.split is None:
         return [*summary, *switch, *prepass, _attention(spec, plan, reads)]
@@ -128,7 +131,7 @@ def _list_switch(spec: Spec) -> Pass:
     )
 
 
-def _key_rotation(spec: Spec, plan: Plan, flag: tuple[str, ...]) -> Pass:
+def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
     """Rotates each key once, where the attention pass would do it once for every query tile."""
     # WGSL writes four elements at a time.
     width = 4 * ceil_div(spec.head_dim, 4)
@@ -149,7 +152,7 @@ def _key_rotation(spec: Spec, plan: Plan, flag: tuple[str, ...]) -> Pass:
             strides[2]: width,
             strides[1]: ["*", "kv_len", width],
             strides[0]: ["*", kv_heads(spec), strides[1]],
-            "key_blocks": ["ceil_div", "kv_len", PREPASS_KEYS],
+            "key_blocks": ["ceil_div", "kv_len", block_keys],
             "rotation_count": product(array_batch(spec), kv_heads(spec), "key_blocks"),
         },
         reads=("k", *flag),

@@ -81,10 +81,10 @@ class VariantCode:
     loaders: dict[str, str]
     """For q, k and v, the WGSL function that gives the attention pass a quad."""
     mask_reads_head: bool
+    prepass_keys: int
     helpers: set[str]
     small_pass_threads: int = SMALL_PASS_THREADS
     fan_in: int = FAN_IN
-    prepass_keys: int = passes.PREPASS_KEYS
 
 
 def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
@@ -124,6 +124,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
             "v": "load_v",
         },
         mask_reads_head="h" in lowered.mask.reads,
+        prepass_keys=passes.PREPASS_KEYS[target],
         helpers=printer.helpers,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from attngen import dtypes
 from attngen.arch import Arch
@@ -17,11 +18,10 @@ from attngen.families.base import (
 from attngen.families.splitting import decode_team_schedules, decode_teams, queries_in, split_of
 from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
 from attngen.schedule import Schedule
-from attngen.spec import Spec, value_dim
+from attngen.spec import Spec, is_paged, value_dim
 
 _WARP, _STRIP = 32, 16
-# Three stages of this size leave room for two blocks on a large chip, and for one on any.
-_STAGE_BYTES = 32 * 1024
+_STAGE_BYTES = 64 * 1024
 _STATIC_BYTES = 1024
 
 
@@ -43,11 +43,13 @@ class CudaMmaDecode(Family):
     k_rotations = ("inline", "prepass")
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        for threads in (256, 128) if spec.q_heads_per_kv > 4 else (128,):
+        # Eight warps with one large tile in flight keep a multiprocessor's stream busiest.
+        # Pages take longer to address, which a third stage hides.
+        depths = (3, 2) if is_paged(spec) else (2,)
+        for tile_kv, threads, stages in product((128, 64, 32, 16), (256, 128), depths):
             tile_q = queries_in((wanted.threads or threads) // _WARP * _STRIP, spec)
-            for tile_kv in (128, 64, 32, 16):
-                if wanted.tile_kv or _stage_bytes(spec, tile_kv) <= _STAGE_BYTES:
-                    yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=3)
+            if wanted.tile_kv or _stage_bytes(spec, tile_kv) <= _STAGE_BYTES:
+                yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
         require_tensor_core_spec(spec)
@@ -67,8 +69,8 @@ class CudaMmaDecode(Family):
         )
         block_rows = _STRIP * ceil_div(tile_q * split.block_heads, _STRIP)
         stage_bytes = _stage_bytes(spec, tile_kv)
-        last_stage = max(stage_bytes, tile_bytes(block_rows, spec.head_dim))
-        shared_bytes = max((stages - 1) * stage_bytes + last_stage, _partial_bytes(spec, split))
+        tiles = stages * stage_bytes + tile_bytes(block_rows, spec.head_dim)
+        shared_bytes = max(tiles, _partial_bytes(spec, split))
         require_fit(arch, threads, shared_bytes + _STATIC_BYTES)
         return Plan(
             tile_q=tile_q,

@@ -11,7 +11,7 @@
 //   v    float32[batch, heads, kv_len, 64], input, start and strides aligned to 4 bytes
 //   out  float32[batch, heads, q_len, 64], output, start and strides aligned to 4 bytes
 //
-// Parameters to derive from batch, heads, q_len and kv_len:
+// Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)
 //   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
@@ -22,6 +22,7 @@
 //   attention: grid (work_count, 1, 1), 128 threads, 16384 bytes of dynamic shared memory
 
 #define DEVICE __device__ __forceinline__
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
@@ -32,7 +33,11 @@ constexpr int THREADS = 128;
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.44269504f;
-#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 using Element = float;
 
@@ -96,8 +101,8 @@ struct Tile {
 DEVICE Tile locate(const Params& p, Work work) {
   const int b = work.array_batch;
   const int q_start = 0, q_rows = p.q_len, out_rows = p.q_len;
-  const int kv_start = 0, kv_rows = p.kv_len;
   const int first_row = work.slot * TILE_Q;
+  const int kv_start = 0, kv_rows = p.kv_len;
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_offset;
@@ -206,7 +211,7 @@ DEVICE float load_v(const Params& p, const Tile& tile, int key, int column) {
   return widen(__ldg(v_row(p, tile, key) + column));
 }
 
-// ---- The kernel ----
+// ---- Teams ----
 //
 // A team of LANES threads shares ROWS query rows. Each lane keeps a slice of all those rows' Q and
 // output in registers, and owns the softmax of one row. Lane l keeps row l ^ r in its slot r, so
@@ -217,11 +222,83 @@ constexpr int ROWS = 4;
 constexpr int SPREAD = 2;  // distance between a team's threads
 constexpr int K_SLICES = 4;
 constexpr int V_SLICES = 4;
-constexpr int STEP_KEYS = 4;
+constexpr int TEAM_KEYS = 4;
 
 DEVICE float from_lane(float value, int lane_xor) {
   return lane_xor ? __shfl_xor_sync(ALL_LANES, value, lane_xor * SPREAD) : value;
 }
+
+struct Team {
+  const int lane = threadIdx.x / SPREAD % LANES;
+  float q[ROWS][4 * K_SLICES], o[ROWS][4 * V_SLICES] = {};
+  float top = MINUS_INFINITY, sum = 0.0f;  // of the row that this lane owns
+
+  DEVICE int column_of(int i) const { return 4 * (i / 4 * LANES + lane) + i % 4; }
+
+  // Takes in TEAM_KEYS keys. k_quad(j, i) and v_quad(j, i) give this lane's slice i of key j, and
+  // score(j, dot_product) is minus infinity for a hidden one.
+  template <typename K, typename V, typename Score>
+  DEVICE void attend(K k_quad, V v_quad, Score score) {
+    // Scores: each lane's partial dot products go to the row's owner.
+    float s[TEAM_KEYS], new_top = top;
+    #pragma unroll
+    for (int j = 0; j < TEAM_KEYS; ++j) {
+      float partial[ROWS] = {}, dot_product = 0.0f;
+      #pragma unroll
+      for (int i = 0; i < K_SLICES; ++i) {
+        const float4 k = k_quad(j, i);
+        #pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+          const float* x = &q[r][4 * i];
+          partial[r] = fmaf(x[3], k.w, fmaf(x[2], k.z, fmaf(x[1], k.y, fmaf(x[0], k.x, partial[r]))));
+        }
+      }
+      #pragma unroll
+      for (int r = 0; r < ROWS; ++r) dot_product += from_lane(partial[r], r);
+      #pragma unroll
+      for (int far = ROWS; far < LANES; far *= 2) dot_product += from_lane(dot_product, far);
+      s[j] = score(j, dot_product);
+      new_top = fmaxf(new_top, s[j]);
+    }
+
+    // Softmax: when a maximum grows, what has been summed so far shrinks to match.
+    if (__any_sync(ALL_LANES, new_top > top)) {
+      const float rescale = new_top > top ? __expf(top - new_top) : 1.0f;
+      top = new_top;
+      sum *= rescale;
+      #pragma unroll
+      for (int r = 0; r < ROWS; ++r) {
+        const float factor = from_lane(rescale, r);
+        #pragma unroll
+        for (int i = 0; i < 4 * V_SLICES; ++i) o[r][i] *= factor;
+      }
+    }
+
+    // Weighted sum of values: each owner's weights go to the whole team.
+    #pragma unroll
+    for (int j = 0; j < TEAM_KEYS; ++j) {
+      const float weight = s[j] == MINUS_INFINITY ? 0.0f : __expf(s[j] - top);
+      sum += weight;
+      float weights[ROWS];
+      #pragma unroll
+      for (int r = 0; r < ROWS; ++r) weights[r] = from_lane(weight, r);
+      #pragma unroll
+      for (int i = 0; i < V_SLICES; ++i) {
+        const float4 v = v_quad(j, i);
+        #pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+          float* x = &o[r][4 * i];
+          x[0] += weights[r] * v.x;
+          x[1] += weights[r] * v.y;
+          x[2] += weights[r] * v.z;
+          x[3] += weights[r] * v.w;
+        }
+      }
+    }
+  }
+};
+
+// ---- The kernel ----
 
 // Stages TILE_KV rows as float32, with zeros past `keys` rows and DIM columns.
 template <int DIM, int WIDTH, typename Load>
@@ -233,26 +310,23 @@ DEVICE void stage(float4* tile, int keys, Load load) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ Params p) {
   extern __shared__ float4 k_tile[];
   float4* v_tile = k_tile + TILE_KV * K_SLICES * LANES;
   const Tile tile = locate(p, work_at(p, blockIdx.x));
-  const int lane = threadIdx.x / SPREAD % LANES;
-  const int team = threadIdx.x / (SPREAD * LANES) * SPREAD + threadIdx.x % SPREAD;
-  const int own_row = team * ROWS + lane % ROWS;
-  const auto column_of = [&](int i) { return 4 * (i / 4 * LANES + lane) + i % 4; };
-
-  float q[ROWS][4 * K_SLICES], o[ROWS][4 * V_SLICES] = {};
+  Team team;
+  const int rank = threadIdx.x / (SPREAD * LANES) * SPREAD + threadIdx.x % SPREAD;
+  const int own_row = rank * ROWS + team.lane % ROWS;
   #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const bool live = tile.q_first + (own_row ^ r) <= tile.q_last;
     #pragma unroll
     for (int i = 0; i < 4 * K_SLICES; ++i) {
-      q[r][i] = live && column_of(i) < HEAD_DIM ? load_q(p, tile, own_row ^ r, column_of(i)) : 0.0f;
+      const int column = team.column_of(i);
+      team.q[r][i] = live && column < HEAD_DIM ? load_q(p, tile, own_row ^ r, column) : 0.0f;
     }
   }
   const Row row = row_terms(p, tile, tile.q_first + own_row);
-  float top = MINUS_INFINITY, sum = 0.0f;
 
   for (int kv_first = next_tile(p, tile, 0); kv_first < tile.kv_len;
        kv_first = next_tile(p, tile, kv_first + TILE_KV)) {
@@ -266,75 +340,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
     const bool shows_all = shows_every_pair(p, tile, kv_first);
 
     #pragma unroll 1
-    for (int first = 0; first < TILE_KV; first += STEP_KEYS) {
-      // Scores: each lane's partial dot products go to the row's owner.
-      float s[STEP_KEYS], new_top = top;
-      #pragma unroll
-      for (int j = 0; j < STEP_KEYS; ++j) {
-        float partial[ROWS] = {}, dot_product = 0.0f;
-        #pragma unroll
-        for (int i = 0; i < K_SLICES; ++i) {
-          const float4 k = k_tile[((first + j) * K_SLICES + i) * LANES + lane];
-          #pragma unroll
-          for (int r = 0; r < ROWS; ++r) {
-            const float* x = &q[r][4 * i];
-            partial[r] = fmaf(x[3], k.w, fmaf(x[2], k.z, fmaf(x[1], k.y, fmaf(x[0], k.x, partial[r]))));
-          }
-        }
-        #pragma unroll
-        for (int r = 0; r < ROWS; ++r) dot_product += from_lane(partial[r], r);
-        #pragma unroll
-        for (int far = ROWS; far < LANES; far *= 2) dot_product += from_lane(dot_product, far);
-        const Column column = column_terms(p, tile, row, kv_first + first + j);
-        s[j] = score_of(p, tile, row, column, dot_product);
-        if (!shows_all && !is_visible(p, tile, row, column)) s[j] = MINUS_INFINITY;
-        new_top = fmaxf(new_top, s[j]);
-      }
-
-      // Softmax: when a maximum grows, what has been summed so far shrinks to match.
-      if (__any_sync(ALL_LANES, new_top > top)) {
-        const float rescale = new_top > top ? __expf(top - new_top) : 1.0f;
-        top = new_top;
-        sum *= rescale;
-        #pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-          const float factor = from_lane(rescale, r);
-          #pragma unroll
-          for (int i = 0; i < 4 * V_SLICES; ++i) o[r][i] *= factor;
-        }
-      }
-
-      // Weighted sum of values: each owner's weights go to the whole team.
-      #pragma unroll
-      for (int j = 0; j < STEP_KEYS; ++j) {
-        const float weight = s[j] == MINUS_INFINITY ? 0.0f : __expf(s[j] - top);
-        sum += weight;
-        #pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-          const float w = from_lane(weight, r);
-          #pragma unroll
-          for (int i = 0; i < V_SLICES; ++i) {
-            const float4 v = v_tile[((first + j) * V_SLICES + i) * LANES + lane];
-            float* x = &o[r][4 * i];
-            x[0] += w * v.x;
-            x[1] += w * v.y;
-            x[2] += w * v.z;
-            x[3] += w * v.w;
-          }
-        }
-      }
+    for (int first = 0; first < TILE_KV; first += TEAM_KEYS) {
+      team.attend(
+          [&](int j, int i) { return k_tile[((first + j) * K_SLICES + i) * LANES + team.lane]; },
+          [&](int j, int i) { return v_tile[((first + j) * V_SLICES + i) * LANES + team.lane]; },
+          [&](int j, float dot_product) {
+            const Column column = column_terms(p, tile, row, kv_first + first + j);
+            const float score = score_of(p, tile, row, column, dot_product);
+            return shows_all || is_visible(p, tile, row, column) ? score : MINUS_INFINITY;
+          });
     }
   }
 
-  const float own_factor = finish_row(p, tile, own_row, top, sum, lane < ROWS);
+  const float own_factor = finish_row(p, tile, own_row, team.top, team.sum, team.lane < ROWS);
   #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     const float factor = from_lane(own_factor, r);
     Element* out = out_row(p, tile, own_row ^ r);
     #pragma unroll
     for (int i = 0; i < 4 * V_SLICES; ++i) {
-      if ((own_row ^ r) < tile.rows && column_of(i) < V_HEAD_DIM) {
-        out[column_of(i)] = narrow(factor == 0.0f ? 0.0f : o[r][i] * factor);
+      if ((own_row ^ r) < tile.rows && team.column_of(i) < V_HEAD_DIM) {
+        out[team.column_of(i)] = narrow(factor == 0.0f ? 0.0f : team.o[r][i] * factor);
       }
     }
   }

@@ -11,7 +11,7 @@
 //   v    bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 16 bytes
 //   out  bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 16 bytes
 //
-// Parameters to derive from batch, heads, q_len and kv_len:
+// Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)
 //   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
@@ -22,6 +22,7 @@
 //   attention: grid (work_count, 1, 1), 128 threads, 65600 bytes of dynamic shared memory
 
 #define DEVICE __device__ __forceinline__
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 constexpr int HEAD_DIM = 128;
 constexpr int V_HEAD_DIM = 128;
@@ -32,7 +33,11 @@ constexpr int THREADS = 128;
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.44269504f;
-#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 using Element = unsigned short;  // the bits of a bfloat16
 
@@ -96,8 +101,8 @@ struct Tile {
 DEVICE Tile locate(const Params& p, Work work) {
   const int b = work.array_batch;
   const int q_start = 0, q_rows = p.q_len, out_rows = p.q_len;
-  const int kv_start = 0, kv_rows = p.kv_len;
   const int first_row = work.slot * TILE_Q;
+  const int kv_start = 0, kv_rows = p.kv_len;
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_offset;
@@ -196,8 +201,9 @@ DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
 // Value i of a lane's fragment is row lane / 4 + 8 * (i / 2 % 2) and column
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2. So each lane has two rows, which it shares with its quad.
 
-using Scores = float[TILE_KV / 2];
-using Weights = unsigned[TILE_KV / 4];
+constexpr int STRIP_KEYS = TILE_KV;
+using Scores = float[STRIP_KEYS / 2];
+using Weights = unsigned[STRIP_KEYS / 4];
 using Output = float[V_HEAD_DIM / 2];
 
 // A row's maximum may lag by this many powers of two, which spares most rescaling of the output.
@@ -214,11 +220,6 @@ DEVICE unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 DEVICE unsigned pack(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -228,6 +229,55 @@ DEVICE unsigned pack(float low, float high) {
 // The part of a score that is left for the exponent's multiply-add to apply.
 DEVICE float pending_scale(const Params& p) {
   return p.scale > 0.0f ? p.scale : 1.0f;
+}
+
+// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
+DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
+  const float gain = pending_scale(p) * LOG2_E;
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float even = s[2 * r], odd = s[2 * r + 1];
+    #pragma unroll
+    for (int i = 2 * r + 4; i < STRIP_KEYS / 2; i += 4) {
+      even = fmaxf(even, s[i]);
+      odd = fmaxf(odd, s[i + 1]);
+    }
+    float top = fmaxf(even, odd);
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+    const float drop = (strip.top[r] - top) * gain;
+    const bool raised = drop < -LAG;
+    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
+    strip.top[r] = raised ? top : strip.top[r];
+  }
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
+    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
+    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
+    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
+    float sum = strip.sum[r] * strip.rescale[r];
+    #pragma unroll
+    for (int i = 2 * r; i < STRIP_KEYS / 2; i += 4) {
+      s[i] = fast_exp2(fmaf(s[i], slope, shift));
+      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
+      sum += s[i] + s[i + 1];
+    }
+    strip.sum[r] = sum;
+  }
+}
+
+// An accumulator's layout is also that of the next product's left operand.
+DEVICE void pack_weights(const Scores& s, Weights& weights) {
+  #pragma unroll
+  for (int i = 0; i < STRIP_KEYS / 4; ++i) weights[i] = pack(s[2 * i], s[2 * i + 1]);
+}
+
+DEVICE void rescale_output(const Strip& strip, Output& o) {
+  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
+    #pragma unroll
+    for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
+  }
 }
 
 DEVICE Strip start_strip(const Params& p, const Tile& tile, int first_row) {
@@ -262,55 +312,6 @@ DEVICE void score_and_mask(const Params& p, const Tile& tile, const Strip& strip
   if (shows_all && p.scale > 0.0f) return;
   if (p.scale <= 0.0f) for_each_score(p, tile, strip, kv_first, s, score);
   for_each_score(p, tile, strip, kv_first, s, mask);
-}
-
-// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
-DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
-  const float gain = pending_scale(p) * LOG2_E;
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float even = s[2 * r], odd = s[2 * r + 1];
-    #pragma unroll
-    for (int i = 2 * r + 4; i < TILE_KV / 2; i += 4) {
-      even = fmaxf(even, s[i]);
-      odd = fmaxf(odd, s[i + 1]);
-    }
-    float top = fmaxf(even, odd);
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-    const float drop = (strip.top[r] - top) * gain;
-    const bool raised = drop < -LAG;
-    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
-    strip.top[r] = raised ? top : strip.top[r];
-  }
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
-    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
-    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
-    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
-    float sum = strip.sum[r] * strip.rescale[r];
-    #pragma unroll
-    for (int i = 2 * r; i < TILE_KV / 2; i += 4) {
-      s[i] = fast_exp2(fmaf(s[i], slope, shift));
-      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
-      sum += s[i] + s[i + 1];
-    }
-    strip.sum[r] = sum;
-  }
-}
-
-// An accumulator's layout is also that of the next product's left operand.
-DEVICE void pack_weights(const Scores& s, Weights& weights) {
-  #pragma unroll
-  for (int i = 0; i < TILE_KV / 4; ++i) weights[i] = pack(s[2 * i], s[2 * i + 1]);
-}
-
-DEVICE void rescale_output(const Strip& strip, Output& o) {
-  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
-    #pragma unroll
-    for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
-  }
 }
 
 // One step of a transpose within a quad: the lower lane's `b` trades with the upper lane's `a`.
@@ -354,23 +355,10 @@ DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, i
   }
 }
 
-// ---- The kernel ----
+// ---- Tiles in shared memory ----
 //
-// Each warp takes STRIPS strips of 16 rows. In shared memory a tile is panels of 64 columns, and
-// the eight 16-byte chunks of a panel's row are swizzled, so that ldmatrix meets no bank conflict.
-
-constexpr int STRIPS = 2;
-constexpr int DIM_STEPS = (HEAD_DIM + 15) / 16;
-constexpr bool Q_IN_REGISTERS = false;
-constexpr int K_OFFSET = 32768;
-constexpr int V_OFFSET = 49152;
-constexpr int CONTEXT_OFFSET = 65536;
-
-// Kept in shared memory, since the fragments leave no registers to spare.
-struct Context {
-  const Element *k, *v;
-  Tile tile;
-};
+// A tile is panels of 64 columns. The eight 16-byte chunks of a panel's row are swizzled, so that
+// ldmatrix meets no bank conflict.
 
 // Addresses derived from threadIdx would be hoisted out of the loop and spill. These are not.
 DEVICE unsigned fresh_thread_index() {
@@ -388,6 +376,41 @@ template <int ROWS>
 DEVICE unsigned block_offset(unsigned first_block, int row, int step) {
   return (first_block ^ step % 4 * 32) + step / 4 * ROWS * 128 + row * 128;
 }
+
+DEVICE void load_block(unsigned (&block)[4], unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
+}
+
+DEVICE void load_block_transposed(unsigned (&block)[4], unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
+}
+
+// sum (16 x 8) += a (16 x 16) b (16 x 8)
+DEVICE void mma(float* sum, const unsigned* a, const unsigned* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// ---- The kernel ----
+//
+// Each warp takes STRIPS strips of 16 rows.
+
+constexpr int STRIPS = 2;
+constexpr int DIM_STEPS = (HEAD_DIM + 15) / 16;
+constexpr bool Q_IN_REGISTERS = false;
+constexpr int K_OFFSET = 32768;
+constexpr int V_OFFSET = 49152;
+constexpr int CONTEXT_OFFSET = 65536;
+
+// Kept in shared memory, since the fragments leave no registers to spare.
+struct Context {
+  const Element *k, *v;
+  Tile tile;
+};
 
 // Starts to copy a tile. Rows from `rows` on, and columns up to a multiple of 16, become zeros.
 template <int ROWS, int DIM, bool RAGGED>
@@ -421,24 +444,6 @@ DEVICE void await_copies() {
   __syncthreads();
 }
 
-DEVICE void load_block(unsigned (&block)[4], unsigned address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
-}
-
-DEVICE void load_block_transposed(unsigned (&block)[4], unsigned address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
-}
-
-// sum (16 x 8) += a (16 x 16) b (16 x 8)
-DEVICE void mma(float* sum, const unsigned* a, const unsigned* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
   const unsigned q_tile = shared_address(memory);
@@ -457,8 +462,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
 
   const auto copy_k = [&](int key) {
     if (key >= tile.kv_len) return;
-    const long long stride = p.k_row_stride;
-    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * stride, stride, tile.kv_len - key);
+    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * p.k_row_stride,
+        p.k_row_stride, tile.kv_len - key);
   };
   unsigned q[DIM_STEPS][STRIPS][4];
   const auto load_q = [&](int step) {
@@ -484,8 +489,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
 
   while (kv_first < tile.kv_len) {
     // Scores, while V arrives.
-    copy_tile<TILE_KV, V_HEAD_DIM>(v_tile, context.v + kv_first * p.v_row_stride, p.v_row_stride,
-                                   tile.kv_len - kv_first);
+    copy_tile<TILE_KV, V_HEAD_DIM>(v_tile, context.v + kv_first * p.v_row_stride,
+        p.v_row_stride, tile.kv_len - kv_first);
     Scores s[STRIPS] = {};
     #pragma unroll
     for (int step = 0; step < DIM_STEPS; ++step) {

@@ -14,7 +14,7 @@
 //   cu_seqlens_q   int32[batch + 1], input
 //   cu_seqlens_kv  int32[batch + 1], input
 //
-// Parameters to derive from batch, heads, q_len and kv_len:
+// Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = (q_len // 128) + batch + 1
 //   all_heads = heads
 //   work_count = all_heads * q_tiles
@@ -25,6 +25,7 @@
 //   attention: grid (work_count, 1, 1), 128 threads, 49216 bytes of dynamic shared memory
 
 #define DEVICE __device__ __forceinline__
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
@@ -35,7 +36,11 @@ constexpr int THREADS = 128;
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.44269504f;
-#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 using Element = unsigned short;  // the bits of a float16
 
@@ -122,11 +127,11 @@ DEVICE Tile locate(const Params& p, Work work) {
   }
   const int b = min(s, p.batch - 1);
   const int q_start = sequence_start(p, p.cu_seqlens_q, s, p.q_len);
-  const int kv_start = sequence_start(p, p.cu_seqlens_kv, s, p.kv_len);
   const int out_rows = max(sequence_start(p, p.cu_seqlens_q, s + 1, p.q_len) - q_start, 0);
   const int q_rows = s < p.batch ? out_rows : 0;
-  const int kv_rows = max(sequence_start(p, p.cu_seqlens_kv, s + 1, p.kv_len) - kv_start, 0);
   const int first_row = (work.slot - q_start / TILE_Q - s) * TILE_Q;
+  const int kv_start = sequence_start(p, p.cu_seqlens_kv, s, p.kv_len);
+  const int kv_rows = max(sequence_start(p, p.cu_seqlens_kv, s + 1, p.kv_len) - kv_start, 0);
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_offset;
@@ -229,8 +234,9 @@ DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
 // Value i of a lane's fragment is row lane / 4 + 8 * (i / 2 % 2) and column
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2. So each lane has two rows, which it shares with its quad.
 
-using Scores = float[TILE_KV / 2];
-using Weights = unsigned[TILE_KV / 4];
+constexpr int STRIP_KEYS = TILE_KV;
+using Scores = float[STRIP_KEYS / 2];
+using Weights = unsigned[STRIP_KEYS / 4];
 using Output = float[V_HEAD_DIM / 2];
 
 // A row's maximum may lag by this many powers of two, which spares most rescaling of the output.
@@ -247,11 +253,6 @@ DEVICE unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 DEVICE unsigned pack(float low, float high) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -261,6 +262,55 @@ DEVICE unsigned pack(float low, float high) {
 // The part of a score that is left for the exponent's multiply-add to apply.
 DEVICE float pending_scale(const Params& p) {
   return p.scale > 0.0f ? p.scale : 1.0f;
+}
+
+// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
+DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
+  const float gain = pending_scale(p) * LOG2_E;
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float even = s[2 * r], odd = s[2 * r + 1];
+    #pragma unroll
+    for (int i = 2 * r + 4; i < STRIP_KEYS / 2; i += 4) {
+      even = fmaxf(even, s[i]);
+      odd = fmaxf(odd, s[i + 1]);
+    }
+    float top = fmaxf(even, odd);
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+    const float drop = (strip.top[r] - top) * gain;
+    const bool raised = drop < -LAG;
+    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
+    strip.top[r] = raised ? top : strip.top[r];
+  }
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
+    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
+    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
+    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
+    float sum = strip.sum[r] * strip.rescale[r];
+    #pragma unroll
+    for (int i = 2 * r; i < STRIP_KEYS / 2; i += 4) {
+      s[i] = fast_exp2(fmaf(s[i], slope, shift));
+      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
+      sum += s[i] + s[i + 1];
+    }
+    strip.sum[r] = sum;
+  }
+}
+
+// An accumulator's layout is also that of the next product's left operand.
+DEVICE void pack_weights(const Scores& s, Weights& weights) {
+  #pragma unroll
+  for (int i = 0; i < STRIP_KEYS / 4; ++i) weights[i] = pack(s[2 * i], s[2 * i + 1]);
+}
+
+DEVICE void rescale_output(const Strip& strip, Output& o) {
+  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
+    #pragma unroll
+    for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
+  }
 }
 
 DEVICE Strip start_strip(const Params& p, const Tile& tile, int first_row) {
@@ -295,55 +345,6 @@ DEVICE void score_and_mask(const Params& p, const Tile& tile, const Strip& strip
   if (shows_all && p.scale > 0.0f) return;
   if (p.scale <= 0.0f) for_each_score(p, tile, strip, kv_first, s, score);
   for_each_score(p, tile, strip, kv_first, s, mask);
-}
-
-// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
-DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
-  const float gain = pending_scale(p) * LOG2_E;
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float even = s[2 * r], odd = s[2 * r + 1];
-    #pragma unroll
-    for (int i = 2 * r + 4; i < TILE_KV / 2; i += 4) {
-      even = fmaxf(even, s[i]);
-      odd = fmaxf(odd, s[i + 1]);
-    }
-    float top = fmaxf(even, odd);
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-    const float drop = (strip.top[r] - top) * gain;
-    const bool raised = drop < -LAG;
-    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
-    strip.top[r] = raised ? top : strip.top[r];
-  }
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
-    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
-    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
-    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
-    float sum = strip.sum[r] * strip.rescale[r];
-    #pragma unroll
-    for (int i = 2 * r; i < TILE_KV / 2; i += 4) {
-      s[i] = fast_exp2(fmaf(s[i], slope, shift));
-      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
-      sum += s[i] + s[i + 1];
-    }
-    strip.sum[r] = sum;
-  }
-}
-
-// An accumulator's layout is also that of the next product's left operand.
-DEVICE void pack_weights(const Scores& s, Weights& weights) {
-  #pragma unroll
-  for (int i = 0; i < TILE_KV / 4; ++i) weights[i] = pack(s[2 * i], s[2 * i + 1]);
-}
-
-DEVICE void rescale_output(const Strip& strip, Output& o) {
-  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
-    #pragma unroll
-    for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
-  }
 }
 
 // One step of a transpose within a quad: the lower lane's `b` trades with the upper lane's `a`.
@@ -387,23 +388,10 @@ DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, i
   }
 }
 
-// ---- The kernel ----
+// ---- Tiles in shared memory ----
 //
-// Each warp takes STRIPS strips of 16 rows. In shared memory a tile is panels of 64 columns, and
-// the eight 16-byte chunks of a panel's row are swizzled, so that ldmatrix meets no bank conflict.
-
-constexpr int STRIPS = 2;
-constexpr int DIM_STEPS = (HEAD_DIM + 15) / 16;
-constexpr bool Q_IN_REGISTERS = false;
-constexpr int K_OFFSET = 16384;
-constexpr int V_OFFSET = 32768;
-constexpr int CONTEXT_OFFSET = 49152;
-
-// Kept in shared memory, since the fragments leave no registers to spare.
-struct Context {
-  const Element *k, *v;
-  Tile tile;
-};
+// A tile is panels of 64 columns. The eight 16-byte chunks of a panel's row are swizzled, so that
+// ldmatrix meets no bank conflict.
 
 // Addresses derived from threadIdx would be hoisted out of the loop and spill. These are not.
 DEVICE unsigned fresh_thread_index() {
@@ -421,6 +409,41 @@ template <int ROWS>
 DEVICE unsigned block_offset(unsigned first_block, int row, int step) {
   return (first_block ^ step % 4 * 32) + step / 4 * ROWS * 128 + row * 128;
 }
+
+DEVICE void load_block(unsigned (&block)[4], unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
+}
+
+DEVICE void load_block_transposed(unsigned (&block)[4], unsigned address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
+}
+
+// sum (16 x 8) += a (16 x 16) b (16 x 8)
+DEVICE void mma(float* sum, const unsigned* a, const unsigned* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// ---- The kernel ----
+//
+// Each warp takes STRIPS strips of 16 rows.
+
+constexpr int STRIPS = 2;
+constexpr int DIM_STEPS = (HEAD_DIM + 15) / 16;
+constexpr bool Q_IN_REGISTERS = false;
+constexpr int K_OFFSET = 16384;
+constexpr int V_OFFSET = 32768;
+constexpr int CONTEXT_OFFSET = 49152;
+
+// Kept in shared memory, since the fragments leave no registers to spare.
+struct Context {
+  const Element *k, *v;
+  Tile tile;
+};
 
 // Starts to copy a tile. Rows from `rows` on, and columns up to a multiple of 16, become zeros.
 template <int ROWS, int DIM, bool RAGGED>
@@ -454,24 +477,6 @@ DEVICE void await_copies() {
   __syncthreads();
 }
 
-DEVICE void load_block(unsigned (&block)[4], unsigned address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
-}
-
-DEVICE void load_block_transposed(unsigned (&block)[4], unsigned address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address));
-}
-
-// sum (16 x 8) += a (16 x 16) b (16 x 8)
-DEVICE void mma(float* sum, const unsigned* a, const unsigned* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
   const unsigned q_tile = shared_address(memory);
@@ -490,8 +495,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
 
   const auto copy_k = [&](int key) {
     if (key >= tile.kv_len) return;
-    const long long stride = p.k_row_stride;
-    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * stride, stride, tile.kv_len - key);
+    copy_tile<TILE_KV, HEAD_DIM>(k_tile, context.k + key * p.k_row_stride,
+        p.k_row_stride, tile.kv_len - key);
   };
   unsigned q[DIM_STEPS][STRIPS][4];
   const auto load_q = [&](int step) {
@@ -517,8 +522,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
 
   while (kv_first < tile.kv_len) {
     // Scores, while V arrives.
-    copy_tile<TILE_KV, V_HEAD_DIM>(v_tile, context.v + kv_first * p.v_row_stride, p.v_row_stride,
-                                   tile.kv_len - kv_first);
+    copy_tile<TILE_KV, V_HEAD_DIM>(v_tile, context.v + kv_first * p.v_row_stride,
+        p.v_row_stride, tile.kv_len - kv_first);
     Scores s[STRIPS] = {};
     #pragma unroll
     for (int step = 0; step < DIM_STEPS; ++step) {

@@ -10,9 +10,9 @@
 //   k             float16[batch, kv_len, heads, 64], input, start and strides aligned to 16 bytes
 //   v             float16[batch, kv_len, heads, 64], input, start and strides aligned to 16 bytes
 //   out           float16[batch, q_len, heads, 64], output, start and strides aligned to 16 bytes
-//   work_counter  int32[1], zeroed scratch
+//   work_counter  int32[1], scratch, to be zeroed once: each call leaves it so
 //
-// Parameters to derive from batch, heads, q_len and kv_len:
+// Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 192)
 //   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
@@ -24,6 +24,7 @@
 //     shared memory
 
 #define DEVICE __device__ __forceinline__
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
@@ -34,7 +35,11 @@ constexpr int THREADS = 512;
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr float LOG2_E = 1.44269504f;
-#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 using Element = unsigned short;  // the bits of a float16
 
@@ -96,8 +101,8 @@ struct Tile {
 DEVICE Tile locate(const Params& p, Work work) {
   const int b = work.array_batch;
   const int q_start = 0, q_rows = p.q_len, out_rows = p.q_len;
-  const int kv_start = 0, kv_rows = p.kv_len;
   const int first_row = work.slot * TILE_Q;
+  const int kv_start = 0, kv_rows = p.kv_len;
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_offset;
@@ -182,8 +187,9 @@ DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
 // Value i of a lane's fragment is row lane / 4 + 8 * (i / 2 % 2) and column
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2. So each lane has two rows, which it shares with its quad.
 
-using Scores = float[TILE_KV / 2];
-using Weights = unsigned[TILE_KV / 4];
+constexpr int STRIP_KEYS = TILE_KV;
+using Scores = float[STRIP_KEYS / 2];
+using Weights = unsigned[STRIP_KEYS / 4];
 using Output = float[V_HEAD_DIM / 2];
 
 // A row's maximum may lag by this many powers of two, which spares most rescaling of the output.
@@ -200,11 +206,6 @@ DEVICE unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 DEVICE unsigned pack(float low, float high) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -214,6 +215,55 @@ DEVICE unsigned pack(float low, float high) {
 // The part of a score that is left for the exponent's multiply-add to apply.
 DEVICE float pending_scale(const Params& p) {
   return p.scale > 0.0f ? p.scale : 1.0f;
+}
+
+// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
+DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
+  const float gain = pending_scale(p) * LOG2_E;
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float even = s[2 * r], odd = s[2 * r + 1];
+    #pragma unroll
+    for (int i = 2 * r + 4; i < STRIP_KEYS / 2; i += 4) {
+      even = fmaxf(even, s[i]);
+      odd = fmaxf(odd, s[i + 1]);
+    }
+    float top = fmaxf(even, odd);
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+    const float drop = (strip.top[r] - top) * gain;
+    const bool raised = drop < -LAG;
+    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
+    strip.top[r] = raised ? top : strip.top[r];
+  }
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
+    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
+    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
+    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
+    float sum = strip.sum[r] * strip.rescale[r];
+    #pragma unroll
+    for (int i = 2 * r; i < STRIP_KEYS / 2; i += 4) {
+      s[i] = fast_exp2(fmaf(s[i], slope, shift));
+      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
+      sum += s[i] + s[i + 1];
+    }
+    strip.sum[r] = sum;
+  }
+}
+
+// An accumulator's layout is also that of the next product's left operand.
+DEVICE void pack_weights(const Scores& s, Weights& weights) {
+  #pragma unroll
+  for (int i = 0; i < STRIP_KEYS / 4; ++i) weights[i] = pack(s[2 * i], s[2 * i + 1]);
+}
+
+DEVICE void rescale_output(const Strip& strip, Output& o) {
+  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
+    #pragma unroll
+    for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
+  }
 }
 
 DEVICE Strip start_strip(const Params& p, const Tile& tile, int first_row) {
@@ -248,55 +298,6 @@ DEVICE void score_and_mask(const Params& p, const Tile& tile, const Strip& strip
   if (shows_all && p.scale > 0.0f) return;
   if (p.scale <= 0.0f) for_each_score(p, tile, strip, kv_first, s, score);
   for_each_score(p, tile, strip, kv_first, s, mask);
-}
-
-// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
-DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
-  const float gain = pending_scale(p) * LOG2_E;
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float even = s[2 * r], odd = s[2 * r + 1];
-    #pragma unroll
-    for (int i = 2 * r + 4; i < TILE_KV / 2; i += 4) {
-      even = fmaxf(even, s[i]);
-      odd = fmaxf(odd, s[i + 1]);
-    }
-    float top = fmaxf(even, odd);
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-    const float drop = (strip.top[r] - top) * gain;
-    const bool raised = drop < -LAG;
-    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
-    strip.top[r] = raised ? top : strip.top[r];
-  }
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
-    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
-    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
-    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
-    float sum = strip.sum[r] * strip.rescale[r];
-    #pragma unroll
-    for (int i = 2 * r; i < TILE_KV / 2; i += 4) {
-      s[i] = fast_exp2(fmaf(s[i], slope, shift));
-      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
-      sum += s[i] + s[i + 1];
-    }
-    strip.sum[r] = sum;
-  }
-}
-
-// An accumulator's layout is also that of the next product's left operand.
-DEVICE void pack_weights(const Scores& s, Weights& weights) {
-  #pragma unroll
-  for (int i = 0; i < TILE_KV / 4; ++i) weights[i] = pack(s[2 * i], s[2 * i + 1]);
-}
-
-DEVICE void rescale_output(const Strip& strip, Output& o) {
-  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
-    #pragma unroll
-    for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
-  }
 }
 
 // One step of a transpose within a quad: the lower lane's `b` trades with the upper lane's `a`.
@@ -526,7 +527,8 @@ struct Producer {
         if (previous >= 0) load_v(tile, previous);
         previous = kv_first;
       }
-      if (leads) index = gridDim.x + atomicAdd(p.work_counter, 1);
+      // Each tile draws once, so the counter wraps back to zero for the next launch.
+      if (leads) index = gridDim.x + atomicInc((unsigned*)p.work_counter, p.work_count - 1);
       if (previous >= 0) load_last_v(tile, previous);
       index = __shfl_sync(ALL_LANES, index, 0);
     }

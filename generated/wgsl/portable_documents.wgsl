@@ -13,7 +13,7 @@
 //   in_document_ids  int32[in_document_ids_size0], input
 //   summary          int32[summary_count], scratch
 //
-// Parameters to derive from batch, heads, q_len and kv_len:
+// Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)
 //   summary_batch = 1
 //   summary_heads = 1
@@ -28,13 +28,14 @@
 //   summarise_mask: grid (min(summary_count, 65535), ceil_div(summary_count, 65535), 1), 32 threads
 //   attention: grid (min(work_count, 65535), ceil_div(work_count, 65535), 1), 128 threads
 
+const GRID_WIDTH = 65535u;  // more workgroups than this fold into a second axis
+
 const HEAD_DIM = 64;
 const V_HEAD_DIM = 64;
 const Q_HEADS_PER_KV = 1;
 const TILE_Q = 128;
 const TILE_KV = 16;
 const THREADS = 128;
-const GRID_WIDTH = 65535u;
 
 // WGSL does not promise infinities, so the lowest float marks a hidden pair.
 const HIDDEN = -0x1.fffffep+127f;
@@ -123,11 +124,11 @@ struct Tile {
 fn locate(work: Work) -> Tile {
   let b = work.array_batch;
   let q_start = 0;
-  let kv_start = 0;
   let out_rows = p.q_len;
   let q_rows = p.q_len;
-  let kv_rows = p.kv_len;
   let first_row = work.slot * TILE_Q;
+  let kv_start = 0;
+  let kv_rows = p.kv_len;
   let q_len = q_rows;
   let kv_len = kv_rows;
   let q_offset = select(p.q_offset, kv_len - q_len, p.align_end != 0);
@@ -339,7 +340,6 @@ const SPREAD = 2;  // distance between a team's threads
 const K_SLICES = 8;
 const V_SLICES = 8;
 const STEP_KEYS = 4;
-const STEPS = TILE_KV / STEP_KEYS;
 
 // A row's maximum may lag by this much, which spares most rescaling of the output.
 const LAG = 6.0;
@@ -369,7 +369,42 @@ fn team_gather(thread: u32, key: i32, own: f32) -> Rows {
               posted_weights[key][thread ^ (1u * SPREAD)]);
 }
 
+// Only constants index these, which keeps them in registers.
+var<private> queries: array<Slice, K_SLICES>;
+var<private> sums: array<Slice, V_SLICES>;
+
+fn as_slice(r0: vec4f, r1: vec4f) -> Slice {
+  return Slice(Rows(r0.x, r1.x),
+               Rows(r0.y, r1.y),
+               Rows(r0.z, r1.z),
+               Rows(r0.w, r1.w));
+}
+
+fn add_dot(sum: Rows, s: Slice, x: vec4f) -> Rows {
+  return fma(s[3], Rows(x.w), fma(s[2], Rows(x.z), fma(s[1], Rows(x.y), fma(s[0], Rows(x.x), sum))));
+}
+
+fn add_outer(s: Slice, w: Rows, x: vec4f) -> Slice {
+  return Slice(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
+               fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
+}
+
+fn scaled(s: Slice, factors: Rows) -> Slice {
+  return Slice(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
+}
+
+fn key_score(tile: Tile, row: Row, kv_idx: i32, dot_product: f32) -> f32 {
+  let score = score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
+  return score;
+}
+
+fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
+  return select(HIDDEN, score, is_visible(tile, row, column_terms(tile, row, kv_idx)));
+}
+
 // ---- The kernel ----
+
+const STEPS = TILE_KV / STEP_KEYS;
 
 var<workgroup> k_tile: array<array<array<array<vec4f, LANES>, K_SLICES>, STEP_KEYS>, STEPS>;
 var<private> next_k: array<Quad, 2>;
@@ -416,46 +451,15 @@ fn stage_tile(thread: u32) {
   stage_v(thread + 1 * THREADS, next_v[1]);
 }
 
-// Only constants index these, which keeps them in registers.
-var<private> queries: array<Slice, K_SLICES>;
-var<private> sums: array<Slice, V_SLICES>;
-
 fn load_query_slice(tile: Tile, own_row: i32, quad: i32) -> Slice {
   let r0 = widen(load_q(tile, own_row ^ 0, quad));
   let r1 = widen(load_q(tile, own_row ^ 1, quad));
-  return Slice(Rows(r0.x, r1.x),
-               Rows(r0.y, r1.y),
-               Rows(r0.z, r1.z),
-               Rows(r0.w, r1.w));
-}
-
-fn load_queries(tile: Tile, own_row: i32, lane: u32) {
-  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
-  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
-  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
-  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
-  queries[4] = load_query_slice(tile, own_row, 4 * LANES + i32(lane));
-  queries[5] = load_query_slice(tile, own_row, 5 * LANES + i32(lane));
-  queries[6] = load_query_slice(tile, own_row, 6 * LANES + i32(lane));
-  queries[7] = load_query_slice(tile, own_row, 7 * LANES + i32(lane));
+  return as_slice(r0, r1);
 }
 
 fn store_slice(tile: Tile, own_row: i32, quad: i32, s: Slice, factors: Rows) {
   store_out(tile, own_row ^ 0, quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]), factors[0]);
   store_out(tile, own_row ^ 1, quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]), factors[1]);
-}
-
-fn add_dot(sum: Rows, s: Slice, x: vec4f) -> Rows {
-  return fma(s[3], Rows(x.w), fma(s[2], Rows(x.z), fma(s[1], Rows(x.y), fma(s[0], Rows(x.x), sum))));
-}
-
-fn add_outer(s: Slice, w: Rows, x: vec4f) -> Slice {
-  return Slice(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
-               fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
-}
-
-fn scaled(s: Slice, factors: Rows) -> Slice {
-  return Slice(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
 }
 
 // This lane's share of one key's dot product with each row.
@@ -483,15 +487,6 @@ fn add_value(part: i32, key: i32, lane: u32, weights: Rows) {
   sums[7] = add_outer(sums[7], weights, v_tile[part][key][7][lane]);
 }
 
-fn key_score(tile: Tile, row: Row, kv_idx: i32, dot_product: f32) -> f32 {
-  let score = score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
-  return score;
-}
-
-fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
-  return select(HIDDEN, score, is_visible(tile, row, column_terms(tile, row, kv_idx)));
-}
-
 @compute @workgroup_size(THREADS)
 fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let index = i32(id.y * GRID_WIDTH + id.x);
@@ -501,7 +496,14 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   let team = thread / (SPREAD * LANES) * SPREAD + thread % SPREAD;
   let own_row = i32(team * ROWS + lane % ROWS);
   let row = row_terms(tile, tile.q_first + own_row);
-  load_queries(tile, own_row, lane);
+  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
+  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
+  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
+  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
+  queries[4] = load_query_slice(tile, own_row, 4 * LANES + i32(lane));
+  queries[5] = load_query_slice(tile, own_row, 5 * LANES + i32(lane));
+  queries[6] = load_query_slice(tile, own_row, 6 * LANES + i32(lane));
+  queries[7] = load_query_slice(tile, own_row, 7 * LANES + i32(lane));
   var top = LOWEST_SCORE;
   var sum = 0.0;
 
@@ -516,8 +518,8 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
     let shows_all = shows_every_pair(tile, kv_first);
 
     for (var part = 0; part < STEPS; part++) {
-      // Scores: each lane's partial dot products go to the row's owner.
       let key = kv_first + part * STEP_KEYS;
+      // Scores: each lane's partial dot products go to the row's owner.
       post_partials(thread, 0, partial_dots(part, 0, lane));
       post_partials(thread, 1, partial_dots(part, 1, lane));
       post_partials(thread, 2, partial_dots(part, 2, lane));
