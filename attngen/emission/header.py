@@ -24,26 +24,31 @@ def header_lines(spec: Spec, arch: Arch, family: Family, manifest: Record) -> li
 
 
 def launch_lines(manifest: Record) -> list[str]:
-    lines = ["", "Arrays (strides count elements):"]
+    lines = ["", "Arrays (strides count elements, and keep each row as aligned as the start):"]
     width = max(len(array["name"]) for array in manifest["arrays"])
     for array in manifest["arrays"]:
         shape = ", ".join(map(formula.as_text, array["shape"]))
         note = _ROLES.get(array["role"], array["role"])
         if "alignment" in array:
-            note += f", start and strides aligned to {array['alignment']} bytes"
+            note += f", {array['alignment']}-byte aligned"
         lines.append(f"  {array['name']:{width}}  {array['dtype']}[{shape}], {note}")
     lines += ["", f"Parameters to derive from {', '.join(manifest['sizes'])}:"]
-    lines += [f"  {name} = {formula.as_text(value)}" for name, value in manifest["derived"].items()]
+    for name, value in manifest["derived"].items():
+        lines += _wrapped(f"{name} = {formula.as_text(value)}")
     lines += ["", "Launch, in this order:"]
     for launch in manifest["passes"]:
         grid = ", ".join(map(formula.as_text, launch["grid"]))
-        line = f"  {launch['entry']}: grid ({grid}), {launch['block'][0]} threads"
+        line = f"{launch['entry']}: grid ({grid}), {launch['block'][0]} threads"
         if launch["dynamic_shared"]:
             line += f", {launch['dynamic_shared']} bytes of dynamic shared memory"
-        lines += textwrap.wrap(line, _WIDTH, subsequent_indent="    ")
+        lines += _wrapped(line)
     if lanes := manifest["requires"]["subgroup_size"]:
         lines.append(f"Subgroups must hold {lanes} or more consecutive invocations.")
     return lines
+
+
+def _wrapped(line: str) -> list[str]:
+    return textwrap.wrap(line, _WIDTH, initial_indent="  ", subsequent_indent="    ")
 
 
 def _continued(words: list[str]) -> list[str]:

@@ -5,11 +5,11 @@
 //   attngen emit --target cuda --arch sm_80 --head-dim 64 --causal --family general --tile-q 128
 //     --tile-kv 32 --threads 128 --lanes 4
 //
-// Arrays (strides count elements):
-//   q    float32[batch, heads, q_len, 64], input, start and strides aligned to 4 bytes
-//   k    float32[batch, heads, kv_len, 64], input, start and strides aligned to 4 bytes
-//   v    float32[batch, heads, kv_len, 64], input, start and strides aligned to 4 bytes
-//   out  float32[batch, heads, q_len, 64], output, start and strides aligned to 4 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q    float32[batch, heads, q_len, 64], input, 4-byte aligned
+//   k    float32[batch, heads, kv_len, 64], input, 4-byte aligned
+//   v    float32[batch, heads, kv_len, 64], input, 4-byte aligned
+//   out  float32[batch, heads, q_len, 64], output, 4-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)

@@ -5,11 +5,11 @@
 //   attngen emit --target cuda --arch sm_80 --head-dim 128 --dtype bfloat16 --layout bshd
 //     --q-heads-per-kv 4 --causal --family mma --tile-q 128 --tile-kv 64 --threads 128
 //
-// Arrays (strides count elements):
-//   q    bfloat16[batch, q_len, heads, 128], input, start and strides aligned to 16 bytes
-//   k    bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 16 bytes
-//   v    bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 16 bytes
-//   out  bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q    bfloat16[batch, q_len, heads, 128], input, 16-byte aligned
+//   k    bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned
+//   v    bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned
+//   out  bfloat16[batch, q_len, heads, 128], output, 16-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)

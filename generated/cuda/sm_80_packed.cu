@@ -5,11 +5,11 @@
 //   attngen emit --target cuda --arch sm_80 --head-dim 64 --dtype float16 --layout bshd --causal
 //     --takes cu_seqlens_q,cu_seqlens_kv,lse --family mma --tile-q 128 --tile-kv 128 --threads 128
 //
-// Arrays (strides count elements):
-//   q              float16[1, q_len, heads, 64], input, start and strides aligned to 16 bytes
-//   k              float16[1, kv_len, heads, 64], input, start and strides aligned to 16 bytes
-//   v              float16[1, kv_len, heads, 64], input, start and strides aligned to 16 bytes
-//   out            float16[1, q_len, heads, 64], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q              float16[1, q_len, heads, 64], input, 16-byte aligned
+//   k              float16[1, kv_len, heads, 64], input, 16-byte aligned
+//   v              float16[1, kv_len, heads, 64], input, 16-byte aligned
+//   out            float16[1, q_len, heads, 64], output, 16-byte aligned
 //   lse            float32[1, heads, q_len], output
 //   cu_seqlens_q   int32[batch + 1], input
 //   cu_seqlens_kv  int32[batch + 1], input

@@ -5,11 +5,11 @@
 //   attngen emit --target cuda --arch sm_80 --spec MANIFEST.json --decode --family decode_mma
 //     --tile-q 16 --tile-kv 128 --threads 256 --stages 2
 //
-// Arrays (strides count elements):
-//   q           bfloat16[batch, q_len, heads, 128], input, start and strides aligned to 16 bytes
-//   k           bfloat16[pages, page_size, heads // 4, 128], input, start and strides aligned to 16 bytes
-//   v           bfloat16[pages, page_size, heads // 4, 128], input, start and strides aligned to 16 bytes
-//   out         bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q           bfloat16[batch, q_len, heads, 128], input, 16-byte aligned
+//   k           bfloat16[pages, page_size, heads // 4, 128], input, 16-byte aligned
+//   v           bfloat16[pages, page_size, heads // 4, 128], input, 16-byte aligned
+//   out         bfloat16[batch, q_len, heads, 128], output, 16-byte aligned
 //   page_table  int32[page_table_size0, page_table_size1], input
 //   kv_lens     int32[batch], input
 //   partials    float32[all_rows, partial_slots, 132], scratch
@@ -21,7 +21,9 @@
 //   split_items = batch * (heads // 4) * q_tiles
 //   filling_blocks = (19 * multiprocessors) // 20
 //   filling_splits = max(1, ceil_div(filling_blocks, max(split_items, 1)))
-//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 2048 * filling_splits) * filling_splits, 8192 // max(split_items, 1))), 127100 // max(all_rows, 1), ceil_div(kv_len, 128), 128))
+//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 2048 * filling_splits) *
+//     filling_splits, 8192 // max(split_items, 1))), 127100 // max(all_rows, 1), ceil_div(kv_len,
+//     128), 128))
 //   work_count = split_items * splits
 //   partial_slots = if(splits <= 1, 0, splits + ceil_div(splits, 16))
 //
@@ -336,8 +338,8 @@ DEVICE void rotate_rows(const Params& p, char* tile, int first_row, int count, i
   for (unsigned item = thread; item < count * PIECES; item += WORKERS) {
     const unsigned row = first_row + item / PIECES, piece = (WORKERS % PIECES ? item : thread) % PIECES;
     const auto place = [&](int side) {
-      const unsigned column = run_column(piece, side);
-      return reinterpret_cast<Run*>(tile + (column / 64 * ROWS + row) * 128 + (column % 64 * 2 ^ row % 8 * 16));
+      const unsigned column = run_column(piece, side), byte = (column % 64 * 2) ^ (row % 8 * 16);
+      return reinterpret_cast<Run*>(tile + (column / 64 * ROWS + row) * 128 + byte);
     };
     Run runs[2] = {*place(0), *place(1)};
     rotate_piece(p, position(row), piece, runs);

@@ -5,11 +5,11 @@
 //   attngen emit --target cuda --arch sm_90 --spec MANIFEST.json --family wgmma --tile-q 128
 //     --tile-kv 128 --threads 384 --stages 2
 //
-// Arrays (strides count elements):
-//   q                float16[batch, heads, q_len, 64], input, start and strides aligned to 16 bytes
-//   k                float16[batch, heads, kv_len, 64], input, start and strides aligned to 16 bytes
-//   v                float16[batch, heads, kv_len, 64], input, start and strides aligned to 16 bytes
-//   out              float16[batch, heads, q_len, 64], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q                float16[batch, heads, q_len, 64], input, 16-byte aligned
+//   k                float16[batch, heads, kv_len, 64], input, 16-byte aligned
+//   v                float16[batch, heads, kv_len, 64], input, 16-byte aligned
+//   out              float16[batch, heads, q_len, 64], output, 16-byte aligned
 //   in_document_ids  int32[in_document_ids_size0], input
 //   summary          int32[summary_count], scratch
 //   work_counter     int32[1], scratch, to be zeroed once: each call leaves it so

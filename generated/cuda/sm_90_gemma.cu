@@ -6,11 +6,11 @@
 //     --window 4095,0 --softcap 50.0 --family wgmma --tile-q 128 --tile-kv 48 --threads 384
 //     --stages 2
 //
-// Arrays (strides count elements):
-//   q             bfloat16[batch, heads, q_len, 256], input, start and strides aligned to 16 bytes
-//   k             bfloat16[batch, heads, kv_len, 256], input, start and strides aligned to 16 bytes
-//   v             bfloat16[batch, heads, kv_len, 256], input, start and strides aligned to 16 bytes
-//   out           bfloat16[batch, heads, q_len, 256], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q             bfloat16[batch, heads, q_len, 256], input, 16-byte aligned
+//   k             bfloat16[batch, heads, kv_len, 256], input, 16-byte aligned
+//   v             bfloat16[batch, heads, kv_len, 256], input, 16-byte aligned
+//   out           bfloat16[batch, heads, q_len, 256], output, 16-byte aligned
 //   work_counter  int32[1], scratch, to be zeroed once: each call leaves it so
 //
 // Parameters to derive from batch, heads, q_len, kv_len:

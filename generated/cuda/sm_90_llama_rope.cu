@@ -5,12 +5,12 @@
 //   attngen emit --target cuda --arch sm_90 --spec MANIFEST.json --family wgmma --tile-q 128
 //     --tile-kv 128 --threads 384 --stages 2 --k-rotation prepass
 //
-// Arrays (strides count elements):
-//   q             bfloat16[batch, q_len, heads, 128], input, start and strides aligned to 16 bytes
-//   k             bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 16 bytes
-//   v             bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 16 bytes
-//   out           bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 16 bytes
-//   rotated_k     bfloat16[batch, heads // 4, kv_len, 128], scratch, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q             bfloat16[batch, q_len, heads, 128], input, 16-byte aligned
+//   k             bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned
+//   v             bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned
+//   out           bfloat16[batch, q_len, heads, 128], output, 16-byte aligned
+//   rotated_k     bfloat16[batch, heads // 4, kv_len, 128], scratch, 16-byte aligned
 //   work_counter  int32[1], scratch, to be zeroed once: each call leaves it so
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
@@ -307,8 +307,8 @@ DEVICE void rotate_rows(const Params& p, char* tile, int first_row, int count, i
   for (unsigned item = thread; item < count * PIECES; item += WORKERS) {
     const unsigned row = first_row + item / PIECES, piece = (WORKERS % PIECES ? item : thread) % PIECES;
     const auto place = [&](int side) {
-      const unsigned column = run_column(piece, side);
-      return reinterpret_cast<Run*>(tile + (column / 64 * ROWS + row) * 128 + (column % 64 * 2 ^ row % 8 * 16));
+      const unsigned column = run_column(piece, side), byte = (column % 64 * 2) ^ (row % 8 * 16);
+      return reinterpret_cast<Run*>(tile + (column / 64 * ROWS + row) * 128 + byte);
     };
     Run runs[2] = {*place(0), *place(1)};
     rotate_piece(p, position(row), piece, runs);

@@ -5,11 +5,11 @@
 //   attngen emit --target cuda --arch sm_90 --head-dim 64 --dtype float16 --layout bshd
 //     --family wgmma --tile-q 192 --tile-kv 128 --threads 512 --stages 2
 //
-// Arrays (strides count elements):
-//   q             float16[batch, q_len, heads, 64], input, start and strides aligned to 16 bytes
-//   k             float16[batch, kv_len, heads, 64], input, start and strides aligned to 16 bytes
-//   v             float16[batch, kv_len, heads, 64], input, start and strides aligned to 16 bytes
-//   out           float16[batch, q_len, heads, 64], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q             float16[batch, q_len, heads, 64], input, 16-byte aligned
+//   k             float16[batch, kv_len, heads, 64], input, 16-byte aligned
+//   v             float16[batch, kv_len, heads, 64], input, 16-byte aligned
+//   out           float16[batch, q_len, heads, 64], output, 16-byte aligned
 //   work_counter  int32[1], scratch, to be zeroed once: each call leaves it so
 //
 // Parameters to derive from batch, heads, q_len, kv_len:

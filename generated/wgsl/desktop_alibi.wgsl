@@ -5,11 +5,11 @@
 //   attngen emit --target wgsl --arch desktop --spec MANIFEST.json --family subgroup --tile-q 64
 //     --tile-kv 16 --threads 128 --lanes 8
 //
-// Arrays (strides count elements):
-//   q          bfloat16[batch, heads, q_len, 128], input, start and strides aligned to 8 bytes
-//   k          bfloat16[batch, heads, kv_len, 128], input, start and strides aligned to 8 bytes
-//   v          bfloat16[batch, heads, kv_len, 128], input, start and strides aligned to 8 bytes
-//   out        bfloat16[batch, heads, q_len, 128], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q          bfloat16[batch, heads, q_len, 128], input, 8-byte aligned
+//   k          bfloat16[batch, heads, kv_len, 128], input, 8-byte aligned
+//   v          bfloat16[batch, heads, kv_len, 128], input, 8-byte aligned
+//   out        bfloat16[batch, heads, q_len, 128], output, 8-byte aligned
 //   in_slopes  float32[in_slopes_size0], input
 //
 // Parameters to derive from batch, heads, q_len, kv_len:

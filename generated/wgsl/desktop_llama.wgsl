@@ -6,11 +6,11 @@
 //     --q-heads-per-kv 4 --causal --family subgroup --tile-q 64 --tile-kv 16 --threads 128
 //     --lanes 8
 //
-// Arrays (strides count elements):
-//   q    bfloat16[batch, q_len, heads, 128], input, start and strides aligned to 8 bytes
-//   k    bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 8 bytes
-//   v    bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 8 bytes
-//   out  bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q    bfloat16[batch, q_len, heads, 128], input, 8-byte aligned
+//   k    bfloat16[batch, kv_len, heads // 4, 128], input, 8-byte aligned
+//   v    bfloat16[batch, kv_len, heads // 4, 128], input, 8-byte aligned
+//   out  bfloat16[batch, q_len, heads, 128], output, 8-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 64)

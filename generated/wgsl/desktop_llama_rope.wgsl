@@ -5,12 +5,12 @@
 //   attngen emit --target wgsl --arch desktop --spec MANIFEST.json --family subgroup --tile-q 64
 //     --tile-kv 16 --threads 128 --lanes 8 --k-rotation prepass
 //
-// Arrays (strides count elements):
-//   q          bfloat16[batch, q_len, heads, 128], input, start and strides aligned to 8 bytes
-//   k          bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 8 bytes
-//   v          bfloat16[batch, kv_len, heads // 4, 128], input, start and strides aligned to 8 bytes
-//   out        bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 8 bytes
-//   rotated_k  bfloat16[batch, heads // 4, kv_len, 128], scratch, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q          bfloat16[batch, q_len, heads, 128], input, 8-byte aligned
+//   k          bfloat16[batch, kv_len, heads // 4, 128], input, 8-byte aligned
+//   v          bfloat16[batch, kv_len, heads // 4, 128], input, 8-byte aligned
+//   out        bfloat16[batch, q_len, heads, 128], output, 8-byte aligned
+//   rotated_k  bfloat16[batch, heads // 4, kv_len, 128], scratch, 16-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 64)

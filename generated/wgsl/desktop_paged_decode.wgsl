@@ -6,11 +6,11 @@
 //   attngen emit --target wgsl --arch desktop --spec MANIFEST.json --decode
 //     --family decode_subgroup --tile-q 8 --tile-kv 64 --threads 128 --lanes 16
 //
-// Arrays (strides count elements):
-//   q           bfloat16[batch, q_len, heads, 128], input, start and strides aligned to 8 bytes
-//   k           bfloat16[pages, page_size, heads // 4, 128], input, start and strides aligned to 8 bytes
-//   v           bfloat16[pages, page_size, heads // 4, 128], input, start and strides aligned to 8 bytes
-//   out         bfloat16[batch, q_len, heads, 128], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q           bfloat16[batch, q_len, heads, 128], input, 8-byte aligned
+//   k           bfloat16[pages, page_size, heads // 4, 128], input, 8-byte aligned
+//   v           bfloat16[pages, page_size, heads // 4, 128], input, 8-byte aligned
+//   out         bfloat16[batch, q_len, heads, 128], output, 8-byte aligned
 //   page_table  int32[page_table_size0, page_table_size1], input
 //   kv_lens     int32[batch], input
 //   partials    float32[all_rows, splits, 1056], scratch
@@ -21,7 +21,9 @@
 //   split_items = batch * (heads // 4) * q_tiles
 //   filling_blocks = 512
 //   filling_splits = max(1, filling_blocks // max(split_items, 1))
-//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 1024 * filling_splits) * filling_splits, 8192 // max(split_items, 1))), 15887 // max(all_rows, 1), ceil_div(kv_len, 64), 128))
+//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 1024 * filling_splits) *
+//     filling_splits, 8192 // max(split_items, 1))), 15887 // max(all_rows, 1), ceil_div(kv_len,
+//     64), 128))
 //   work_count = split_items * splits
 //   merge_lanes = if(all_rows <= 256, 16, 4)
 //   merge_blocks = ceil_div(32 * merge_lanes, 128)

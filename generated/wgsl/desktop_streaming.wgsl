@@ -5,11 +5,11 @@
 //   attngen emit --target wgsl --arch desktop --spec MANIFEST.json --family subgroup --tile-q 128
 //     --tile-kv 32 --threads 128 --lanes 4
 //
-// Arrays (strides count elements):
-//   q    float16[batch, heads, q_len, 64], input, start and strides aligned to 8 bytes
-//   k    float16[batch, heads, kv_len, 64], input, start and strides aligned to 8 bytes
-//   v    float16[batch, heads, kv_len, 64], input, start and strides aligned to 8 bytes
-//   out  float16[batch, heads, q_len, 64], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q    float16[batch, heads, q_len, 64], input, 8-byte aligned
+//   k    float16[batch, heads, kv_len, 64], input, 8-byte aligned
+//   v    float16[batch, heads, kv_len, 64], input, 8-byte aligned
+//   out  float16[batch, heads, q_len, 64], output, 8-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)

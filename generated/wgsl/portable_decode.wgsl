@@ -6,11 +6,11 @@
 //     --takes kv_lens --decode --family decode_tiled --tile-q 16 --tile-kv 64 --threads 128
 //     --lanes 8
 //
-// Arrays (strides count elements):
-//   q         float16[batch, heads, q_len, 64], input, start and strides aligned to 8 bytes
-//   k         float16[batch, heads, kv_len, 64], input, start and strides aligned to 8 bytes
-//   v         float16[batch, heads, kv_len, 64], input, start and strides aligned to 8 bytes
-//   out       float16[batch, heads, q_len, 64], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q         float16[batch, heads, q_len, 64], input, 8-byte aligned
+//   k         float16[batch, heads, kv_len, 64], input, 8-byte aligned
+//   v         float16[batch, heads, kv_len, 64], input, 8-byte aligned
+//   out       float16[batch, heads, q_len, 64], output, 8-byte aligned
 //   kv_lens   int32[batch], input
 //   partials  float32[all_rows, splits, 1088], scratch
 //
@@ -20,7 +20,9 @@
 //   split_items = batch * heads * q_tiles
 //   filling_blocks = 512
 //   filling_splits = max(1, filling_blocks // max(split_items, 1))
-//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 1024 * filling_splits) * filling_splits, 8192 // max(split_items, 1))), 15420 // max(all_rows, 1), ceil_div(kv_len, 64), 128))
+//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 1024 * filling_splits) *
+//     filling_splits, 8192 // max(split_items, 1))), 15420 // max(all_rows, 1), ceil_div(kv_len,
+//     64), 128))
 //   work_count = split_items * splits
 //   merge_lanes = if(all_rows <= 256, 16, 4)
 //   merge_blocks = ceil_div(16 * merge_lanes, 128)

@@ -5,11 +5,11 @@
 //   attngen emit --target wgsl --arch portable --spec MANIFEST.json --family tiled --tile-q 128
 //     --tile-kv 16 --threads 128 --lanes 2
 //
-// Arrays (strides count elements):
-//   q                float16[batch, heads, q_len, 64], input, start and strides aligned to 8 bytes
-//   k                float16[batch, heads, kv_len, 64], input, start and strides aligned to 8 bytes
-//   v                float16[batch, heads, kv_len, 64], input, start and strides aligned to 8 bytes
-//   out              float16[batch, heads, q_len, 64], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q                float16[batch, heads, q_len, 64], input, 8-byte aligned
+//   k                float16[batch, heads, kv_len, 64], input, 8-byte aligned
+//   v                float16[batch, heads, kv_len, 64], input, 8-byte aligned
+//   out              float16[batch, heads, q_len, 64], output, 8-byte aligned
 //   in_document_ids  int32[in_document_ids_size0], input
 //   summary          int32[summary_count], scratch
 //

@@ -5,11 +5,11 @@
 //   attngen emit --target wgsl --arch portable --spec MANIFEST.json --family tiled --tile-q 128
 //     --tile-kv 16 --threads 128 --lanes 2
 //
-// Arrays (strides count elements):
-//   q    float32[batch, heads, q_len, 64], input, start and strides aligned to 16 bytes
-//   k    float32[batch, heads, kv_len, 64], input, start and strides aligned to 16 bytes
-//   v    float32[batch, heads, kv_len, 64], input, start and strides aligned to 16 bytes
-//   out  float32[batch, heads, q_len, 64], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q    float32[batch, heads, q_len, 64], input, 16-byte aligned
+//   k    float32[batch, heads, kv_len, 64], input, 16-byte aligned
+//   v    float32[batch, heads, kv_len, 64], input, 16-byte aligned
+//   out  float32[batch, heads, q_len, 64], output, 16-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)

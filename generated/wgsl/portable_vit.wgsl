@@ -5,11 +5,11 @@
 //   attngen emit --target wgsl --arch portable --head-dim 64 --dtype float16 --layout bshd
 //     --family tiled --tile-q 128 --tile-kv 16 --threads 128 --lanes 2
 //
-// Arrays (strides count elements):
-//   q    float16[batch, q_len, heads, 64], input, start and strides aligned to 8 bytes
-//   k    float16[batch, kv_len, heads, 64], input, start and strides aligned to 8 bytes
-//   v    float16[batch, kv_len, heads, 64], input, start and strides aligned to 8 bytes
-//   out  float16[batch, q_len, heads, 64], output, start and strides aligned to 8 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q    float16[batch, q_len, heads, 64], input, 8-byte aligned
+//   k    float16[batch, kv_len, heads, 64], input, 8-byte aligned
+//   v    float16[batch, kv_len, heads, 64], input, 8-byte aligned
+//   out  float16[batch, q_len, heads, 64], output, 8-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 128)

@@ -6,11 +6,11 @@
 //   attngen emit --target wgsl --arch portable --spec MANIFEST.json --family tiled --tile-q 128
 //     --tile-kv 32 --threads 128 --lanes 2
 //
-// Arrays (strides count elements):
-//   q                float32[batch, heads, q_len, 8], input, start and strides aligned to 16 bytes
-//   k                float32[batch, heads // 2, kv_len, 8], input, start and strides aligned to 16 bytes
-//   v                float32[batch, heads // 2, kv_len, 8], input, start and strides aligned to 16 bytes
-//   out              float32[batch, heads, q_len, 8], output, start and strides aligned to 16 bytes
+// Arrays (strides count elements, and keep each row as aligned as the start):
+//   q                float32[batch, heads, q_len, 8], input, 16-byte aligned
+//   k                float32[batch, heads // 2, kv_len, 8], input, 16-byte aligned
+//   v                float32[batch, heads // 2, kv_len, 8], input, 16-byte aligned
+//   out              float32[batch, heads, q_len, 8], output, 16-byte aligned
 //   lse              float32[batch, heads, q_len], output
 //   bias             float32[bias_size0, bias_size1, bias_size2, bias_size3], input
 //   mask             bool[mask_size0, mask_size1, mask_size2, mask_size3], input
