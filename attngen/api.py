@@ -121,9 +121,10 @@ def to_device(array: Any, *, target: str | None = None) -> DeviceArray:
     if dtype not in dtypes.KERNEL_DTYPES:
         host = narrowed("array", host)
     device, _ = place(None, target, None)
-    view = device.memory("host").upload(host)
+    view = device.memory("ours").empty(host.shape, host.dtype.name)
+    device.write(view, np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C"))
     view.limits = integer_limits(host_view(host))
-    return DeviceArray(view, dtype if kind == "int32" else None)
+    return DeviceArray(view, device, dtype if kind == "int32" else None)
 
 
 def describe(

@@ -29,6 +29,8 @@ class View:
     address: int = 0
     device: Any = None
     """The CUDA ordinal, or the WebGPU device."""
+    is_ours: bool = False
+    """Whether it is a DeviceArray's. Those belong to no library, and so to no one's stream."""
     limits: tuple[int, int] | None = None
     """The least and greatest of a device's integers, if they were seen on their way there."""
 
@@ -49,8 +51,9 @@ class View:
 class DeviceArray:
     """An array that stays on a device between calls. `to_device` makes one."""
 
-    def __init__(self, view: View, dtype: str | None = None) -> None:
-        self._view, self._dtype = view, dtype or view.dtype
+    def __init__(self, view: View, device: Any, dtype: str | None = None) -> None:
+        self._view, self._device, self._dtype = view, device, dtype or view.dtype
+        view.is_ours = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +69,7 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """Wait for the calls that write this array, and copy it to the host."""
-        return to_host(self._view).astype(self.dtype, copy=False)
+        return np.asarray(self._device.download(self._view), self.dtype)
 
     def assign(self, values: Any) -> None:
         """Overwrite the array in place, after the calls made so far. `values` must broadcast to it.
@@ -74,27 +77,22 @@ class DeviceArray:
         Bind groups and CUDA graphs that refer to the array stay valid.
         """
         view, host = self._view, to_host(view_of("values", values))
-        if dtypes.table_dtype(host.dtype.name) != dtypes.table_dtype(view.dtype):
+        kind, found = dtypes.table_dtype(view.dtype), dtypes.table_dtype(host.dtype.name)
+        if found != kind and (found, kind) != ("int32", "float32"):
             raise InputError(
                 f"values must be of the array's kind, {self._dtype}; found {host.dtype}."
             )
+        if kind == "int32" and (narrowed("values", host).astype(self.dtype) != host).any():
+            raise InputError(f"values from {host.min()} to {host.max()} do not fit {self._dtype}.")
         try:
-            host = np.broadcast_to(narrowed("values", host), view.shape)
+            host = np.broadcast_to(host, view.shape)
         except ValueError as error:
             raise InputError(
                 f"values must broadcast to {view.shape}; found {host.shape}."
             ) from error
-        self._write(view, np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C"))
-        view.limits = integer_limits(host_view(host))
-
-    @staticmethod
-    def _write(view: View, host: Array) -> None:
-        if view.home == "wgsl":
-            view.device.write(view, host)
-        elif view.home == "cupy":
-            view.data.set(host)
-        else:
-            view.data.copy_(as_torch(host.copy()))
+        stored = np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C")
+        self._device.write(view, stored)
+        view.limits = integer_limits(host_view(stored))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)

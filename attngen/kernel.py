@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from attngen import checks
 from attngen.agreement import check_call, check_values
 from attngen.arch import Arch
-from attngen.arrays import DeviceArray, host_view
+from attngen.arrays import DeviceArray, View
 from attngen.call import PER_CALL, Call, read_call
 from attngen.emission import build_program
 from attngen.errors import InputError
@@ -25,8 +25,8 @@ from attngen.spec import Spec
 from attngen.state import AttentionState
 
 DECODE_QUERIES = 16
-# Output elements. More than this fill any device unsplit, and their partial results would be large.
-_MOST_DECODED = 3 * 2**20
+# Output elements. The partial results of more would not fit in WebGPU's default binding.
+_MOST_DECODED = 2**25 - 2**20
 
 
 @lru_cache(maxsize=256)
@@ -36,7 +36,7 @@ def load(spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> 
 
 def suits_decoding(call: Call) -> bool:
     sequences = call.batch if "cu_seqlens_q" in call.arrays else 1
-    elements = call.batch // sequences * call.heads * call.q_len * max(call.out_shape[-1], 32)
+    elements = call.batch // sequences * call.heads * call.q_len * (call.out_shape[-1] + 8)
     return call.q_len <= DECODE_QUERIES * sequences and elements <= _MOST_DECODED
 
 
@@ -108,8 +108,7 @@ class Kernel:
                 f"another device, {home.name} ({home.arch.target}). Compile a kernel there."
             )
         if "q_offset" in spec.takes and call.q_offset != "array":
-            offset = call.q_offset if isinstance(call.q_offset, int) else 0
-            call.arrays["q_offset"] = host_view(np.full(call.batch, offset, np.int32))
+            call.arrays["q_offset"] = _zeros(self._device, call.batch.bit_length())
         schedule = schedule_for(call, self._wanted)
         launcher = self._launchers[schedule]
         if spec is not self._spec and spec != self._spec:
@@ -120,6 +119,15 @@ class Kernel:
         return f"<attngen.Kernel on {self._device.name} ({self.target}): {self.schedule}>"
 
 
+@cache
+def _zeros(device: Device, bits: int) -> View:
+    """Stands in for an array of offsets. Kept for good, since a CUDA graph may refer to it."""
+    view = device.memory("ours").empty((2**bits,), "int32")
+    device.write(view, np.zeros(view.shape, np.int32))
+    view.is_ours = True
+    return view
+
+
 def run(
     launcher: Launcher, call: Call, given: tuple[Any, Any, Any, Any]
 ) -> tuple[AttentionState, Replay | None]:
@@ -128,7 +136,8 @@ def run(
     if call.out is not None and call.out.dtype != dtype:
         raise InputError(f"out must have the dtype of q, {dtype}; found {call.out.dtype}.")
     leader, home = leader_of(given, main)
-    memory = launcher.device.memory(first_home([*main, *call.arrays.values()]))
+    library = first_home([*main, *call.arrays.values()])
+    memory = launcher.device.memory(library)
     views = call.arrays | ({"out": call.out} if call.out else {})
     made = {} if call.out else {"out": memory.empty(call.out_shape, dtype)}
     if "lse" in launcher.program.manifest["spec"]["takes"]:
@@ -136,10 +145,11 @@ def run(
     replay = None
     if 0 not in call.out_shape and (launch := launcher.run(memory, _values(call), views | made)):
         on_device = {name: view for name, view in views.items() if view.home != "host"}
-        replay = Replay(
-            launcher.device, home, launch, on_device, made, isinstance(leader, DeviceArray)
-        )
-    results = {name: like(leader, home, view) for name, view in made.items()}
+        zeros = views.get("q_offset") if call.q_offset != "array" else None
+        fixed = {"q_offset": zeros.handle} if zeros else {}
+        wraps = isinstance(leader, DeviceArray)
+        replay = Replay(launcher.device, library, launch, on_device, made, wraps, fixed)
+    results = {name: like(leader, home, view, launcher.device) for name, view in made.items()}
     return AttentionState(
         results.get("out", given[3]), results.get("lse"), layout=call.layout
     ), replay
@@ -151,7 +161,7 @@ def _values(call: Call) -> dict[str, Any]:
     if call.q_offset not in (None, "end"):
         values["align_end"] = 0
     if isinstance(call.q_offset, int):
-        values["q_offset"] = call.q_offset
+        values["q_shift"] = call.q_offset
     if call.scale is not None:
         values["scale"] = call.scale
     return values

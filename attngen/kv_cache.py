@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from attngen import dtypes
 from attngen.append_call import read_append
 from attngen.arch import Arch, ArchChoice
@@ -59,10 +61,12 @@ def append_kv(
     device, limit = place(device_of(call.arrays), target, arch)
     if 0 in rows[0].shape or 0 in rows[2].shape:
         return
-    for cache in rows[:2]:
-        if sum(_starts_alike(cache, other) for other in rows) > 1:
+    for index, cache in enumerate(rows[:2]):
+        if any(
+            _clash(cache, other) for other in rows[index + 1 : 2 if cache.home == "host" else 4]
+        ):
             raise InputError("k_cache and v_cache must each be an array of its own.")
-    home = first_home([*rows, *call.arrays.values()])
+    home = first_home([*rows[2:], *call.arrays.values()])
     launcher = _load(call.spec, device, limit, all(map(_moves_in_vectors, rows)))
     if launch := launcher.run(device.memory(home), call.sizes, call.arrays):
         _replays.keep(key, Replay(device, home, launch, {}, {}, wraps=False))
@@ -73,7 +77,9 @@ def _load(spec: Spec, device: Device, limit: Arch | None, aligned: bool) -> Laun
     return Launcher(build_append_program(spec, usable_arch(device, limit), aligned=aligned), device)
 
 
-def _starts_alike(a: View, b: View) -> bool:
+def _clash(a: View, b: View) -> bool:
+    if a.home == b.home == "host":
+        return bool(np.shares_memory(a.data, b.data))
     return a.data is b.data or (a.address != 0 and a.address == b.address)
 
 

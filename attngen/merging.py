@@ -63,7 +63,7 @@ def merge_states(
             _load(device, limit, out.dtype, dtype, joined.dtype).run(memory, values, arrays)
         out = joined
     leader, home = leader_of([state.out for state in states], outs)
-    return AttentionState(like(leader, home, out), like(leader, home, lse), layout=layout)
+    return AttentionState(*(like(leader, home, x, device) for x in (out, lse)), layout=layout)
 
 
 @lru_cache(maxsize=64)

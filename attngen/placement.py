@@ -42,8 +42,11 @@ def usable_arch(device: Device, limit: Arch | None) -> Arch:
 
 
 def first_home(views: Iterable[View | None]) -> str:
-    """Where the first of these that is on a device lives. Its library allocates for the call."""
-    return next((view.home for view in views if view and view.home != "host"), "host")
+    """The library on whose stream a call runs: that of the first of these to be on a device."""
+    on_device = [view for view in views if view and view.home != "host"]
+    return next(
+        (view.home for view in on_device if not view.is_ours), "ours" if on_device else "host"
+    )
 
 
 def leader_of(given: Iterable[Any], views: Iterable[View | None]) -> tuple[Any, str]:
@@ -52,9 +55,9 @@ def leader_of(given: Iterable[Any], views: Iterable[View | None]) -> tuple[Any, 
     return next((pair for pair in pairs if pair[1] != "host"), pairs[0])
 
 
-def like(leader: Any, home: str, view: View) -> Any:
+def like(leader: Any, home: str, view: View, device: Device) -> Any:
     if isinstance(leader, DeviceArray):
-        return DeviceArray(view)
+        return DeviceArray(view, device)
     if home != "host":
         return view.data
     return as_torch(to_host(view)) if is_torch(leader) else to_host(view)

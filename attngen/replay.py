@@ -36,8 +36,13 @@ class Replay:
         given: Mapping[str, View],
         made: Mapping[str, View],
         wraps: bool,
+        fixed: Handles | None = None,
     ) -> None:
-        """`made` are the outputs that the call allocates. `wraps` makes DeviceArrays of them."""
+        """`made` are the outputs that the call allocates. `wraps` makes DeviceArrays of them.
+
+        `fixed` are the handles of arrays that the caller does not pass.
+        """
+        self._fixed = fixed or {}
         self._device, self._home, self._launch, self._wraps = device, home, launch, wraps
         self._made = [(name, replace(view, data=None)) for name, view in made.items()]
         # For each input, the distances from `out` at which the two would overlap.
@@ -49,21 +54,23 @@ class Replay:
 
     def __call__(self, handles: Handles) -> list[Any] | None:
         """The outputs that it made, or None if these arrays need the long way."""
+        handles.update(self._fixed)
         for name, nearest, farthest in self._clashes:
             array, out = handles[name], handles["out"]
-            if array is out if self._home == "wgsl" else nearest < array - out < farthest:
+            if (
+                array is out
+                if self._device.arch.target == "wgsl"
+                else nearest < array - out < farthest
+            ):
                 return None
         memory, results = self._device.memory(self._home), []
         for name, view in self._made:
             data, handle = memory.allocate(view.shape, view.dtype)
             handles[name] = handle
             if self._wraps:
-                address = 0 if self._home == "wgsl" else handle
-                data = DeviceArray(
-                    View(
-                        data, view.home, view.dtype, view.shape, view.strides, address, view.device
-                    )
-                )
+                address = 0 if memory.home == "wgsl" else handle
+                layout = (view.dtype, view.shape, view.strides, address, view.device)
+                data = DeviceArray(View(data, memory.home, *layout), self._device)
             results.append(data)
         self._launch(memory, handles)
         return results
@@ -135,7 +142,7 @@ def _read_cupy(x: Any) -> tuple[int, Hashable]:
 
 def _read_device_array(x: DeviceArray) -> tuple[Any, Hashable]:
     view = x._view
-    return view.handle, (view.home, view.dtype, view.shape, view.device)
+    return view.handle, (view.dtype, view.shape, view.device)
 
 
 _readers: dict[type, Callable[[Any], tuple[Any, Hashable]]] = {DeviceArray: _read_device_array}

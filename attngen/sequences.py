@@ -60,11 +60,13 @@ def host_positions(call: Call, *, keys: bool) -> Iterator[tuple[str, Array]]:
     """The positions in use, as far as they are known without reading from a device."""
     on_host = {name: view.data for name, view in call.arrays.items() if view.home == "host"}
     on_device = call.arrays.keys() - on_host.keys()
-    if on_device.isdisjoint(LENGTH_ARRAYS):
-        for sequence in sequences(call, on_host):
-            for side in ("q", "kv") if keys else ("q",):
-                if f"{side}_positions" not in on_device:
-                    yield f"{side}_positions", sequence.positions(side)
+    for side in ("q", "kv") if keys else ("q",):
+        name = f"{side}_positions"
+        needs = {name, f"{side}_lens", f"cu_seqlens_{side}"}
+        if side == "q" and name not in call.arrays and not isinstance(call.q_offset, int):
+            needs |= {"q_offset"} if call.q_offset == "array" else {*LENGTH_ARRAYS}
+        if on_device.isdisjoint(needs):
+            yield from ((name, sequence.positions(side)) for sequence in sequences(call, on_host))
 
 
 def _span(arrays: dict[str, Array], side: str, b: int, total: int) -> tuple[int, int]:

@@ -104,3 +104,26 @@ def test_portable_kernels_run_on_a_plain_device(plain_device, monkeypatch, field
 def test_a_program_that_the_device_cannot_hold_is_refused(plain_device):
     with pytest.raises(ag.UnsupportedError, match="subgroups"):
         plain_device.load(ag.emit(ag.Spec(), arch="desktop"))
+
+
+def test_assign(target):
+    floats, small = (
+        ag.to_device(np.ones((2, 3), np.float16), target=target),
+        ag.to_device(np.uint8([1]), target=target),
+    )
+    floats.assign([0, 1, 2])
+    np.testing.assert_array_equal(floats, [[0, 1, 2]] * 2)
+    for array, values, message in (
+        (floats, [1.0, 2.0], "must broadcast"),
+        (small, 300, "do not fit uint8"),
+        (small, 0.5, "of the array's kind"),
+    ):
+        with pytest.raises(ag.InputError, match=message):
+            array.assign(values)
+    np.testing.assert_array_equal(small.numpy(), np.uint8([1]), strict=True)
+
+
+def test_many_short_sequences_fit_a_plain_device(plain_device, monkeypatch):
+    monkeypatch.setattr("attngen.placement.open_device", lambda target: plain_device)
+    q, (_, k, v) = np.zeros((2000, 12, 16, 4), np.float32), qkv(2000, 12, 1, 4)
+    np.testing.assert_allclose(ag.attention(q, k, v, target="wgsl"), v + q, 1e-6)

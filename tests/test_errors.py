@@ -175,3 +175,15 @@ def test_compiled_kernel(changes, message):
     kernel = ag.compile(ag.Spec(head_dim=8, takes=("kv_lens",)), target="wgsl")
     with pytest.raises(ag.InputError, match=message):
         kernel(**dict(q=X, k=X, v=X, kv_lens=[6, 6]) | changes)
+
+
+def test_host_positions_are_checked_beside_device_lengths():
+    options = dict(rope=ROPE, rope_tables=ROPE.tables(6, 8), q_positions=np.arange(6) + 1)
+    with pytest.raises(ag.InputError, match="q_positions run from 1 to 6"):
+        ag.attention(X, X, X, kv_lens=ag.to_device([6, 6], target="wgsl"), **options)
+
+
+def test_one_array_as_both_caches():
+    pool = X.copy()
+    with pytest.raises(ag.InputError, match="an array of its own"):
+        ag.append_kv(pool[0], pool[0], X[0], X[0], kv_lens=[0])

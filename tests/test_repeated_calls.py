@@ -91,3 +91,11 @@ def test_bind_groups_are_reused_and_hold_no_dropped_array(monkeypatch):
     del k
     gc.collect()
     assert buffer() is None
+
+
+def test_a_kernel_that_takes_offsets_needs_no_upload_without_them(target, long_ways):
+    q, k, v = resident(target, 2, 1, 9, 8)
+    kernel = ag.compile(ag.Spec(head_dim=8, causal=True, takes=("q_offset",)), target=target)
+    for q_offset in (None, -2, None, -2):
+        assert_close(kernel(q, k, v, q_offset=q_offset), q, k, v, causal=True, q_offset=q_offset)
+    assert len(long_ways) == 2

@@ -27,12 +27,11 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
             "subgroup_size": plan.subgroup_size,
         },
     }
-    offset = {} if "q_offset" in spec.takes else {"q_offset": 0}
     manifest = build_manifest(
         arch,
         description,
         sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
-        scalars={"scale": default_scale(spec), **offset, "align_end": 1},
+        scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1},
         derived=shared_sizes(spec, plan),
         conditions=_conditions(spec),
         arrays=_arrays(spec, plan),

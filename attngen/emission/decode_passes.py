@@ -44,16 +44,17 @@ def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
 
 def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
     """Two passes, since WGSL lets no workgroup see what another has written."""
-    words = split.most_parts * _partial_words(spec)
-    quads = ceil_div(value_dim(spec), 4)
+    words, quads = _partial_words(spec), ceil_div(value_dim(spec), 4)
+    sizes = _sizes(spec, plan, split, "//", split.most_parts * words, spare_splits=True)
+    affordable = ["//", _PARTIAL_BYTES // (4 * words), ["max", "all_rows", 1]]
     attention = Pass(
         entry="attention",
         threads=plan.threads,
         count="work_count",
-        sizes=_sizes(spec, plan, split, "//", words, spare_splits=True),
+        sizes=sizes | {"most_parts": ["max", 1, ["min", split.most_parts, affordable]]},
         reads=reads,
         writes=("partials",),
-        scratch=(scratch("partials", "all_rows", "splits", words, dtype="float32"),),
+        scratch=(scratch("partials", "all_rows", "splits", "most_parts", words, dtype="float32"),),
     )
     merge = Pass(
         entry="merge",

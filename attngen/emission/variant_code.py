@@ -171,9 +171,9 @@ def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, 
     def valid(table: str, rows: Node) -> Node:
         return clamp(lowered.tables[table].load(BATCH), ZERO, rows) if table in spec.takes else rows
 
-    given = var("q_offset")
+    given = var("q_shift")
     if "q_offset" in spec.takes:
-        given = clamp(lowered.tables["q_offset"].load(BATCH), -MAX_LENGTH, MAX_LENGTH)
+        given += clamp(lowered.tables["q_offset"].load(BATCH), -MAX_LENGTH, MAX_LENGTH)
     steps = {
         "q_len": valid("q_lens", q_rows),
         "kv_len": valid("kv_lens", kv_rows),

@@ -22,6 +22,8 @@ class MayChange(Exception):
 def frozen(value: Any, depth: int = 0) -> Any:
     """A key for all that `value` is and captures. Raises MayChange if there is no sure one."""
     kind = type(value)
+    if kind is float:
+        return value.hex()  # Tells 0.0 from -0.0.
     if kind in SCALARS or kind is Traced or kind is np.ufunc:
         return kind, value
     if kind is ModuleType and (value is np or value is math or _is_ours(value.__name__)):

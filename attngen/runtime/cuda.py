@@ -7,7 +7,9 @@ from functools import cache
 
 import numpy as np
 
+from attngen import dtypes
 from attngen.arch import cuda_arch
+from attngen.arrays import Array, View
 from attngen.errors import DeviceError, UnsupportedError
 from attngen.program import Program
 from attngen.runtime import nvrtc
@@ -16,7 +18,13 @@ try:
     import cupy
 
     from attngen.runtime.cuda_launch import CudaExecutable
-    from attngen.runtime.cuda_memory import CudaMemory, CupyMemory, OnDevice, TorchMemory
+    from attngen.runtime.cuda_memory import (
+        CudaMemory,
+        CupyMemory,
+        OnDevice,
+        TorchMemory,
+        torch_chose_a_stream,
+    )
 except (ImportError, OSError) as error:
     raise DeviceError(f"CUDA is not available: {error}. {nvrtc.INSTALL_HINT}") from error
 
@@ -59,7 +67,23 @@ class CudaDevice:
         self._cache_bytes: int = properties["l2CacheSize"]
 
     def memory(self, home: str) -> CudaMemory:
-        return (TorchMemory if home == "torch" else CupyMemory)(self.ordinal)
+        by_torch = home == "torch" or (home == "ours" and torch_chose_a_stream(self.ordinal))
+        return (TorchMemory if by_torch else CupyMemory)(self.ordinal)
+
+    def write(self, view: View, array: Array) -> None:
+        self._copy(view.address, array.ctypes.data, view.nbytes)
+
+    def download(self, view: View) -> Array:
+        array = np.empty(view.shape, dtypes.numpy_dtype(view.dtype))
+        self._copy(array.ctypes.data, view.address, view.nbytes)
+        return array
+
+    def _copy(self, destination: int, source: int, nbytes: int) -> None:
+        runtime, stream = cupy.cuda.runtime, self.memory("ours").stream
+        if nbytes:
+            with OnDevice(self.ordinal):
+                runtime.memcpyAsync(destination, source, nbytes, runtime.memcpyDefault, stream)
+                runtime.streamSynchronize(stream)
 
     def load(self, program: Program) -> CudaExecutable:
         features = program.manifest["requires"]["features"]

@@ -50,6 +50,7 @@ class OnDevice:
 
 
 class CudaMemory(ABC):
+    home: str
     ordinal: int
     stream: int
 
@@ -111,6 +112,8 @@ class CudaMemory(ABC):
 
 
 class CupyMemory(CudaMemory):
+    home = "cupy"
+
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.stream = cupy.cuda.get_current_stream(ordinal).ptr
@@ -139,6 +142,8 @@ class CupyMemory(CudaMemory):
 
 
 class TorchMemory(CudaMemory):
+    home = "torch"
+
     def __init__(self, ordinal: int) -> None:
         self._torch = sys.modules["torch"]
         self.ordinal = ordinal
@@ -165,6 +170,12 @@ class TorchMemory(CudaMemory):
 
     def _clamped(self, array: Any, dtype: str) -> Any:
         return array.long().clamp(int(_INT32.min), int(_INT32.max))
+
+
+def torch_chose_a_stream(ordinal: int) -> bool:
+    """Whether the caller is inside `torch.cuda.stream` or a capture, which CuPy knows nothing of."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.cuda.is_initialized() and _torch_stream_reader()(ordinal))
 
 
 @cache

@@ -13,6 +13,8 @@ Grid = tuple[int, int, int]
 class Memory(Protocol):
     """Allocates and converts arrays for one call, in the order of the stream it runs on."""
 
+    home: str
+
     def empty(self, shape: tuple[int, ...], dtype: str) -> View: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View: ...
@@ -54,7 +56,12 @@ class Device(Hashable, Protocol):
     """What a manifest's formulas may know of the device."""
 
     def memory(self, home: str) -> Memory:
-        """For a call whose main arrays live in `home`."""
+        """For a call whose arrays live in `home`, which is "ours" if all are DeviceArrays."""
+
+    def write(self, view: View, array: Array) -> None:
+        """Overwrite a DeviceArray's memory, in the order of the calls on it."""
+
+    def download(self, view: View) -> Array: ...
 
     def load(self, program: Program) -> Executable: ...
 

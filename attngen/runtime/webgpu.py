@@ -44,6 +44,8 @@ _WIDENED = {
 class WebGpuDevice:
     """Also its own Memory, since WebGPU has one queue and one allocator."""
 
+    home = "wgsl"
+
     def __init__(self, handle: Any, arch: Arch) -> None:
         info = handle.adapter.info
         self.handle, self.arch = handle, arch

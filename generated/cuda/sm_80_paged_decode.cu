@@ -90,7 +90,7 @@ struct Params {
   int work_count;
   int partial_slots;
   float scale;
-  int q_offset;
+  int q_shift;
   int align_end;
 };
 
@@ -124,7 +124,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int kv_start = 0, kv_rows = p.kv_len;
   const int q_len = q_rows;
   const int kv_len = min(max(read_kv_lens(p, b), 0), kv_rows);
-  const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_offset;
+  const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
 
   Tile tile;
   tile.b = b;

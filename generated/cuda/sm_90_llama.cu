@@ -69,7 +69,7 @@ struct Params {
   int head_groups;
   int group_heads;
   float scale;
-  int q_offset;
+  int q_shift;
   int align_end;
 };
 
@@ -106,7 +106,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int kv_start = 0, kv_rows = p.kv_len;
   const int q_len = q_rows;
   const int kv_len = kv_rows;
-  const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_offset;
+  const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
 
   Tile tile;
   tile.b = b;

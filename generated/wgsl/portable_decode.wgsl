@@ -12,7 +12,7 @@
 //   v         float16[batch, heads, kv_len, 64], input, 8-byte aligned
 //   out       float16[batch, heads, q_len, 64], output, 8-byte aligned
 //   kv_lens   int32[batch], input
-//   partials  float32[all_rows, splits, 1088], scratch
+//   partials  float32[all_rows, splits, most_parts, 68], scratch
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
 //   q_tiles = ceil_div(q_len, 16)
@@ -24,6 +24,7 @@
 //     filling_splits, 8192 // max(split_items, 1))), 15420 // max(all_rows, 1), ceil_div(kv_len,
 //     64), 128))
 //   work_count = split_items * splits
+//   most_parts = max(1, min(16, 246723 // max(all_rows, 1)))
 //   merge_lanes = if(all_rows <= 256, 16, 4)
 //   merge_blocks = ceil_div(16 * merge_lanes, 128)
 //   merge_count = all_rows * merge_blocks
@@ -69,11 +70,12 @@ struct Params {
   filling_splits: i32,
   splits: i32,
   work_count: i32,
+  most_parts: i32,
   merge_lanes: i32,
   merge_blocks: i32,
   merge_count: i32,
   scale: f32,
-  q_offset: i32,
+  q_shift: i32,
   align_end: i32,
 }
 
@@ -123,7 +125,7 @@ fn locate(work: Work) -> Tile {
   let kv_rows = p.kv_len;
   let q_len = q_rows;
   let kv_len = min(max(read_kv_lens(b), 0), kv_rows);
-  let q_offset = select(p.q_offset, kv_len - q_len, p.align_end != 0);
+  let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
 
   var tile = Tile();
   tile.b = b;
@@ -334,7 +336,6 @@ fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
 const BLOCK_HEADS = 1;
 const HEAD_BLOCKS = (Q_HEADS_PER_KV + BLOCK_HEADS - 1) / BLOCK_HEADS;
 const TEAMS = THREADS / LANES;
-const MOST_PARTS = 16;  // teams that share a tile
 const SPLIT_KEYS = 1024;  // a longer share calls for more workgroups
 const V_QUADS = (V_HEAD_DIM + 3) / 4;
 // A partial result is (top, sum, the row's count of them), then its weighted sum of values.
@@ -348,7 +349,7 @@ struct Share {
   split: i32,
   splits: i32,
   row_groups: i32,
-  parts: i32,
+  parts: i32,      // teams that share a tile
 }
 
 // The next tile in which any of the workgroup's heads sees a key.
@@ -385,7 +386,7 @@ fn share_of(index: i32) -> Share {
   share.split = index / p.split_items;
   share.splits = min(min(rounds * p.filling_splits, p.splits), (span - 1) / TILE_KV + 1);
   share.row_groups = max((share.rows + ROWS - 1) / ROWS, 1);
-  share.parts = min(TEAMS / share.row_groups, MOST_PARTS);
+  share.parts = min(TEAMS / share.row_groups, p.most_parts);
   return share;
 }
 
@@ -398,7 +399,7 @@ fn head_of(share: Share, row: i32) -> Tile {
 fn partial_at(share: Share, row: i32, part: i32) -> i32 {
   let head = share.tile.array_batch * p.heads + head_of(share, row).h;
   let array_row = head * p.q_len + share.tile.q_start + row / share.heads;
-  return (array_row * p.splits * MOST_PARTS + share.split * share.parts + part) * PARTIAL_QUADS;
+  return (array_row * p.splits * p.most_parts + share.split * share.parts + part) * PARTIAL_QUADS;
 }
 
 fn mark_padding(share: Share, thread: i32) {
@@ -442,8 +443,8 @@ fn merge(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) loca
   let array_row = index / p.merge_blocks;
   let width = MERGE_THREADS / p.merge_lanes;
   let quad = index % p.merge_blocks * width + thread % width;
-  let first = array_row * p.splits * MOST_PARTS * PARTIAL_QUADS;
-  let count = min(i32(partials[first].z), p.splits * MOST_PARTS);
+  let first = array_row * p.splits * p.most_parts * PARTIAL_QUADS;
+  let count = min(i32(partials[first].z), p.splits * p.most_parts);
 
   var merged = Merged(LOWEST_SCORE, 0.0, vec4f());
   for (var i = thread / width; i < count; i += p.merge_lanes) {

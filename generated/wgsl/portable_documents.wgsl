@@ -70,7 +70,7 @@ struct Params {
   head_groups: i32,
   group_heads: i32,
   scale: f32,
-  q_offset: i32,
+  q_shift: i32,
   align_end: i32,
 }
 
@@ -131,7 +131,7 @@ fn locate(work: Work) -> Tile {
   let kv_rows = p.kv_len;
   let q_len = q_rows;
   let kv_len = kv_rows;
-  let q_offset = select(p.q_offset, kv_len - q_len, p.align_end != 0);
+  let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
 
   var tile = Tile();
   tile.b = b;

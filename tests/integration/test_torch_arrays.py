@@ -95,3 +95,18 @@ def test_a_decode_step_never_waits_and_replays_in_a_graph(cuda):
         lens += growth
         graph.replay()
         assert_close(out.float().cpu(), q, k, v, kv_lens=lens)
+
+
+def test_device_arrays_follow_torchs_stream(cuda):
+    q, k, v = torch.randn(3, 1, 2, 1, 64, device="cuda")
+    *caches, lens = (ag.to_device(x, target="cuda") for x in (*torch.zeros(2, 1, 2, 4, 64), [0]))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for turn in range(3):
+            torch.cuda._sleep(20_000_000)  # Work on another stream would overtake.
+            ag.append_kv(*caches, k, v * turn, kv_lens=lens)
+            lens.assign(turn + 1)
+            for query in (q, ag.to_device(q, target="cuda")):
+                out = ag.attention(query, *caches, kv_lens=lens)
+                found = out.cpu() if query is q else torch.from_numpy(out.numpy())
+                torch.testing.assert_close(found, v.cpu() * turn / 2)

@@ -100,6 +100,7 @@ struct Params {
   head_groups: i32,
   group_heads: i32,
   scale: f32,
+  q_shift: i32,
   align_end: i32,
 }
 
@@ -199,7 +200,7 @@ fn locate(work: Work) -> Tile {
   let kv_rows = p.kv_len;
   let q_len = min(max(read_q_lens(b), 0), q_rows);
   let kv_len = min(max(read_kv_lens(b), 0), kv_rows);
-  let q_offset = select(min(max(read_q_offset(b), -268427264), 268427264), kv_len - q_len, p.align_end != 0);
+  let q_offset = select(p.q_shift + min(max(read_q_offset(b), -268427264), 268427264), kv_len - q_len, p.align_end != 0);
 
   var tile = Tile();
   tile.b = b;
