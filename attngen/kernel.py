@@ -101,8 +101,7 @@ class Kernel:
         call = read_call(*qkv, spec.layout, options)
         check_call(spec, call)
         check_values(spec, call)
-        if (home := device_of({**call.arrays, "out": call.out})) not in (None, self._device):
-            assert home is not None
+        if (home := device_of({**call.arrays, "out": call.out})) and home is not self._device:
             raise InputError(
                 f"This kernel runs on {self._device.name} ({self.target}), and the arrays are on "
                 f"another device, {home.name} ({home.arch.target}). Compile a kernel there."
@@ -150,9 +149,8 @@ def run(
         wraps = isinstance(leader, DeviceArray)
         replay = Replay(launcher.device, library, launch, on_device, made, wraps, fixed)
     results = {name: like(leader, home, view, launcher.device) for name, view in made.items()}
-    return AttentionState(
-        results.get("out", given[3]), results.get("lse"), layout=call.layout
-    ), replay
+    out, lse = results.get("out", given[3]), results.get("lse")
+    return AttentionState(out, lse, layout=call.layout), replay
 
 
 def _values(call: Call) -> dict[str, Any]:

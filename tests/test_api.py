@@ -94,7 +94,7 @@ def plain_device():
     ids=["chosen tiles", "largest head", "more arrays than bindings"],
 )
 def test_portable_kernels_run_on_a_plain_device(plain_device, monkeypatch, fields, schedule):
-    monkeypatch.setattr("attngen.placement.open_device", lambda target: plain_device)
+    monkeypatch.setattr("attngen.placement.open_device", lambda *which: plain_device)
     spec = ag.Spec(**fields)
     kernel = ag.compile(spec, target="wgsl", arch="portable", schedule=schedule)
     assert kernel.program == ag.emit(spec, schedule=schedule)
@@ -124,6 +124,6 @@ def test_assign(target):
 
 
 def test_many_short_sequences_fit_a_plain_device(plain_device, monkeypatch):
-    monkeypatch.setattr("attngen.placement.open_device", lambda target: plain_device)
+    monkeypatch.setattr("attngen.placement.open_device", lambda *which: plain_device)
     q, (_, k, v) = np.zeros((2000, 12, 16, 4), np.float32), qkv(2000, 12, 1, 4)
     np.testing.assert_allclose(ag.attention(q, k, v, target="wgsl"), v + q, 1e-6)

@@ -173,7 +173,7 @@ class TorchMemory(CudaMemory):
 
 
 def torch_chose_a_stream(ordinal: int) -> bool:
-    """Whether the caller is inside `torch.cuda.stream` or a capture, which CuPy knows nothing of."""
+    """Whether the caller is inside `torch.cuda.stream` or a capture, which CuPy cannot see."""
     torch = sys.modules.get("torch")
     return bool(torch and torch.cuda.is_initialized() and _torch_stream_reader()(ordinal))
 
