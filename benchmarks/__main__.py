@@ -26,6 +26,7 @@ SUITES = {
     "cuda-window-scaling": Suite("cuda_variants.window_scaling", "a tenth of the length"),
     "cuda-rope": Suite("cuda_rope.against_compiled_rope", "compiled RoPE, then cuDNN"),
     "cuda-decode": Suite("cuda_decode.against_cudnn", "cuDNN", "GB/s"),
+    "cuda-decode-clean": Suite("cuda_decode.against_cudnn_on_a_clean_cache", "cuDNN", "GB/s"),
     "cuda-decode-pages": Suite("cuda_decode.with_pages", "contiguous", "GB/s"),
     "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),

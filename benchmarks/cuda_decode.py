@@ -19,7 +19,7 @@ SHAPES = ((1, 8192), (1, 131072), (16, 8192), (64, 4096))
 KEY_BYTES = 2 * KV_HEADS * DIM * 2
 
 
-def against_cudnn() -> Iterator[Result]:
+def against_cudnn(*, dirty: bool = True) -> Iterator[Result]:
     for batch, keys in SHAPES:
         q, k, v = inputs(batch, keys)
         ours = partial(ag.attention, q, k, v)
@@ -27,10 +27,13 @@ def against_cudnn() -> Iterator[Result]:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             for side in (ours, peer):
                 check(side(), q, k, v)
-            result = compare(
-                f"{batch} x {keys:,}", batch * keys * KEY_BYTES, timer(ours), timer(peer)
-            )
+            timers = (timer(side, dirty=dirty) for side in (ours, peer))
+            result = compare(f"{batch} x {keys:,}", batch * keys * KEY_BYTES, *timers)
         yield result
+
+
+def against_cudnn_on_a_clean_cache() -> Iterator[Result]:
+    return against_cudnn(dirty=False)
 
 
 def with_pages() -> Iterator[Result]:

@@ -20,16 +20,19 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 @cache
 def _ballast() -> torch.Tensor:
-    return torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    return torch.zeros(2**26, device="cuda")
 
 
-def timer(call: Callable[[], object]) -> Timer:
+def timer(call: Callable[[], object], *, dirty: bool = True) -> Timer:
+    """L2 is flushed before each call: by writing, which leaves it `dirty`, or else by reading."""
+    flush = _ballast().zero_ if dirty else _ballast().max
+
     def measure() -> float:
         events = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(_REPEATS)]
         # The host queues every call while the device waits here, so none of its time is counted.
         torch.cuda._sleep(_HEAD_START_CYCLES)
         for start, end in events:
-            _ballast().zero_()  # flushes L2
+            flush()
             start.record()
             call()
             end.record()

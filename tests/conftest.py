@@ -21,3 +21,19 @@ def backend(request):
 def target(request):
     require(request.param)
     return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Compiling for a CPU driver is slow, so `make test` shares the conformance cases out.
+
+    Each case runs there on one WGSL family, in turns, and on the others in `make test-wide`.
+    """
+    families = [backend for backend in BACKENDS if backend.target == "wgsl"]
+    turns = {}
+    for item in items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params
+        if parameters and (backend := parameters.get("backend")) in families:
+            case = item.nodeid.replace(f"wgsl-{backend.family}", "")
+            if backend is not families[turns.setdefault(case, len(turns)) % len(families)]:
+                item.add_marker(pytest.mark.wide)
