@@ -40,11 +40,11 @@ test-wide: setup
 test-integration: setup $(VENV)/integration-installed tests/integration/node_modules
 	$(PYTEST) tests/integration/test_*.py
 
-# As `test`, but a missing CUDA device is a failure. CUDA=12 suits older drivers.
+# All of conformance, with a missing CUDA device a failure. CUDA=12 suits older drivers.
 CUDA ?= 13
 test-gpu: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e '.[cuda$(CUDA)]'
-	ATTNGEN_TEST_CUDA=1 $(PYTEST) tests/conformance
+	ATTNGEN_TEST_CUDA=1 $(PYTEST) -m '' tests/conformance
 
 generated: $(VENV)/installed
 	$(BIN)/python -m tests.gallery

@@ -48,13 +48,23 @@ def assert_no_spills(log):
     assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
 
 
-@pytest.mark.parametrize(("family", "sizes", "causal"), list(product(ARCHS, SIZES, (False, True))))
+@pytest.mark.parametrize(
+    ("family", "sizes", "causal"),
+    [
+        # Causal changes the schedule of prefill on tensor cores, and little else.
+        pytest.param(
+            *case, marks=[pytest.mark.wide] * (case[0] not in ("wgmma", "mma") and case[2])
+        )
+        for case in product(ARCHS, SIZES, (False, True))
+    ],
+)
 def test_default_schedules_do_not_spill(family, sizes, causal):
     dims = [int(size) for size in sizes.split("/")]
     assert_no_spills(report(family, head_dim=dims[0], v_head_dim=dims[-1], causal=causal))
 
 
-@pytest.mark.parametrize(("family", "head_dim", "name"), list(product(ARCHS, (64, 128), COMMON)))
+@pytest.mark.parametrize("head_dim", [pytest.param(64, marks=pytest.mark.wide), 128])
+@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, COMMON)))
 def test_common_variants_do_not_spill(family, head_dim, name):
     assert_no_spills(report(family, **specs.ALL[name] | {"head_dim": head_dim}))
 

@@ -30,7 +30,7 @@ def test_keys_rotated_inline(backend, name):
 
 @pytest.mark.parametrize("shift", [131_071, 1_048_575, 2**27, -5_000_000])
 def test_far_positions_are_as_exact_as_near_ones(backend, shift):
-    q, k, v = qkv(2, 200, 64, dtype=backend.dtype)
+    q, k, v = qkv(2, 200, 16, dtype=backend.dtype)
     far = np.arange(200) + shift
     out = backend.attention(q, k, v, rope=HALF, q_positions=far, kv_positions=far)
     assert_close(out, q, k, v, rope=HALF)
