@@ -13,6 +13,7 @@ from attngen.rope import Rope
 from attngen.schedule import Schedule
 from attngen.spec import Input, Spec
 from attngen.state import AttentionState
+from attngen.tuning import autotune
 from attngen.verification import Report, verify
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "append_kv",
     "attention",
     "attention_state",
+    "autotune",
     "compile",
     "emit",
     "from_config",

@@ -12,7 +12,7 @@ from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrow
 from attngen.call import Call, read_call
 from attngen.emission import build_program
 from attngen.errors import InputError
-from attngen.kernel import Kernel, load, run, schedule_for
+from attngen.kernel import Kernel, load, run, schedule_for, tuned_schedules
 from attngen.options import AttentionOptions
 from attngen.placement import device_of, place
 from attngen.program import Program
@@ -85,7 +85,7 @@ def emit(
     Args:
         target: "wgsl" or "cuda". Defaults to that of `arch`, or else "wgsl".
         arch: What the kernel may use: "portable" (the WGSL default), "desktop", "sm_80" (the CUDA
-            default), "sm_90", or the path of a file from `attngen devices --json`.
+            default), "sm_90", another CUDA preset, or a file from `attngen devices --json`.
         schedule: Fields left out are chosen.
     """
     return build_program(as_spec(spec), resolve_arch(arch, target), as_schedule(schedule))
@@ -146,6 +146,12 @@ def describe(
     return spec, call
 
 
+def forget_replays() -> None:
+    """Makes calls choose their schedules anew."""
+    for replays in _replays:
+        replays.clear()
+
+
 def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) -> AttentionState:
     key, handles = signature({"q": q, "k": k, "v": v, **options})
     if (replay := _replays[lse].get(key)) and (made := replay(handles)) is not None:
@@ -155,9 +161,10 @@ def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) ->
             made[0] if out is None else out, made[-1] if lse else None, layout=layout
         )
     spec, call = describe(q, k, v, options, lse=lse)
-    schedule = schedule_for(call, as_schedule(options.get("schedule")))
+    wanted = as_schedule(options.get("schedule"))
     home = device_of({**call.arrays, "out": call.out})
     device, limit = place(home, options.get("target"), options.get("arch"))
+    schedule = schedule_for(call, wanted, tuned_schedules(spec, device, limit))
     state, replay = run(load(spec, device, limit, schedule), call, (q, k, v, options.get("out")))
     _replays[lse].keep(key, replay)
     return state

@@ -62,9 +62,11 @@ _DESKTOP = replace(
     shared_bytes=32768,
     subgroup_size=32,
 )
+# The KiB of shared memory that a block may have.
+_CHIPS = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PRESETS = {
     arch.name: arch
-    for arch in (PORTABLE, _DESKTOP, cuda_arch(80, 163 * 1024), cuda_arch(90, 227 * 1024))
+    for arch in (PORTABLE, _DESKTOP, *(cuda_arch(sm, 1024 * kib) for sm, kib in _CHIPS.items()))
 }
 _DEFAULTS = {"wgsl": "portable", "cuda": "sm_80"}
 

@@ -1,57 +1,90 @@
-"""Time one kernel on random inputs that already live on the device."""
+"""Time kernels on random inputs that already live on the device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from attngen import oracle
+import numpy as np
+
+from attngen import checks, oracle
 from attngen.api import to_device
 from attngen.call import read_call
 from attngen.errors import InputError
 from attngen.kernel import Kernel
 from attngen.runtime import open_device
 from attngen.samples import make_sample
-from attngen.spec import value_dim
-from attngen.verification import verify
+from attngen.spec import Spec, value_dim
+from attngen.tolerance import SpotCheck
 
 
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    flops: int
-    """Two for each element of q and of v, for each visible pair."""
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
 
 
-def measure(
-    kernel: Kernel,
-    *,
-    batch: int,
-    heads: int,
-    q_len: int,
-    kv_len: int,
-    inputs: Mapping[str, Any] | None,
-    repeats: int,
-) -> Timing | None:
-    """None if the kernel fails `verify`."""
-    spec = kernel.spec
-    kv_heads, rest = divmod(heads, spec.q_heads_per_kv)
-    if rest:
-        raise InputError(f"heads must be a multiple of {spec.q_heads_per_kv}; found {heads}.")
-    if not verify(kernel, inputs=inputs).ok:
-        return None
-    shape = dict(batch=batch, kv_heads=kv_heads, q_len=q_len, kv_len=kv_len)
-    sample = make_sample(spec, **shape, fill="normal", ragged=False, inputs=inputs, seed=0)
+def read_shape(spec: Spec, shape: object) -> Shape:
+    if not isinstance(shape, Mapping):
+        raise InputError(
+            f"shape must be a dict of {', '.join(Shape._fields)}; found {checks.shown(shape)}."
+        )
+    checks.known_keys("shape key", shape, Shape._fields)
+    sizes = Shape(*(checks.integer(f"shape[{n!r}]", shape.get(n), 1, 2**28) for n in Shape._fields))
+    if sizes.heads % spec.q_heads_per_kv:
+        raise InputError(f"heads must be a multiple of {spec.q_heads_per_kv}; found {sizes.heads}.")
+    return sizes
 
-    def resident(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: resident(item) for name, item in value.items()}
-        if isinstance(value, tuple):
-            return tuple(map(resident, value))
-        return value if isinstance(value, str | int) else to_device(value, target=kernel.target)
 
-    q, k, v = map(resident, (sample.q, sample.k, sample.v))
-    call = partial(kernel, q, k, v, **resident(sample.options))
-    seconds = open_device(kernel.target).seconds(partial(call, out=call()), repeats)
-    pairs = oracle.visible_pairs(spec, read_call(q, k, v, spec.layout, sample.options))
-    return Timing(seconds, 2 * (spec.head_dim + value_dim(spec)) * pairs)
+class Workload:
+    """One call's arrays, for any kernel of the spec."""
+
+    def __init__(
+        self, spec: Spec, target: str, shape: Shape, inputs: Mapping[str, Any] | None
+    ) -> None:
+        sample = make_sample(
+            spec,
+            batch=shape.batch,
+            kv_heads=shape.heads // spec.q_heads_per_kv,
+            q_len=shape.q_len,
+            kv_len=shape.kv_len,
+            ragged=False,
+            inputs=inputs,
+        )
+
+        def resident(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: resident(item) for name, item in value.items()}
+            if isinstance(value, tuple):
+                return tuple(map(resident, value))
+            return value if isinstance(value, str | int) else to_device(value, target=target)
+
+        self._spec, self._device = spec, open_device(target)
+        self._call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
+        self._arrays, self._options = (
+            resident((sample.q, sample.k, sample.v)),
+            resident(sample.options),
+        )
+        self._out = resident(np.zeros(self._call.out_shape, sample.q.dtype))
+
+    @property
+    def flops(self) -> int:
+        """Two for each element of q and of v, for each visible pair."""
+        pairs = oracle.visible_pairs(self._spec, self._call)
+        return 2 * (self._spec.head_dim + value_dim(self._spec)) * pairs
+
+    def seconds(self, kernel: Kernel, repeats: int) -> float:
+        call = partial(kernel, *self._arrays, **self._options, out=self._out)
+        call()
+        return self._device.seconds(call, repeats)
+
+    def is_right(self, kernel: Kernel) -> bool:
+        """Whether `kernel` writes all of the output, and agrees with the oracle on some rows."""
+        self._out.assign(np.nan)
+        return self._spot_check.passes(
+            kernel(*self._arrays, **self._options, out=self._out).numpy()
+        )
+
+    @cached_property
+    def _spot_check(self) -> SpotCheck:
+        return SpotCheck(self._spec, self._call)

@@ -4,7 +4,7 @@ It calls the user's own functions and spells out causal and window itself, so th
 tracing or lowering cannot appear on both sides of a test.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -57,11 +57,12 @@ def as_bhsd(array: Array, layout: str) -> Array:
     return array if layout == "bhsd" else array.transpose(0, 2, 1, 3)
 
 
-def blocks(spec: Spec, call: Call) -> Iterator[Block]:
+def blocks(spec: Spec, call: Call, groups: "Iterable[RowGroup] | None" = None) -> Iterator[Block]:
+    """Those of `groups`, or else of the whole call."""
     q, k, v = (as_bhsd(to_host(call.arrays[name]), call.layout) for name in "qkv")
     scale = default_scale(spec) if call.scale is None else call.scale
     held, k_head, v_head, turn = None, k, v, rotation(spec, call)
-    for rows in row_groups(spec, call):
+    for rows in row_groups(spec, call) if groups is None else groups:
         sequence, kv_head = rows.sequence, rows.h // spec.q_heads_per_kv
         if held != (sequence.b, kv_head):
             held = (sequence.b, kv_head)

@@ -1,5 +1,6 @@
 """Inputs made to expose faults, for any spec."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ def make_sample(
         kv_len += -kv_len % page_size
     heads = kv_heads * spec.q_heads_per_kv
     q, k, v = (
-        rng.standard_normal((batch, count, length, dim), np.float32)
+        _normal(rng, (batch, count, length, dim))
         for count, length, dim in (
             (heads, q_len, spec.head_dim),
             (kv_heads, kv_len, spec.head_dim),
@@ -79,6 +80,11 @@ def make_sample(
         lens = options.get("kv_lens", np.full(batch, kv_len))[:, None]
         options["page_table"] = np.where(np.arange(0, kv_len, page_size) < lens, table, -1)
     return Sample(_stored(spec, q, "q"), _stored(spec, k, "kv"), _stored(spec, v, "kv"), options)
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Drawing hundreds of millions of numbers takes seconds, so a few million of them repeat."""
+    return np.resize(rng.standard_normal(min(math.prod(shape), 2**22 + 15), np.float32), shape)
 
 
 def _pool(array: Array, table: Array, page_size: int) -> Array:

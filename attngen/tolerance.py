@@ -1,6 +1,6 @@
 """How far a correct kernel may be from the oracle. docs/accuracy.md explains each term."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,25 @@ class Expected:
         return share if lse is None else max(share, _share(lse, self.lse, self.lse_bound))
 
 
+class SpotCheck:
+    """For random inputs too large for the oracle: their first, middle and last rows."""
+
+    def __init__(self, spec: Spec, call: Call) -> None:
+        groups = list(oracle.row_groups(spec, call))
+        spots = [replace(groups[i], rows=groups[i].rows[-64:]) for i in (0, len(groups) // 2, -1)]
+        self._layout = call.layout
+        self._expected = [
+            (block.place, block.out, _bounds(spec, block, tight=True)[0])
+            for block in oracle.blocks(spec, call, spots)
+        ]
+
+    def passes(self, out: Array) -> bool:
+        """No element at all may be NaN."""
+        rows = oracle.as_bhsd(out, self._layout)
+        spots_pass = all(_share(rows[place], *rest) <= 1 for place, *rest in self._expected)
+        return spots_pass and not np.isnan(out).any()
+
+
 def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
     """`tight` suits random inputs, whose errors partly cancel; otherwise they may all add up."""
     expected = Expected(
@@ -38,10 +57,8 @@ def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
         np.full(call.lse_shape, -np.inf),
         np.zeros(call.lse_shape),
     )
-    score = lower(spec).score
-    has_tanh = score is not None and any(node.op == "tanh" for node in walk(score))
     for block in oracle.blocks(spec, call):
-        out_bound, lse_bound = _bounds(spec, block, tight, has_tanh and spec.dtype != "float32")
+        out_bound, lse_bound = _bounds(spec, block, tight)
         for whole, part in ((expected.out, block.out), (expected.out_bound, out_bound)):
             oracle.as_bhsd(whole, call.layout)[block.place] = part
         for whole, part in ((expected.lse, block.lse), (expected.lse_bound, lse_bound)):
@@ -49,7 +66,10 @@ def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
     return expected
 
 
-def _bounds(spec: Spec, block: oracle.Block, tight: bool, fast_tanh: bool) -> tuple[Array, Array]:
+def _bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, Array]:
+    score = lower(spec).score
+    has_tanh = score is not None and any(node.op == "tanh" for node in walk(score))
+    fast_tanh = has_tanh and spec.dtype != "float32"
     visible = block.scores != -np.inf
 
     # A key that a huge negative bias has switched off cannot widen the bound: no rounding of its

@@ -1,7 +1,9 @@
 """Run suites by name, and print a Markdown table for each."""
 
 import importlib
+import os
 import sys
+import tempfile
 from typing import NamedTuple
 
 import click
@@ -30,6 +32,8 @@ SUITES = {
     "cuda-decode-pages": Suite("cuda_decode.with_pages", "contiguous", "GB/s"),
     "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
+    "cuda-defaults": Suite("tuner.defaults_against_tuned", "tuned"),
+    "cuda-tuner": Suite("tuner.poor_start_against_exhaustive", "an exhaustive search"),
     "wgsl-prefill": Suite("wgsl_prefill.against_onnx", "ONNX Runtime"),
     "wgsl-prefill-portable": Suite("wgsl_prefill.portable_against_onnx", "ONNX Runtime"),
     "wgsl-score-functions": Suite("wgsl_prefill.score_functions", "plain attngen"),
@@ -42,6 +46,9 @@ SUITES = {
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
 def main(suites: tuple[str, ...]) -> None:
     """Measure SUITES, or all of them, beside their peers."""
+    # An empty cache, so that no stored tuning result stands in for a default schedule.
+    cache = tempfile.TemporaryDirectory()
+    os.environ["ATTNGEN_CACHE_DIR"] = cache.name
     for name in suites or SUITES:
         path, peer, unit = SUITES[name]
         module, function = path.split(".")

@@ -77,6 +77,17 @@ def test_every_variant_compiles(family, name):
     assert "registers" in report(family, **specs.ALL[name])
 
 
+@pytest.mark.parametrize("head_dim", [128, pytest.param(256, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("capability", [86, 89, 100, 120])
+def test_other_chips(capability, head_dim):
+    spec, arch = ag.Spec(head_dim=head_dim, dtype="float16", causal=True), f"sm_{capability}"
+    for decode in (False, True):
+        program = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=decode))
+        assert program.manifest["requires"]["features"] == ["mma"]
+        assert program.manifest["requires"]["shared_bytes"] <= PRESETS[arch].shared_bytes
+        assert f"for '{arch}'" in compiled(program, capability)
+
+
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_append_and_merge(dtype):
     arch, rope = PRESETS["sm_80"], ag.Rope(style="half", dim=32)

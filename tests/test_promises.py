@@ -4,12 +4,14 @@ Additions change tests/promised/surface.txt. A line there may never be lost or a
 """
 
 import inspect
+import json
 from pathlib import Path
 
 import pytest
 
 import attngen as ag
 from attngen import kernel as kernels
+from attngen import tuning_store
 from attngen.cli import main
 from attngen.options import AttentionOptions, CallOptions
 from attngen.runtime.launch import Launcher
@@ -49,7 +51,10 @@ def surface():
     yield from module_surface(ag)
     for label, options in (("attention", AttentionOptions), ("Kernel call", CallOptions)):
         yield from (f"{label}: keyword {name}" for name in options.__annotations__)
-    for name, command in main.commands.items():
+    commands = dict(main.commands)
+    commands |= {f"tuned {name}": command for name, command in commands["tuned"].commands.items()}
+    for name, command in commands.items():
+        yield f"attngen {name}"
         for p in command.params:
             yield from (f"attngen {name} {flag}" for flag in p.opts + p.secondary_opts)
 
@@ -88,6 +93,13 @@ def test_a_stored_spec_opens_whole():
 def test_a_stored_device_file_opens():
     manifest = ag.emit(ag.Spec(dtype="float16"), arch=PROMISED / "devices_v1.json").manifest
     assert manifest["requires"]["features"] == ["shader-f16", "subgroups"]
+
+
+def test_stored_tuning_results_open_whole():
+    path = PROMISED / "tuning_v1.json"
+    (entry,) = tuning_store.read_document(path)
+    assert entry.schedule == ag.Schedule(family="tiled", tile_q=64, tile_kv=8, threads=64, lanes=2)
+    assert entry.record() == json.loads(path.read_text())["results"][0]
 
 
 def test_files_from_a_later_release_are_refused():

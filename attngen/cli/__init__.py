@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from attngen.cli import arrays, kernels, machine, mask
+from attngen.cli import arrays, kernels, machine, mask, tuning
 from attngen.errors import Error, InputError
 
 EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 2, 3
@@ -34,6 +34,8 @@ for _command in (
     kernels.bench,
     arrays.run,
     mask.mask,
+    tuning.autotune,
+    tuning.tuned,
     machine.devices,
     machine.setup_cpu,
 ):

@@ -83,8 +83,8 @@ _FLAGS = (
     ),
     click.option("--target", type=click.Choice(TARGETS)),
     click.option(
-        "--arch", metavar="NAME|FILE", help="Use no more than portable, desktop, sm_80, sm_90 or "
-        "a file from `devices --json` offers.",
+        "--arch", metavar="NAME|FILE", help="Use no more than portable, desktop, sm_80, sm_90, "
+        "another such preset or a file from `devices --json` offers.",
     ),
     click.option("--decode/--no-decode", default=None, help="The kernel for a few queries."),
     click.option("--family", help="The kernel family."),
@@ -103,6 +103,18 @@ q_offset_flag = click.option(
 inputs_flag = click.option(
     "--inputs", type=Path, metavar="FILE.npz", help="The spec's tables.  [default: random]"
 )
+
+
+def shape_flags(command: Command) -> Command:
+    count = click.IntRange(min=1)
+    for flag in (
+        click.option("--kv-len", type=count, help="[default: the query length]"),
+        click.option("--q-len", type=count, default=1024, show_default=True),
+        click.option("--heads", type=count, help="Query heads.  [default: 8 for each of a group]"),
+        click.option("--batch", type=count, default=1, show_default=True),
+    ):
+        command = flag(command)
+    return command
 
 
 def kernel_flags(command: Command) -> Command:

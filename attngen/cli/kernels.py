@@ -7,31 +7,37 @@ from typing import Any
 
 import click
 
-from attngen import api, benchmark, files, verification
-from attngen.cli.flags import inputs_flag, json_flag, kernel_flags
+from attngen import api, files, verification
+from attngen.benchmark import Workload
+from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
 from attngen.cli.npz import read_npz
-from attngen.cli.request import read_flags, read_layer_kinds
-from attngen.kernel import DECODE_QUERIES
-from attngen.schedule import leaves_kind_open
+from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from
+from attngen.emission import build_program
+from attngen.errors import InputError
+from attngen.kernel import DECODE_QUERIES, tuned_schedules
+from attngen.placement import place, usable_arch
+from attngen.program import Program
+from attngen.schedule import Schedule, chosen_fields, leaves_kind_open
+from attngen.tuning_store import bucket_of
 
 EXIT_CHECK_FAILED = 1
-_COUNT = click.IntRange(min=1)
 
 
 @click.command()
 @kernel_flags
 @click.option("-o", "--output", type=Path, metavar="DIR", help="Write source and manifest here.")
+@click.option("--tuned", is_flag=True, help="Use this device's tuning result for the shape below.")
+@shape_flags
 def emit(output: Path | None, **flags: Any) -> None:
-    """Print a kernel's source. Needs no device.
+    """Print a kernel's source. Needs no device, but for --tuned.
 
     With --config and -o but no --layer, writes one kernel for each kind of layer.
     """
     if output is None:
-        request = read_flags(flags)
-        click.echo(api.emit(request.spec, **request.placement).source, nl=False)
+        click.echo(_emitted(read_flags(flags), flags).source, nl=False)
         return
     requests = read_layer_kinds(flags)
-    programs = {name: api.emit(r.spec, **r.placement) for name, r in requests.items()}
+    programs = {name: _emitted(request, flags) for name, request in requests.items()}
     for name, program in programs.items():
         path, layers = program.save(output, name=name), ", ".join(map(str, requests[name].layers))
         click.echo(f"Wrote {path} and {path}.json{layers and f', for layers {layers}'}", err=True)
@@ -63,41 +69,50 @@ def verify(inputs: Path | None, as_json: bool, **flags: Any) -> None:
 
 @click.command()
 @kernel_flags
-@click.option("--batch", type=_COUNT, default=1, show_default=True)
-@click.option("--heads", type=_COUNT, help="Query heads.  [default: 8 for each of a group]")
-@click.option("--q-len", type=_COUNT, default=1024, show_default=True)
-@click.option("--kv-len", type=_COUNT, help="[default: the query length]")
+@shape_flags
 @click.option("--repeats", type=click.IntRange(1, 1000), default=10, show_default=True)
 @inputs_flag
 @json_flag
-def bench(
-    batch: int,
-    heads: int | None,
-    q_len: int,
-    kv_len: int | None,
-    repeats: int,
-    inputs: Path | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
-    """Time a kernel on the device, after checking its output."""
-    request = read_flags(flags)
-    spec, tables = request.spec, read_npz(inputs) if inputs else None
-    heads = heads or 8 * spec.q_heads_per_kv
-    shape = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len or q_len)
-    schedule = request.placement["schedule"]
+def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> None:
+    """Time a kernel on the device, after checking its output. It uses any tuning result."""
+    request, tables = read_flags(flags), read_npz(inputs) if inputs else None
+    spec, schedule = request.spec, request.placement["schedule"]
+    shape = shape_from(spec, flags)
     if leaves_kind_open(schedule):
-        schedule = replace(schedule, decode=q_len <= DECODE_QUERIES)
+        untuned = replace(schedule, decode=shape.q_len <= DECODE_QUERIES)
+        schedule = (None if schedule.k_rotation else _winner(request, flags)) or untuned
     kernel = api.compile(spec, **request.placement | {"schedule": schedule})
     click.echo(repr(kernel), err=True)
-    timing = benchmark.measure(kernel, **shape, inputs=tables, repeats=repeats)
-    if timing is None:
+    workload = Workload(spec, kernel.target, shape, tables)
+    if not (verification.verify(kernel, inputs=tables) and workload.is_right(kernel)):
         click.echo("The kernel's output is wrong, so it was not timed.", err=True)
         raise SystemExit(EXIT_CHECK_FAILED)
-    milliseconds, teraflops = timing.seconds * 1e3, timing.flops / timing.seconds / 1e12
+    seconds = workload.seconds(kernel, repeats)
+    figures = {"ms": seconds * 1e3, "tflops": workload.flops / seconds / 1e12}
     if as_json:
         result = {"target": kernel.target, "schedule": kernel.program.manifest["schedule"]}
-        click.echo(files.format_json(result | shape | {"ms": milliseconds, "tflops": teraflops}))
+        click.echo(files.format_json(result | shape._asdict() | figures))
     else:
-        sizes = ", ".join(f"{name} {size}" for name, size in shape.items())
-        click.echo(f"{sizes}: {milliseconds:.4g} ms, {teraflops:.3g} TFLOP/s")
+        sizes = ", ".join(f"{name} {size}" for name, size in shape._asdict().items())
+        click.echo(f"{sizes}: {figures['ms']:.4g} ms, {figures['tflops']:.3g} TFLOP/s")
+
+
+def _winner(request: Request, flags: dict[str, Any]) -> Schedule | None:
+    device, limit = place(None, flags["target"], flags["arch"])
+    bucket = bucket_of(*shape_from(request.spec, flags))
+    return tuned_schedules(request.spec, device, limit).get(bucket)
+
+
+def _emitted(request: Request, flags: dict[str, Any]) -> Program:
+    if not flags["tuned"]:
+        return api.emit(request.spec, **request.placement)
+    if chosen := chosen_fields(request.placement["schedule"]):
+        raise InputError(f"--tuned chooses {', '.join(chosen)} itself. Leave that flag out.")
+    if (schedule := _winner(request, flags)) is None:
+        raise InputError(
+            "No tuning result is stored for this device, spec and shape. "
+            "Run `attngen autotune` with the same flags first."
+        )
+    return build_program(
+        request.spec, usable_arch(*place(None, flags["target"], flags["arch"])), schedule
+    )

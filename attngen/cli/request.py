@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from attngen import checks, files
+from attngen.benchmark import Shape, read_shape
 from attngen.configs import from_config, layer_kinds
 from attngen.errors import Error, InputError
 from attngen.rope import Rope
@@ -58,6 +59,11 @@ def read_layer_kinds(flags: dict[str, Any]) -> dict[str, Request]:
         return {"attention": of_model(spec, (given["layer"],))}
     kinds = layer_kinds(given["config"], **choices)
     return {kind.name: of_model(kind.spec, kind.layers) for kind in kinds}
+
+
+def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
+    defaults = {"heads": 8 * spec.q_heads_per_kv, "kv_len": flags["q_len"]}
+    return read_shape(spec, {name: flags[name] or defaults[name] for name in Shape._fields})
 
 
 def _request(base: dict[str, Any], given: dict[str, Any]) -> Request:

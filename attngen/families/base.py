@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from attngen.arch import Arch
 from attngen.errors import UnsupportedError
@@ -72,6 +72,8 @@ class Family(ABC):
     accepts: frozenset[str]
     needs: tuple[str, ...] = ()
     """Features that the arch must offer."""
+    knobs: ClassVar[dict[str, tuple[int, ...]]]
+    """The values that the tuner tries for each field of a schedule."""
     decodes: bool = False
     k_rotations: tuple[str, ...] = ("prepass", "inline")
     """Where it can rotate keys, fastest first."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import ClassVar
 
 from attngen import dtypes
 from attngen.arch import Arch
@@ -15,7 +16,13 @@ from attngen.families.base import (
     require,
     require_fit,
 )
-from attngen.families.splitting import decode_team_schedules, decode_teams, queries_in, split_of
+from attngen.families.splitting import (
+    DECODE_TEAM_KNOBS,
+    decode_team_schedules,
+    decode_teams,
+    queries_in,
+    split_of,
+)
 from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
 from attngen.schedule import Schedule
 from attngen.spec import Spec, is_paged, value_dim
@@ -34,6 +41,7 @@ class Details:
 
 class CudaMmaDecode(Family):
     name = "decode_mma"
+    knobs: ClassVar = dict(tile_kv=(32, 64, 128), threads=(128, 256), stages=(2, 3, 4))
     target = "cuda"
     template = "cuda/decode_mma.cu.jinja"
     summary = "keys split across the device, streamed by cp.async into mma.sync"
@@ -89,6 +97,7 @@ class CudaMmaDecode(Family):
 
 class CudaGeneralDecode(Family):
     name = "decode_general"
+    knobs: ClassVar = DECODE_TEAM_KNOBS
     target = "cuda"
     template = "cuda/decode_general.cu.jinja"
     summary = "keys split across the device, in float32 arithmetic with no tensor cores"

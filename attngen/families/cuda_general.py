@@ -1,11 +1,12 @@
 """CUDA without tensor cores: true float32 arithmetic, for every type, size and alignment."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from attngen import dtypes
 from attngen.arch import Arch
 from attngen.families.base import SHARED_FEATURES, Family, Plan, require, require_fit
-from attngen.families.teams import arrange, team_schedules
+from attngen.families.teams import TEAM_KNOBS, arrange, team_schedules
 from attngen.schedule import Schedule
 from attngen.spec import Spec
 
@@ -14,6 +15,7 @@ _WARP = 32
 
 class CudaGeneral(Family):
     name = "general"
+    knobs: ClassVar = TEAM_KNOBS
     target = "cuda"
     template = "cuda/general.cu.jinja"
     summary = "register-blocked float32 arithmetic, with no tensor cores"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attngen.arch import Arch
 from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
@@ -27,6 +28,9 @@ class Details:
 
 class CudaMma(Family):
     name = "mma"
+    knobs: ClassVar = dict(
+        tile_q=(64, 128, 256), tile_kv=(32, 48, 64, 96, 128), threads=(64, 128, 256)
+    )
     target = "cuda"
     template = "cuda/mma.cu.jinja"
     summary = "mma.sync tensor cores, with cp.async loads behind the arithmetic"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attngen.arch import Arch
 from attngen.families.base import SHARED_FEATURES, Family, Plan, require, require_fit
@@ -33,6 +34,9 @@ class Details:
 
 class CudaWgmma(Family):
     name = "wgmma"
+    knobs: ClassVar = dict(
+        tile_q=(64, 128, 192), tile_kv=(48, 64, 80, 96, 112, 128, 160, 176), stages=(2, 3)
+    )
     target = "cuda"
     template = "cuda/wgmma.cu.jinja"
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"

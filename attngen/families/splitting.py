@@ -9,6 +9,9 @@ from attngen.schedule import Schedule
 from attngen.spec import Spec
 
 MOST_QUERIES = 16
+DECODE_TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
+    tile_kv=(32, 64, 128), threads=(64, 128, 256), lanes=(4, 8, 16, 32)
+)
 # Floats of Q and output in a thread. Few enough for many threads to have loads in flight.
 _EASY_REGISTERS, _MOST_REGISTERS = 64, 128
 _MOST_TEAMS = 16

@@ -12,6 +12,12 @@ from attngen.families.base import ceil_div, require
 from attngen.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
+TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
+    tile_q=(32, 64, 128, 256),
+    tile_kv=(8, 16, 32, 64),
+    threads=(64, 128, 256),
+    lanes=(1, 2, 4, 8, 16, 32),
+)
 _LANES = (1, 2, 4, 8, 16, 32)
 _ROWS = (4, 2, 1)
 # Floats of Q and output in a thread. More than this spills on most GPUs.

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attngen.arch import Arch
 from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require_fit
-from attngen.families.splitting import decode_team_schedules, decode_teams, split_of
+from attngen.families.splitting import (
+    DECODE_TEAM_KNOBS,
+    decode_team_schedules,
+    decode_teams,
+    split_of,
+)
 from attngen.families.teams import Teams
 from attngen.families.wgsl_storage import alignments, storage_of
 from attngen.schedule import Schedule
@@ -26,6 +32,7 @@ class Details:
 
 class WgslDecode(Family):
     name = "decode_tiled"
+    knobs: ClassVar = DECODE_TEAM_KNOBS
     target = "wgsl"
     template = "wgsl/decode.wgsl.jinja"
     summary = "keys split across the device, with no need for subgroups"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attngen import dtypes
 from attngen.arch import Arch
 from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
-from attngen.families.teams import Teams, arrange, team_schedules
+from attngen.families.teams import TEAM_KNOBS, Teams, arrange, team_schedules
 from attngen.families.wgsl_storage import alignments, storage_of
 from attngen.schedule import Schedule
 from attngen.spec import Spec, value_dim
@@ -31,6 +32,7 @@ class Details:
 
 class WgslTiled(Family):
     name = "tiled"
+    knobs: ClassVar = TEAM_KNOBS
     target = "wgsl"
     template = "wgsl/tiled.wgsl.jinja"
     summary = "register-blocked tiles, with no need for subgroups"

@@ -93,6 +93,10 @@ class CudaDevice:
         with OnDevice(self.ordinal):
             return CudaExecutable(cubin, program.manifest)
 
+    def flaw_of(self, program: Program) -> str | None:
+        chip = nvrtc.chip_name(self.capability, program.manifest["requires"]["features"])
+        return nvrtc.compile_into_cache(program.source, chip).flaw
+
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
         with OnDevice(self.ordinal):
             # Clearing this evicts the inputs from L2, and lets the host run ahead of the device.

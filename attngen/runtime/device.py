@@ -65,5 +65,8 @@ class Device(Hashable, Protocol):
 
     def load(self, program: Program) -> Executable: ...
 
+    def flaw_of(self, program: Program) -> str | None:
+        """What the compiler reports that makes `program` not worth timing."""
+
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
         """The device time of one `call`, with host time kept out."""

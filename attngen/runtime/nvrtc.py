@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import re
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from attngen import files
@@ -12,6 +14,8 @@ from attngen.errors import DeviceError
 INSTALL_HINT = (
     "Install attngen's extra for your driver: `cuda13` for CUDA 13, or `cuda12` for CUDA 12."
 )
+# A few spilled values are usually outside the inner loop.
+_HARMLESS_SPILL = 32
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,14 @@ class Compiled:
     cubin: bytes
     log: str
     """With ptxas's report of registers, spills and serialised wgmma."""
+
+    @property
+    def flaw(self) -> str | None:
+        # ptxas reports serialised wgmma only as information, under a code from C7500 on.
+        if re.search(r"\bC75\d\d\b", self.log):
+            return "serialised wgmma"
+        spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", self.log)), default=0)
+        return f"{spilled} bytes of spills" if spilled > _HARMLESS_SPILL else None
 
 
 def chip_name(capability: int, features: list[str]) -> str:
@@ -55,17 +67,25 @@ def compile_source(source: str, chip: str) -> Compiled:
 
 def cached_cubin(source: str, chip: str) -> bytes:
     """A damaged file, a foreign one or a read-only folder costs a compilation, and no more."""
-    key = hashlib.sha256(repr((source, _options(chip), version())).encode()).digest()
-    path = files.cache_dir() / "cubins" / f"{key.hex()}.bin"
+    key, path = _cache_place(source, chip)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         seal, cubin = stored[:32], stored[32:]
         if seal == hashlib.sha256(key + cubin).digest():
             return cubin
-    cubin = compile_source(source, chip).cubin
+    return compile_into_cache(source, chip).cubin
+
+
+def compile_into_cache(source: str, chip: str) -> Compiled:
+    (key, path), compiled = _cache_place(source, chip), compile_source(source, chip)
     with contextlib.suppress(OSError):
-        files.write_whole(path, hashlib.sha256(key + cubin).digest() + cubin)
-    return cubin
+        files.write_whole(path, hashlib.sha256(key + compiled.cubin).digest() + compiled.cubin)
+    return compiled
+
+
+def _cache_place(source: str, chip: str) -> tuple[bytes, Path]:
+    key = hashlib.sha256(repr((source, _options(chip), version())).encode()).digest()
+    return key, files.cache_dir() / "cubins" / f"{key.hex()}.bin"
 
 
 def _options(chip: str) -> list[str]:

@@ -78,6 +78,9 @@ class WebGpuDevice:
         with device_errors("compiling a kernel"):
             return WebGpuExecutable(self, program)
 
+    def flaw_of(self, program: Program) -> None:
+        """WebGPU's compilers report nothing."""
+
     def buffer(self, nbytes: int, *, mapped: bool = False) -> Any:
         size = max(16 * math.ceil(nbytes / 16), 16)
         if size > self.largest_array:

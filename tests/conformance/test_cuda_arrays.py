@@ -137,3 +137,10 @@ def test_append_into_views_of_one_buffer():
         ag.append_kv(*(fused[:, :, :, i, margin:] for i in (0, 1)), *new, kv_lens=[1, 1])
         wanted = np.pad(cupy.stack(new, 3).get(), [(0, 0), (0, 0), (1, 1), (0, 0), (margin, 0)])
         np.testing.assert_array_equal(fused.get(), wanted)
+
+
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_schedules_for_chips_with_little_shared_memory(head_dim):
+    require("cuda", ("mma",))
+    spec = ag.Spec(head_dim=head_dim, dtype="float16", causal=True, q_heads_per_kv=8)
+    assert ag.verify(ag.compile(spec, arch="sm_86")).ok
