@@ -5,11 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 ROUNDS = 5
-_UNITS = {
-    "TFLOP/s": lambda work, seconds: work / seconds / 1e12,
-    "GB/s": lambda work, seconds: work / seconds / 1e9,
-    "µs": lambda work, seconds: seconds * 1e6,
-}
 
 # Measures once, and returns the seconds of one call.
 Timer = Callable[[], float]
@@ -43,16 +38,3 @@ def flops_of(visible_pairs: int, head_dim: int, v_head_dim: int | None = None) -
 
 def dense_pairs(batch: int, heads: int, length: int, causal: bool) -> int:
     return batch * heads * (length * (length + 1) // 2 if causal else length * length)
-
-
-def table(peer: str, unit: str, results: list[Result]) -> str:
-    lines = [f"| Case | attngen, {unit} | {peer}, {unit} | Ratio |", "|---|--:|--:|--:|"]
-    for result in results:
-        rates = (
-            _UNITS[unit](result.work, seconds) for seconds in (result.seconds, result.peer_seconds)
-        )
-        cells = (f"{rate:.1f}" if rate < 100 else f"{rate:.0f}" for rate in rates)
-        lines.append(f"| {result.case} | {' | '.join(cells)} | {result.ratio:.2f} |")
-    ratios = [result.ratio for result in results]
-    mean = statistics.geometric_mean(ratios)
-    return "\n".join([*lines, "", f"Geometric mean {mean:.3f}, worst case {min(ratios):.3f}."])

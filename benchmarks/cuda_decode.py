@@ -28,7 +28,7 @@ def against_cudnn(*, dirty: bool = True) -> Iterator[Result]:
             for side in (ours, peer):
                 check(side(), q, k, v)
             timers = (timer(side, dirty=dirty) for side in (ours, peer))
-            result = compare(f"{batch} x {keys:,}", batch * keys * KEY_BYTES, *timers)
+            result = compare(f"{batch} × {keys:,}", batch * keys * KEY_BYTES, *timers)
         yield result
 
 
@@ -44,7 +44,7 @@ def with_pages() -> Iterator[Result]:
         ours = partial(ag.attention, q, *pools, **options)
         check(ours(), q, k, v)
         plain = timer(partial(ag.attention, q, k, v))
-        yield compare(f"{batch} x {keys:,}", batch * keys * KEY_BYTES, timer(ours), plain)
+        yield compare(f"{batch} × {keys:,}", batch * keys * KEY_BYTES, timer(ours), plain)
 
 
 def options() -> Iterator[Result]:

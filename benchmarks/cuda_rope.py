@@ -41,5 +41,5 @@ def against_compiled_rope() -> Iterator[Result]:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             for side in (ours, peer):
                 check(side(), q, k, v, causal=True, rope=ROPE)
-            result = compare(f"{batch} x {length:,}", flops, timer(ours), timer(peer))
+            result = compare(f"{batch} × {length:,}", flops, timer(ours), timer(peer))
         yield result

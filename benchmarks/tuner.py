@@ -53,7 +53,7 @@ def _search(spec: ag.Spec, shape: Shape, budget: float) -> ag.Schedule:
 def _compared(spec: ag.Spec, shape: Shape, ours: ag.Schedule, peer: ag.Schedule) -> Result:
     workload = Workload(spec, "cuda", shape, None)
     kernels = [ag.compile(spec, target="cuda", schedule=schedule) for schedule in (ours, peer)]
-    name = f"{shape.batch} x {shape.heads} x {shape.q_len:,}, d{spec.head_dim}"
+    name = f"{shape.batch} × {shape.heads} × {shape.q_len:,}, d{spec.head_dim}"
     name += " causal" * spec.causal
     tiles = " against ".join(f"{s.family} {s.tile_q}x{s.tile_kv}" for s in (ours, peer))
     flops = flops_of(dense_pairs(shape.batch, shape.heads, shape.q_len, spec.causal), spec.head_dim)

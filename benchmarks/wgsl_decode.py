@@ -42,7 +42,7 @@ def against_copy() -> Iterator[Result]:
         views = [device.upload(k), device.empty(k.shape, "float16")]
         copy = partial(device.run_utility, _COPY, views, (1024, k.nbytes // 2**22, 1))
         timers = (run_timer(side, out.numpy) for side in (call, copy))
-        yield compare(f"{batch} x {keys:,}", 2 * k.nbytes, *timers)
+        yield compare(f"{batch} × {keys:,}", 2 * k.nbytes, *timers)
 
 
 def run_timer(call: Callable[[], object], wait: Callable[[], object]) -> Timer:

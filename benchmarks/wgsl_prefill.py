@@ -73,7 +73,7 @@ def inputs(shape: tuple[int, ...], dtype: str) -> list[Any]:
 
 def name(shape: tuple[int, ...], dtype: str) -> str:
     batch, heads, kv_heads, length, dim, causal = shape
-    return f"{dtype}, {batch} x {heads}/{kv_heads} x {length:,}, d{dim}" + " causal" * causal
+    return f"{dtype}, {batch} × {heads}/{kv_heads} × {length:,}, d{dim}" + " causal" * causal
 
 
 def flops(shape: tuple[int, ...]) -> int:

@@ -1,0 +1,65 @@
+"""A suite's results as they are stored and printed, rounded to what the method can resolve."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from attngen import files
+from benchmarks.compare import Result
+from benchmarks.suites import SUITES
+
+FOLDER = Path(__file__).parent / "results"
+_UNITS = {
+    "TFLOP/s": lambda work, seconds: work / seconds / 1e12,
+    "GB/s": lambda work, seconds: work / seconds / 1e9,
+    "ms": lambda work, seconds: seconds * 1e3,
+    "µs": lambda work, seconds: seconds * 1e6,
+}
+
+Record = dict[str, Any]
+
+
+def record_of(suite: str, device: str, results: list[Result]) -> Record:
+    def figure(work: int, seconds: float) -> float:
+        value = _UNITS[SUITES[suite].unit](work, seconds)
+        return round(value, 1) if value < 100 else round(value)
+
+    ratios = [result.ratio for result in results]
+    return {
+        "device": device,
+        "cases": [
+            {
+                "case": result.case,
+                "attngen": figure(result.work, result.seconds),
+                "peer": figure(result.work, result.peer_seconds),
+                "ratio": round(result.ratio, 2),
+            }
+            for result in results
+        ],
+        "summary": {
+            "geometric_mean": round(statistics.geometric_mean(ratios), 3),
+            "worst": round(min(ratios), 3),
+        },
+    }
+
+
+def store(suite: str, record: Record) -> None:
+    files.write_whole(FOLDER / f"{suite}.json", f"{files.format_json(record)}\n".encode())
+
+
+def stored(suite: str) -> Record:
+    record: Record = json.loads((FOLDER / f"{suite}.json").read_bytes())
+    return record
+
+
+def table(suite: str, record: Record) -> str:
+    _, peer, unit = SUITES[suite]
+    lines = [f"| Case | attngen, {unit} | {peer}, {unit} | Ratio |", "|---|--:|--:|--:|"]
+    lines += ["| {case} | {attngen} | {peer} | {ratio:.2f} |".format(**c) for c in record["cases"]]
+    if summary := record.get("summary"):
+        lines += [
+            "",
+            "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}.".format(**summary),
+        ]
+    return "\n".join(lines)

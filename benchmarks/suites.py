@@ -1,0 +1,47 @@
+"""The suites, by name."""
+
+from typing import NamedTuple
+
+
+class Suite(NamedTuple):
+    function: str
+    """Under its module, which loads on use: each needs its own packages."""
+    peer: str
+    unit: str = "TFLOP/s"
+
+
+SUITES = {
+    "cuda-dense": Suite("cuda_dense.against_cudnn", "cuDNN"),
+    "cuda-dense-mma": Suite("cuda_dense.mma_against_flash", "FlashAttention-2"),
+    "cuda-head-sizes": Suite("cuda_dense.head_sizes", "cuDNN"),
+    "cuda-options": Suite("cuda_dense.options", "plain attngen"),
+    "cuda-variants": Suite("cuda_variants.against_flex", "FlexAttention"),
+    "cuda-causal-function": Suite("cuda_variants.causal_as_a_function", "causal=True"),
+    "cuda-window-scaling": Suite("cuda_variants.window_scaling", "a tenth of the length"),
+    "cuda-rope": Suite("cuda_rope.against_compiled_rope", "compiled RoPE, then cuDNN"),
+    "cuda-decode": Suite("cuda_decode.against_cudnn", "cuDNN", "GB/s"),
+    "cuda-decode-clean": Suite("cuda_decode.against_cudnn_on_a_clean_cache", "cuDNN", "GB/s"),
+    "cuda-decode-pages": Suite("cuda_decode.with_pages", "contiguous", "GB/s"),
+    "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s"),
+    "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
+    "cuda-first-call": Suite("first_call.on_cuda", "nothing cached", "ms"),
+    "cuda-defaults": Suite("tuner.defaults_against_tuned", "tuned"),
+    "cuda-tuner": Suite("tuner.poor_start_against_exhaustive", "an exhaustive search"),
+    "wgsl-prefill": Suite("wgsl_prefill.against_onnx", "ONNX Runtime"),
+    "wgsl-prefill-portable": Suite("wgsl_prefill.portable_against_onnx", "ONNX Runtime"),
+    "wgsl-score-functions": Suite("wgsl_prefill.score_functions", "plain attngen"),
+    "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
+    "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),
+    "wgsl-first-call": Suite("first_call.on_wgsl", "nothing cached", "ms"),
+}
+
+# What the chart and the README show: each suite's work and peer.
+HEADLINES = {
+    "cuda-dense": ("CUDA prefill", "cuDNN"),
+    "cuda-dense-mma": ("CUDA prefill by mma.sync", "FlashAttention-2"),
+    "cuda-variants": ("CUDA custom variants", "compiled FlexAttention"),
+    "cuda-rope": ("CUDA prefill with RoPE", "compiled RoPE, then cuDNN"),
+    "cuda-decode": ("CUDA decoding", "cuDNN"),
+    "wgsl-prefill": ("WGSL prefill", "ONNX Runtime WebGPU"),
+    "wgsl-prefill-portable": ("WGSL prefill, default limits", "ONNX Runtime WebGPU"),
+}
