@@ -41,7 +41,7 @@ _LIMITS = ("shared_bytes", "max_threads", "subgroup_size", "storage_buffers")
 
 def cuda_arch(capability: int, shared_bytes: int) -> Arch:
     # wgmma exists on Hopper alone: later chips dropped it.
-    offered = {"mma": capability >= 80, "wgmma": capability == 90}
+    offered = {"mma_k8": capability >= 75, "mma": capability >= 80, "wgmma": capability == 90}
     return Arch(
         name=f"sm_{capability}",
         target="cuda",
@@ -63,7 +63,7 @@ _DESKTOP = replace(
     subgroup_size=32,
 )
 # The KiB of shared memory that a block may have.
-_CHIPS = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+_CHIPS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PRESETS = {
     arch.name: arch
     for arch in (PORTABLE, _DESKTOP, *(cuda_arch(sm, 1024 * kib) for sm, kib in _CHIPS.items()))

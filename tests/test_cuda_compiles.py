@@ -13,8 +13,9 @@ from attngen.emission.merge import build_merge_program
 from attngen.runtime import nvrtc
 from tests import specs
 
-ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "general": "sm_80"}
+ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
 ARCHS |= {"decode_mma": "sm_80", "decode_general": "sm_80"}
+DTYPES = dict.fromkeys(("wgmma", "mma", "decode_mma"), "bfloat16") | {"turing_mma": "float16"}
 SIZES = ["64", "72", "80", "96", "128", "192/128", "256"]
 COMMON = [
     "causal with lengths",
@@ -28,7 +29,7 @@ COMMON = [
 
 
 def report(family, **fields):
-    spec = ag.Spec(**fields | {"dtype": "bfloat16" if family.endswith("mma") else "float32"})
+    spec = ag.Spec(**fields | {"dtype": DTYPES.get(family, "float32")})
     if family == "wgmma" and "page_table" in spec.takes:
         pytest.skip("left to the mma family")
     program = ag.emit(spec, arch=ARCHS[family], schedule=ag.Schedule(decode="decode" in family))
@@ -88,15 +89,26 @@ def test_other_chips(capability, head_dim):
         assert f"for '{arch}'" in compiled(program, capability)
 
 
+@pytest.mark.parametrize(("dtype", "decode"), list(product(KERNEL_DTYPES, (False, True))))
+def test_sm_75_has_tensor_cores_for_float16_prefill_alone(dtype, decode):
+    spec = ag.Spec(head_dim=128, dtype=dtype, causal=True)
+    program = ag.emit(spec, arch="sm_75", schedule=ag.Schedule(decode=decode))
+    requires = program.manifest["requires"]
+    assert requires["features"] == ["mma_k8"] * (dtype == "float16" and not decode)
+    assert requires["shared_bytes"] <= 64 * 1024
+    assert "for 'sm_75'" in compiled(program, 75)
+
+
+@pytest.mark.parametrize("capability", [80, pytest.param(75, marks=pytest.mark.wide)])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_append_and_merge(dtype):
-    arch, rope = PRESETS["sm_80"], ag.Rope(style="half", dim=32)
+def test_append_and_merge(dtype, capability):
+    arch, rope = PRESETS[f"sm_{capability}"], ag.Rope(style="half", dim=32)
     packed = ("kv_lens", "page_table", "cu_seqlens_q", "q_lens", "q_positions", "rope_tables")
     for fields in ({}, dict(rope=rope), dict(rope=rope, takes=packed, layout="bshd")):
         spec = ag.Spec(**dict(dtype=dtype, takes=("kv_lens",)) | fields)
-        assert_no_spills(compiled(build_append_program(spec, arch, aligned=True)))
+        assert_no_spills(compiled(build_append_program(spec, arch, aligned=True), capability))
     for a, out in {(dtype, dtype), (dtype, "float32"), ("float32", dtype)}:
-        assert_no_spills(compiled(build_merge_program(arch, a, dtype, out)))
+        assert_no_spills(compiled(build_merge_program(arch, a, dtype, out), capability))
 
 
 def test_a_compiler_error_carries_the_log():

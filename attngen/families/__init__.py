@@ -8,7 +8,7 @@ from attngen.errors import UnsupportedError
 from attngen.families.base import Family, Plan, require
 from attngen.families.cuda_decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.families.cuda_general import CudaGeneral
-from attngen.families.cuda_mma import CudaMma
+from attngen.families.cuda_mma import CudaMma, CudaTuringMma
 from attngen.families.cuda_wgmma import CudaWgmma
 from attngen.families.wgsl_decode import WgslDecode, WgslSubgroupDecode
 from attngen.families.wgsl_tiled import WgslSubgroup, WgslTiled
@@ -18,7 +18,7 @@ from attngen.spec import Spec, is_paged
 
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
 FAMILIES: tuple[Family, ...] = (
-    *(WgslSubgroup(), WgslTiled(), CudaWgmma(), CudaMma(), CudaGeneral()),
+    *(WgslSubgroup(), WgslTiled(), CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
 

@@ -72,6 +72,8 @@ class Family(ABC):
     accepts: frozenset[str]
     needs: tuple[str, ...] = ()
     """Features that the arch must offer."""
+    outdone_by: str | None = None
+    """A feature that makes this family not worth tuning."""
     knobs: ClassVar[dict[str, tuple[int, ...]]]
     """The values that the tuner tries for each field of a schedule."""
     decodes: bool = False

@@ -1,7 +1,8 @@
-"""CUDA sm_80 and later: mma.sync on tiles that cp.async brings in."""
+"""CUDA prefill by mma.sync: for sm_80 and later, and for sm_75."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar
 
 from attngen.arch import Arch
@@ -36,15 +37,17 @@ class CudaMma(Family):
     summary = "mma.sync tensor cores, with cp.async loads behind the arithmetic"
     accepts = SHARED_FEATURES
     needs = ("mma",)
+    block_sizes: tuple[int, ...] = (128,)
+    """The threads of a default schedule, best first."""
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         # Two strips halve the shared-memory reads for each product, so they come first.
-        for strips in (2, 1):
-            tile_q = wanted.tile_q or (wanted.threads or 128) * strips // 2 or 1
+        for block, strips in product(self.block_sizes, (2, 1)):
+            tile_q = wanted.tile_q or (wanted.threads or block) * strips // 2 or 1
+            threads = min(2 * tile_q // strips, 4096)
             for tile_kv in (128, 64, 32, 16) if strips == 2 else (64, 32, 16):
-                fits = _registers(spec, strips, tile_kv) <= _budget(spec, strips)
+                fits = self._registers(spec, strips, tile_kv, threads) <= _budget(spec, strips)
                 if fits or wanted.tile_kv or (strips == 1 and tile_kv == 16):
-                    threads = min(2 * tile_q // strips, 4096)
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads)
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
@@ -60,7 +63,7 @@ class CudaMma(Family):
             threads % 32 == 0 and strips in (1, 2) and strips * threads == 2 * tile_q,
             "each warp must have 16 or 32 query rows",
         )
-        registers = _registers(spec, strips, tile_kv)
+        registers = self._registers(spec, strips, tile_kv, threads)
         require(
             registers <= min(_FRAGMENT_REGISTERS, 65536 // threads - 40),
             f"these tiles need {registers} registers a thread for their fragments alone",
@@ -90,9 +93,29 @@ class CudaMma(Family):
             ),
         )
 
+    def _registers(self, spec: Spec, strips: int, tile_kv: int, threads: int) -> int:
+        return strips * (value_dim(spec) + tile_kv) // 2
 
-def _registers(spec: Spec, strips: int, tile_kv: int) -> int:
-    return strips * (value_dim(spec) + tile_kv) // 2
+
+class CudaTuringMma(CudaMma):
+    """sm_75 has no cp.async, no bfloat16, and products of half the depth."""
+
+    name = "turing_mma"
+    knobs: ClassVar = CudaMma.knobs | dict(tile_q=(32, 64, 128, 256), tile_kv=(16, 32, 48, 64, 96))
+    summary = "mma.sync tensor cores, with loads that wait in registers behind the arithmetic"
+    needs = ("mma_k8",)
+    outdone_by = "mma"
+    # Shared memory holds one block, which needs eight warps for softmax to overlap the products.
+    block_sizes = (256, 128)
+
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        require(spec.dtype == "float16", "takes only float16")
+        return super().plan(spec, arch, schedule)
+
+    def _registers(self, spec: Spec, strips: int, tile_kv: int, threads: int) -> int:
+        """With a thread's share of the tile of K or V that is on its way."""
+        staged = tile_bytes(tile_kv, max(spec.head_dim, value_dim(spec))) // (4 * threads)
+        return super()._registers(spec, strips, tile_kv, threads) + staged
 
 
 def _budget(spec: Spec, strips: int) -> int:

@@ -51,6 +51,8 @@ def candidates(spec: Spec, arch: Arch, shape: Shape) -> list[Schedule]:
     for family in FAMILIES:
         if family.target != arch.target or (family.decodes and shape.q_len > 8 * DECODE_QUERIES):
             continue
+        if family.outdone_by in arch.features:
+            continue
         knobs: dict[str, Any] = {**family.knobs, "k_rotation": rotations}
         for values in product(*knobs.values()):
             try:

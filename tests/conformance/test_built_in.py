@@ -34,6 +34,7 @@ def test_tile_sizes(backend):
     tiles = {
         "wgmma": [(64, 16), (64, 256), (128, 48), (192, 64)],
         "mma": [(16, 16), (48, 80), (64, 128), (256, 32)],
+        "turing_mma": [(16, 16), (48, 80), (64, 128), (256, 32)],
         "general": [(32, 1), (64, 7), (128, 64)],
         "decode_mma": [(1, 16), (7, 48), (64, 256)],
     }.get(backend.family, [(1, 1), (7, 5), (32, 64), (20 if backend.decodes else 256, 12)])
@@ -48,6 +49,7 @@ def test_other_knobs(backend):
     knobs = {
         "wgmma": [dict(stages=2), dict(stages=4), dict(threads=256)],
         "mma": [dict(tile_q=64, threads=128), dict(threads=256)],
+        "turing_mma": [dict(tile_q=64, threads=128), dict(threads=128)],
         "decode_mma": [dict(threads=32, stages=2), dict(threads=224, stages=5)],
     }.get(backend.family, [dict(lanes=1), dict(lanes=2), dict(lanes=4, tile_q=16, threads=64)])
     for schedule in knobs:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
+from attngen.arch import PRESETS
 from tests.backends import BACKENDS, assert_close, qkv, require
 
 cupy = pytest.importorskip("cupy")
@@ -140,7 +141,8 @@ def test_append_into_views_of_one_buffer():
 
 
 @pytest.mark.parametrize("head_dim", [128, 256])
-def test_schedules_for_chips_with_little_shared_memory(head_dim):
-    require("cuda", ("mma",))
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86"])
+def test_schedules_for_chips_with_little_shared_memory(arch, head_dim):
+    require("cuda", PRESETS[arch].features)
     spec = ag.Spec(head_dim=head_dim, dtype="float16", causal=True, q_heads_per_kv=8)
-    assert ag.verify(ag.compile(spec, arch="sm_86")).ok
+    assert ag.verify(ag.compile(spec, arch=arch)).ok
