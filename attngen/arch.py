@@ -99,14 +99,14 @@ def _read_device_file(path: Path) -> list[Arch]:
     document = files.parse_json(files.read_bytes(path), str(path))
     try:
         checks.integer(f"{path}: version", document["version"], 1, DEVICE_FILE_VERSION)
-        return [_read_arch(device["arch"]) for device in document["devices"]]
+        return [read_arch(device["arch"]) for device in document["devices"]]
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{path} is not a device file ({error!r}). Write one with `attngen devices --json`."
         ) from error
 
 
-def _read_arch(record: dict[str, Any]) -> Arch:
+def read_arch(record: dict[str, Any]) -> Arch:
     checks.known_keys("arch key", record, [field.name for field in fields(Arch)])
     target = checks.one_of("arch target", record["target"], TARGETS)
     return Arch(

@@ -2,26 +2,22 @@
 
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from attngen import checks, oracle
 from attngen.api import to_device
 from attngen.call import read_call
-from attngen.errors import InputError
+from attngen.errors import InputError, UnsupportedError
 from attngen.kernel import Kernel
 from attngen.runtime import open_device
-from attngen.samples import make_sample
+from attngen.samples import Sample, make_sample
+from attngen.selection import Shape
 from attngen.spec import Spec, value_dim
 from attngen.tolerance import SpotCheck
 
-
-class Shape(NamedTuple):
-    batch: int
-    heads: int
-    q_len: int
-    kv_len: int
+_PAGE_SIZE = 16
 
 
 def read_shape(spec: Spec, shape: object) -> Shape:
@@ -42,15 +38,7 @@ class Workload:
     def __init__(
         self, spec: Spec, target: str, shape: Shape, inputs: Mapping[str, Any] | None
     ) -> None:
-        sample = make_sample(
-            spec,
-            batch=shape.batch,
-            kv_heads=shape.heads // spec.q_heads_per_kv,
-            q_len=shape.q_len,
-            kv_len=shape.kv_len,
-            ragged=False,
-            inputs=inputs,
-        )
+        sample = _sample(spec, shape, inputs)
 
         def resident(value: Any) -> Any:
             if isinstance(value, dict):
@@ -80,6 +68,11 @@ class Workload:
 
     def is_right(self, kernel: Kernel) -> bool:
         """Whether `kernel` writes all of the output, and agrees with the oracle on some rows."""
+        if self._spot_check.expects_nan:
+            raise InputError(
+                "The oracle itself gives NaN for these inputs, so no kernel can be checked on "
+                "them. Pass tables with which no score is NaN or +inf."
+            )
         self._out.assign(np.nan)
         return self._spot_check.passes(
             kernel(*self._arrays, **self._options, out=self._out).numpy()
@@ -88,3 +81,22 @@ class Workload:
     @cached_property
     def _spot_check(self) -> SpotCheck:
         return SpotCheck(self._spec, self._call)
+
+
+def _sample(spec: Spec, shape: Shape, inputs: Mapping[str, Any] | None) -> Sample:
+    try:
+        return make_sample(
+            spec,
+            batch=shape.batch,
+            kv_heads=shape.heads // spec.q_heads_per_kv,
+            q_len=shape.q_len,
+            kv_len=shape.kv_len,
+            ragged=False,
+            inputs=inputs,
+            # A larger page would move the call into another bucket.
+            page_size=min(_PAGE_SIZE, shape.kv_len),
+        )
+    except (MemoryError, OverflowError) as error:
+        raise UnsupportedError(
+            f"The arrays of {shape} do not fit in this machine's memory. Choose a smaller shape."
+        ) from error

@@ -1,6 +1,5 @@
 """A compiled kernel, the cache of them, and the launch of a checked call."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -8,14 +7,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from attngen import checks, tuning_store
+from attngen import checks
 from attngen.agreement import check_call, check_values
 from attngen.arch import Arch
 from attngen.arrays import DeviceArray, View
 from attngen.call import PER_CALL, Call, read_call
 from attngen.emission import build_program
-from attngen.errors import Error, InputError
-from attngen.families import choose
+from attngen.errors import InputError
 from attngen.options import CallOptions
 from attngen.placement import device_of, first_home, leader_of, like, usable_arch
 from attngen.program import Program
@@ -23,54 +21,14 @@ from attngen.replay import Replay, Replays, signature
 from attngen.runtime.device import Device
 from attngen.runtime.launch import Launcher
 from attngen.schedule import Schedule, leaves_kind_open
+from attngen.selection import Winners, schedule_for, shape_of, tuned_schedules
 from attngen.spec import Spec
 from attngen.state import AttentionState
-from attngen.tuning_store import Bucket
-
-DECODE_QUERIES = 16
-# Output elements. The partial results of more would not fit in WebGPU's default binding.
-_MOST_DECODED = 2**25 - 2**20
 
 
 @lru_cache(maxsize=256)
 def load(spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> Launcher:
     return Launcher(build_program(spec, usable_arch(device, limit), schedule), device)
-
-
-def suits_decoding(call: Call) -> bool:
-    sequences = call.batch if "cu_seqlens_q" in call.arrays else 1
-    elements = call.batch // sequences * call.heads * call.q_len * (call.out_shape[-1] + 8)
-    return call.q_len <= DECODE_QUERIES * sequences and elements <= _MOST_DECODED
-
-
-@lru_cache(maxsize=256)
-def _tuning_key(spec: Spec, device: Device, limit: Arch | None) -> dict[str, Any]:
-    return tuning_store.key_of(device.name, device.driver, usable_arch(device, limit), spec)
-
-
-def tuned_schedules(spec: Spec, device: Device, limit: Arch | None) -> dict[Bucket, Schedule]:
-    """The stored winners. One that no family serves, as from an edited file, is passed over."""
-    usable = {}
-    for bucket, schedule in tuning_store.winners(_tuning_key(spec, device, limit)).items():
-        with contextlib.suppress(Error):
-            choose(spec, usable_arch(device, limit), schedule)
-            usable[bucket] = schedule
-    return usable
-
-
-def schedule_for(call: Call, wanted: Schedule, tuned: Mapping[Bucket, Schedule]) -> Schedule:
-    if not leaves_kind_open(wanted):
-        return wanted
-    # Packed sequences are tuned by their mean length.
-    batch = max(call.batch, 1)
-    q_len, kv_len = (
-        -(-length // batch) if f"cu_seqlens_{side}" in call.arrays else length
-        for side, length in (("q", call.q_len), ("kv", call.kv_len))
-    )
-    winner = tuned.get(tuning_store.bucket_of(batch, call.heads, q_len, kv_len))
-    if winner and wanted.k_rotation is None:
-        return winner
-    return replace(wanted, decode=True) if suits_decoding(call) else wanted
 
 
 class Kernel:
@@ -79,7 +37,8 @@ class Kernel:
     def __init__(self, spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> None:
         self._spec, self._device, self._limit, self._wanted = spec, device, limit, schedule
         # Every program is compiled now, so that no length ever waits for a compiler.
-        schedules, self._tuned = [schedule], {}
+        schedules = [schedule]
+        self._tuned: Winners = {}
         if leaves_kind_open(schedule):
             self._tuned = tuned_schedules(spec, device, limit)
             schedules += [replace(schedule, decode=True), *self._tuned.values()]
@@ -139,7 +98,7 @@ class Kernel:
             )
         if "q_offset" in spec.takes and call.q_offset != "array":
             call.arrays["q_offset"] = _zeros(self._device, call.batch.bit_length())
-        schedule = schedule_for(call, self._wanted, self._tuned)
+        schedule = schedule_for(spec, shape_of(call), self._wanted, self._tuned)
         launcher = self._launchers[schedule]
         if spec is not self._spec and spec != self._spec:
             launcher = load(spec, self._device, self._limit, schedule)
@@ -147,6 +106,12 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<attngen.Kernel on {self._device.name} ({self.target}): {self.schedule}>"
+
+
+def tuned_kernels(kernel: Kernel) -> list[Kernel]:
+    """One for each stored winner that `kernel` runs at some shapes, which runs it at all."""
+    winners = dict.fromkeys(kernel._tuned.values())
+    return [Kernel(kernel.spec, kernel._device, kernel._limit, winner) for winner in winners]
 
 
 @cache

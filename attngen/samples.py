@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from attngen import dtypes
+from attngen import checks, dtypes
 from attngen.arrays import Array
+from attngen.errors import InputError
 from attngen.expr.node import walk
 from attngen.rope import rotated_width
 from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
@@ -42,6 +43,8 @@ def make_sample(
     page_size: int | None = None,
 ) -> Sample:
     """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN."""
+    if not isinstance(inputs, Mapping | None):
+        raise InputError(f"inputs must be a dict of arrays by name; found {checks.shown(inputs)}.")
     rng = np.random.default_rng(seed)
     page_size = page_size or _PAGE_SIZES[seed % len(_PAGE_SIZES)]
     if is_paged(spec):

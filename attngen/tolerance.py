@@ -42,6 +42,10 @@ class SpotCheck:
             for block in oracle.blocks(spec, call, spots)
         ]
 
+    @property
+    def expects_nan(self) -> bool:
+        return any(np.isnan(out).any() for _, out, _ in self._expected)
+
     def passes(self, out: Array) -> bool:
         """No element at all may be NaN."""
         rows = oracle.as_bhsd(out, self._layout)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from attngen import checks, files
-from attngen.arch import Arch
+from attngen.arch import Arch, read_arch
 from attngen.errors import Error, InputError
 from attngen.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, spec_from_record, spec_record
@@ -22,6 +22,7 @@ from attngen.spec import Spec, spec_from_record, spec_record
 TUNING_VERSION = 1
 # Raise this when kernels change enough to make earlier winners stale. Those are kept, but not used.
 GENERATOR = 1
+_KEY_FIELDS = ("generator", "device", "driver", "arch", "spec")
 _BUCKET_KEYS = ("all_heads", "q_len", "kv_len")
 
 Bucket = tuple[int, ...]
@@ -75,14 +76,24 @@ def entries() -> list[Entry]:
     return list(_read(_root(), "*/*.json").values())
 
 
+def problems() -> Iterator[InputError]:
+    """What is wrong with each stored file that `entries` leaves out."""
+    with contextlib.suppress(OSError):
+        for path in sorted(_root().glob("*/*.json")):
+            try:
+                read_document(path)
+            except InputError as error:
+                yield error
+
+
 def save(entry: Entry) -> OSError | None:
     """Returns what went wrong, if the entry could not be written."""
     path = _folder(entry.key) / f"{'_'.join(map(str, entry.bucket))}.json"
-    _unsaved[path] = entry
     try:
         files.write_whole(path, as_document([entry]))
-        del _unsaved[path]
+        _unsaved.pop(path, None)
     except OSError as error:
+        _unsaved[path] = entry
         return error
     finally:
         _winners_in.cache_clear()
@@ -113,22 +124,35 @@ def read_document(path: Path) -> list[Entry]:
         if checks.integer("version", document["version"], 1) > TUNING_VERSION:
             raise InputError("it is from a newer attngen")
         return [_entry(record) for record in document["results"]]
-    except (Error, KeyError, TypeError, AttributeError) as error:
+    except KeyError as error:
+        raise InputError(f"{path} is not a file of tuning results: it lacks {error}.") from error
+    except (Error, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not a file of tuning results: {error}") from error
 
 
 def _entry(record: dict[str, Any]) -> Entry:
     key = record["key"]
+    checks.known_keys("key", key, _KEY_FIELDS)
     checks.integer("generator", key["generator"], 1)
     spec_from_record(key["spec"])
-    if not (isinstance(key["device"], str) and isinstance(key["driver"], str)):
-        raise TypeError("device and driver must be text")
-    return Entry(
-        key,
-        tuple(checks.integer(name, record["bucket"][name], 1, 2**62) for name in _BUCKET_KEYS),
-        Schedule(**record["schedule"]),
-        *(checks.positive(name, record[name]) for name in ("seconds", "default_seconds")),
-    )
+    read_arch(key["arch"])
+    if not all(
+        isinstance(x, str) for x in (key["device"], key["driver"], *key["arch"]["features"])
+    ):
+        raise InputError("device, driver and features must be text.")
+    try:
+        json.dumps(key, allow_nan=False)
+    except ValueError as error:
+        raise InputError("a key holds a number that is not finite.") from error
+    bucket = tuple(checks.integer(name, record["bucket"][name], 1, 2**62) for name in _BUCKET_KEYS)
+    if any(size.bit_count() != 1 for size in bucket):
+        raise InputError(f"a bucket's sizes must be powers of two; found {bucket}.")
+    schedule = Schedule(**record["schedule"])
+    # Any name will do: a result must still open when its family is no more.
+    if not (schedule.family or "").isidentifier():
+        raise InputError(f"family must be a name; found {schedule.family!a}.")
+    times = (checks.positive(name, record[name]) for name in ("seconds", "default_seconds"))
+    return Entry(key, bucket, schedule, *times)
 
 
 def _root() -> Path:
@@ -147,7 +171,8 @@ def _winners_in(folder: Path) -> dict[Bucket, Schedule]:
 
 def _read(folder: Path, pattern: str) -> dict[Path, Entry]:
     found = dict(_readable(folder, pattern))
-    return found | {path: entry for path, entry in _unsaved.items() if folder in path.parents}
+    # A copy, since another thread may be saving.
+    return found | {p: entry for p, entry in _unsaved.copy().items() if folder in p.parents}
 
 
 def _readable(folder: Path, pattern: str) -> Iterator[tuple[Path, Entry]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from attngen.api import to_device
 from attngen.arrays import Array
 from attngen.call import read_call
 from attngen.errors import InputError, UnsupportedError
-from attngen.kernel import Kernel
+from attngen.kernel import Kernel, tuned_kernels
 from attngen.samples import Sample, make_sample
 from attngen.spec import traced_functions
 from attngen.tolerance import expect
@@ -70,6 +70,16 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
         raise InputError(
             f"verify takes what attngen.compile returns; found {checks.shown(kernel)}."
         )
+    results = _run_checks(kernel, inputs)
+    for number, tuned in enumerate(tuned_kernels(kernel), 1):
+        results += [
+            replace(check, name=f"tuned {number}: {check.name}")
+            for check in _run_checks(tuned, inputs)
+        ]
+    return Report(tuple(results))
+
+
+def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]:
     tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
     # Long enough for every pipeline stage to be used twice, and for a window to slide.
     reach = min(max(distance or 0 for distance in kernel.spec.window or (0,)), 8192)
@@ -97,7 +107,7 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
         # A function may be written for fewer heads, and overflow with these.
         with contextlib.suppress(UnsupportedError):
             results.append(check_sample(kernel, sample, "normal, many heads"))
-    return Report(tuple(results))
+    return results
 
 
 def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool = True) -> Check:

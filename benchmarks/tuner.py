@@ -5,8 +5,9 @@ from functools import partial
 from unittest import mock
 
 import attngen as ag
-from attngen.benchmark import Shape, Workload
+from attngen.benchmark import Workload
 from attngen.runtime import open_device
+from attngen.selection import Shape
 from attngen.tuning import search
 from benchmarks.compare import Result, compare, dense_pairs, flops_of
 

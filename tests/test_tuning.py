@@ -4,6 +4,8 @@ import json
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +14,11 @@ from click.testing import CliRunner
 import attngen as ag
 from attngen import api, tuning_store
 from attngen import kernel as kernels
-from attngen.arch import PORTABLE
-from attngen.benchmark import Shape, Workload
+from attngen.arch import PORTABLE, PRESETS
+from attngen.benchmark import Workload
 from attngen.cli import main
 from attngen.runtime.launch import Launcher
+from attngen.selection import Shape, schedule_for, shape_of, winner_for
 from attngen.tuning import search
 from tests.backends import assert_close, qkv
 
@@ -50,7 +53,7 @@ def timed(monkeypatch):
 
 
 def tune(**options):
-    return ag.autotune(SPEC, shape=SHAPE, budget=600, **PLACE | options)
+    return ag.autotune(SPEC, shape=SHAPE, **PLACE | dict(budget=600) | options)
 
 
 def attngen(command, status=0):
@@ -83,27 +86,123 @@ def test_the_winner_is_stored_and_used_in_its_bucket(timed, monkeypatch):
     assert ag.emit(SPEC).manifest["schedule"] != used[0].manifest["schedule"]
 
 
-def test_a_candidate_that_writes_nothing_cannot_win(timed, monkeypatch):
+def silence(monkeypatch, broken):
+    """Makes the kernel of one schedule write nothing."""
+
     def load(spec, device, limit, schedule):
         program = ag.emit(spec, schedule=schedule)
         source = program.source.replace("if (row >= tile.rows", "if (row >= 0")
         return Launcher(
-            ag.Program(source, program.manifest) if schedule == FASTEST else program, device
+            ag.Program(source, program.manifest) if schedule == broken else program, device
         )
 
     monkeypatch.setattr(kernels, "load", load)
+
+
+def test_a_candidate_that_writes_nothing_cannot_win(timed, monkeypatch):
+    silence(monkeypatch, FASTEST)
     assert tune() == FAST
 
 
 def test_with_no_time_the_default_stays(timed):
-    best = ag.autotune(SPEC, shape=SHAPE, budget=1e-9, **PLACE)
-    assert {best} == set(timed) == {ag.compile(SPEC, **PLACE).schedule}
+    with pytest.warns(UserWarning, match="Raise the budget"):
+        best = tune(budget=1e-9)
+    assert [best] == timed == [ag.compile(SPEC, **PLACE).schedule]
+    assert tune(budget=1e30) == FASTEST
+
+
+def test_a_short_forced_search_keeps_the_stored_winner(timed):
+    tune()
+    timed.clear()
+    assert tune(force=True, budget=1e-9) == FASTEST
+    assert len(timed) == 2
+    assert [entry.schedule for entry in tuning_store.entries()] == [FASTEST]
+
+
+@pytest.mark.parametrize("budget", [10, 14, 30])
+def test_slow_kernels_keep_to_the_budget(timed, monkeypatch, budget):
+    clock, real = [0.0], Workload.seconds
+
+    def seconds(self, kernel, repeats):
+        clock[0] += (each := real(self, kernel, repeats)) * repeats
+        return each
+
+    monkeypatch.setattr(Workload, "seconds", seconds)
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    tune(budget=budget)
+    # One call of the slowest schedule may have started in time.
+    assert clock[0] <= budget + 9
+
+
+@pytest.mark.parametrize("check", ["is_right", "verify"])
+def test_either_check_keeps_a_candidate_from_winning(timed, monkeypatch, check):
+    monkeypatch.setattr(Workload, "is_right", lambda *_: True)
+    monkeypatch.setattr(search, "verify", lambda *_, **__: True)
+    owner = Workload if check == "is_right" else search
+    monkeypatch.setattr(owner, check, lambda *a, **_: a[-1].schedule != FASTEST)
+    assert tune() == FAST
+
+
+def failing(monkeypatch, error, when):
+    real = Workload.seconds
+
+    def seconds(self, kernel, repeats):
+        result = real(self, kernel, repeats)
+        if when(kernel.schedule):
+            raise error
+        return result
+
+    monkeypatch.setattr(Workload, "seconds", seconds)
+
+
+def test_a_candidate_that_runs_out_of_memory_costs_only_itself(timed, monkeypatch):
+    failing(monkeypatch, ag.DeviceError("out of memory"), FASTEST.__eq__)
+    assert tune() == FAST
+
+
+@pytest.mark.parametrize("error", [ag.DeviceError("lost"), KeyboardInterrupt()])
+def test_a_lost_device_or_ctrl_c_leaves_the_store_as_it_was(timed, monkeypatch, error):
+    tune()
+    before = tuning_store.entries()
+    timed.clear()
+    failing(monkeypatch, error, lambda _: SLOW in timed)
+    with pytest.raises(type(error)):
+        tune(force=True)
+    assert tuning_store.entries() == before
+
+
+def test_verify_checks_the_stored_winners(timed, monkeypatch):
+    tune()
+    silence(monkeypatch, FASTEST)
+    report = ag.verify(ag.compile(SPEC, **PLACE))
+    tuned = [check for check in report.checks if check.name.startswith("tuned")]
+    assert tuned
+    assert not any(check.ok for check in tuned)
+
+
+@pytest.mark.parametrize("kv_len", [5, 100])
+@pytest.mark.parametrize("takes", [("kv_lens", "page_table"), ("cu_seqlens_q", "cu_seqlens_kv")])
+def test_the_tuned_call_falls_in_its_own_bucket(takes, kv_len):
+    spec, shape = ag.Spec(head_dim=4, layout="bshd", takes=takes), Shape(3, 2, 1, kv_len)
+    call = Workload(spec, "wgsl", shape, None)._call
+    assert winner_for(spec, shape_of(call), {tuning_store.bucket_of(*shape): FAST}) == FAST
+
+
+def test_a_decode_winner_does_not_serve_a_call_too_large_to_decode():
+    spec, small, large = ag.Spec(head_dim=5), Shape(4097, 32, 9, 1), Shape(8192, 32, 16, 1)
+    winner = search.default_schedule(spec, PORTABLE, small)
+    winners = {tuning_store.bucket_of(*large): winner}
+    assert winner.decode
+    assert schedule_for(spec, small, ag.Schedule(), winners) == winner
+    assert schedule_for(spec, large, ag.Schedule(), winners) == ag.Schedule()
+    tried = [search.default_schedule(spec, PORTABLE, large)]
+    assert not any(s.decode for s in tried + search.candidates(spec, PORTABLE, large))
 
 
 @pytest.mark.wide
 def test_a_real_search(target):
     q, k, v = qkv(2, 40, 4)
-    best = ag.autotune(SPEC, shape=SHAPE, target=target, budget=8)
+    best = ag.autotune(SPEC, shape=SHAPE, target=target, budget=20)
     assert_close(
         ag.attention(q, k, v, causal=True, target=target, schedule=best), q, k, v, causal=True
     )
@@ -116,10 +215,17 @@ def test_candidates_fit_the_device():
     assert max(schedule.tile_kv for schedule in found) * 256 * 4 <= PORTABLE.shared_bytes
 
 
+@pytest.mark.parametrize(("arch", "family"), [("sm_75", "turing_mma"), ("sm_80", "mma")])
+def test_each_chip_searches_its_own_tensor_core_family(arch, family):
+    found = search.candidates(ag.Spec(dtype="float16"), PRESETS[arch], Shape(1, 1, 4096, 4096))
+    assert {schedule.family for schedule in found} == {family, "general"}
+
+
 def test_the_commands(timed, tmp_path):
     assert "attngen autotune" in attngen(f"emit --tuned {FLAGS}", 2).stderr
     result = attngen(f"autotune {FLAGS} --budget 600")
     assert "3.00x" in result.stderr
+    assert "--force" in attngen(f"autotune {FLAGS}").stderr
     baked = attngen(f"emit --tuned {FLAGS}").stdout
     assert (
         baked
@@ -134,11 +240,23 @@ def test_the_commands(timed, tmp_path):
     assert attngen(f"emit --tuned {FLAGS}").stdout == baked
 
 
-def test_a_bad_import_stores_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("part", "name", "value", "message"),
+    [
+        ("schedule", "tile_q", -1, "tile_q must be"),
+        ("schedule", "family", "\ud800", "family must be"),
+        ("bucket", "q_len", 3, "powers of two"),
+        ("key", "arch", float("nan"), "not a file of tuning results"),
+        ("key", "arch", {}, "lacks 'target'"),
+        ("key", "arch", PORTABLE.to_dict() | {"name": float("inf")}, "not finite"),
+        ("key", "devise", "a", "Did you mean 'device'"),
+    ],
+)
+def test_a_bad_import_stores_nothing(tmp_path, part, name, value, message):
     document = json.loads(tuning_store.as_document([entry(1), entry(2)]))
-    document["results"][1]["schedule"]["tile_q"] = -1
+    document["results"][1][part][name] = value
     (tmp_path / "bad.json").write_text(json.dumps(document))
-    assert "tile_q must be" in attngen(f"tuned import {tmp_path}/bad.json", 2).stderr
+    assert message in attngen(f"tuned import {tmp_path}/bad.json", 2).stderr
     assert not tuning_store.entries()
 
 
@@ -150,6 +268,8 @@ def test_damaged_files_cost_only_themselves(tmp_path):
         path.write_bytes(content)
     assert tuning_store.winners(entry(1).key) == {(1, 1, 1): FAST}
     assert not tuning_store.winners(entry(1).key | {"driver": "newer"})
+    assert attngen(f"tuned export {tmp_path}/all.json").stderr.count("Left out") == 3
+    assert (tmp_path / "all.json").read_bytes() == tuning_store.as_document([entry(1)])
 
 
 def test_a_folder_that_cannot_be_written(timed, tmp_path):
@@ -158,13 +278,22 @@ def test_a_folder_that_cannot_be_written(timed, tmp_path):
         assert tune() == FASTEST
     timed.clear()
     assert (tune(), timed) == (FASTEST, [])
+    result = attngen(f"autotune {FLAGS} --budget 600 --force", 2)
+    assert "--tile-kv 8" in result.stdout
+    assert "Error: The tuning result could not be stored" in result.stderr
+
+
+def test_threads_may_save_one_result_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(tuning_store.save, [entry(1)] * 300))
+    assert tuning_store.winners(entry(1).key) == {(1, 1, 1): FAST}
 
 
 def test_several_writers_and_a_kill_lose_no_finished_result():
     script = (
         "import sys\nfrom tests.test_tuning import entry, tuning_store\n"
         "for i in range(10**9):\n"
-        "    tuning_store.save(entry(int(sys.argv[1]) + i % 5))\n"
+        "    tuning_store.save(entry(2 ** (int(sys.argv[1]) + i % 5)))\n"
         "    if i == 20: print(flush=True)"
     )
     writers = [
@@ -176,7 +305,7 @@ def test_several_writers_and_a_kill_lose_no_finished_result():
     for writer in writers:
         writer.kill()
         writer.communicate()
-    np.testing.assert_array_equal(sorted(e.bucket[1] for e in tuning_store.entries()), range(1, 10))
+    assert {e.bucket[1] for e in tuning_store.entries()} == {2**n for n in range(1, 10)}
 
 
 @pytest.mark.parametrize(
@@ -186,3 +315,21 @@ def test_several_writers_and_a_kill_lose_no_finished_result():
 def test_bad_shapes(shape, message):
     with pytest.raises(ag.InputError, match=message):
         ag.autotune(SPEC, shape=shape)
+
+
+def test_a_shape_beyond_any_memory():
+    with pytest.raises(ag.UnsupportedError, match="smaller shape"):
+        ag.autotune(SPEC, shape=dict.fromkeys(SHAPE, 2**28), **PLACE)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("inputs", "message"), [([1, 2], "must be a dict"), ({"x": np.full(2, np.inf)}, "gives NaN")]
+)
+def test_bad_tables(timed, inputs, message):
+    def shifted(score, b, h, q_idx, kv_idx, *, x):
+        return score + x[h]
+
+    spec = ag.Spec(head_dim=4, score_mod=shifted, inputs={"x": ag.Input("float32", 1)})
+    with pytest.raises(ag.InputError, match=message):
+        ag.autotune(spec, shape=SHAPE, inputs=inputs, **PLACE)

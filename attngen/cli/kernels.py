@@ -14,11 +14,10 @@ from attngen.cli.npz import read_npz
 from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from
 from attngen.emission import build_program
 from attngen.errors import InputError
-from attngen.kernel import DECODE_QUERIES, tuned_schedules
 from attngen.placement import place, usable_arch
 from attngen.program import Program
 from attngen.schedule import Schedule, chosen_fields, leaves_kind_open
-from attngen.tuning_store import bucket_of
+from attngen.selection import suits_decoding, tuned_schedules, winner_for
 
 EXIT_CHECK_FAILED = 1
 
@@ -79,7 +78,7 @@ def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> Non
     spec, schedule = request.spec, request.placement["schedule"]
     shape = shape_from(spec, flags)
     if leaves_kind_open(schedule):
-        untuned = replace(schedule, decode=shape.q_len <= DECODE_QUERIES)
+        untuned = replace(schedule, decode=suits_decoding(spec, shape))
         schedule = (None if schedule.k_rotation else _winner(request, flags)) or untuned
     kernel = api.compile(spec, **request.placement | {"schedule": schedule})
     click.echo(repr(kernel), err=True)
@@ -99,8 +98,8 @@ def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> Non
 
 def _winner(request: Request, flags: dict[str, Any]) -> Schedule | None:
     device, limit = place(None, flags["target"], flags["arch"])
-    bucket = bucket_of(*shape_from(request.spec, flags))
-    return tuned_schedules(request.spec, device, limit).get(bucket)
+    spec = request.spec
+    return winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, device, limit))
 
 
 def _emitted(request: Request, flags: dict[str, Any]) -> Program:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from attngen import checks, files
-from attngen.benchmark import Shape, read_shape
+from attngen.benchmark import read_shape
 from attngen.configs import from_config, layer_kinds
 from attngen.errors import Error, InputError
 from attngen.rope import Rope
 from attngen.schedule import Schedule
+from attngen.selection import Shape
 from attngen.spec import Spec
 
 

@@ -1,5 +1,6 @@
 """The commands that tune, and that manage tuning results."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,23 @@ def autotune(budget: float, force: bool, inputs: Path | None, as_json: bool, **f
     request = read_flags(flags)
     if chosen := chosen_fields(request.placement["schedule"]):
         raise InputError(f"autotune chooses {', '.join(chosen)} itself. Leave that flag out.")
-    best = tuning.autotune(
-        request.spec,
-        shape=shape_from(request.spec, flags)._asdict(),
-        target=flags["target"],
-        arch=flags["arch"],
-        inputs=read_npz(inputs) if inputs else None,
-        budget=budget,
-        force=force,
-        verbose=True,
-    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tuning.NotStoredWarning)
+        best = tuning.autotune(
+            request.spec,
+            shape=shape_from(request.spec, flags)._asdict(),
+            target=flags["target"],
+            arch=flags["arch"],
+            inputs=read_npz(inputs) if inputs else None,
+            budget=budget,
+            force=force,
+            verbose=True,
+        )
     click.echo(files.format_json(chosen_fields(best)) if as_json else _as_flags(best))
+    for warning in caught:
+        if warning.category is tuning.NotStoredWarning:
+            raise InputError(str(warning.message))
+        click.echo(f"Warning: {warning.message}", err=True)
 
 
 @click.group()
@@ -47,7 +54,7 @@ def tuned() -> None:
 @json_flag
 def list_results(as_json: bool) -> None:
     """Print each stored result."""
-    found = tuning_store.entries()
+    found = _readable_entries()
     if as_json:
         click.echo(tuning_store.as_document(found), nl=False)
         return
@@ -77,7 +84,7 @@ def clear() -> None:
 @click.argument("file", type=Path)
 def export(file: Path) -> None:
     """Write all stored results to FILE."""
-    found = tuning_store.entries()
+    found = _readable_entries()
     files.write_output(file, tuning_store.as_document(found))
     click.echo(f"Wrote {len(found)} results to {file}", err=True)
 
@@ -91,6 +98,12 @@ def import_results(file: Path) -> None:
         if problem := tuning_store.save(entry):
             raise InputError(f"Cannot store results: {problem}. Set ATTNGEN_CACHE_DIR.")
     click.echo(f"Stored {len(found)} results", err=True)
+
+
+def _readable_entries() -> list[tuning_store.Entry]:
+    for problem in tuning_store.problems():
+        click.echo(f"Left out: {problem}", err=True)
+    return tuning_store.entries()
 
 
 def _as_flags(schedule: Schedule) -> str:

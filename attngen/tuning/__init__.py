@@ -8,15 +8,19 @@ from typing import Any
 from attngen import checks, tuning_store
 from attngen.api import forget_replays
 from attngen.arch import ArchChoice
-from attngen.benchmark import Shape, read_shape
-from attngen.kernel import tuned_schedules
-from attngen.placement import place, usable_arch
+from attngen.benchmark import read_shape
+from attngen.placement import place
 from attngen.schedule import Schedule
+from attngen.selection import tuned_schedules, tuning_key, winner_for
 from attngen.spec import Spec, as_spec
-from attngen.tuning.report import print_table, progress
+from attngen.tuning.report import print_stored_notice, print_table, progress
 from attngen.tuning.search import Search
 
 __all__ = ["autotune"]
+
+
+class NotStoredWarning(UserWarning):
+    """The result will not outlast the process."""
 
 
 def autotune(
@@ -38,25 +42,31 @@ def autotune(
         shape: `batch`, `heads`, `q_len` and `kv_len`.
         inputs: Tables for the spec's functions. Those left out are filled with small random values.
         budget: Seconds after which no further candidate is started.
-        force: Search even if a result is stored.
+        force: Search even if a result is stored. That one competes, and stays unless beaten.
         verbose: Show progress and the table of candidates on stderr.
     """
-    sizes: Shape = read_shape(as_spec(spec), shape)
+    sizes = read_shape(as_spec(spec), shape)
     budget = checks.positive("budget", budget)
     device, limit = place(None, target, arch)
-    bucket = tuning_store.bucket_of(**sizes._asdict())
-    if not force and (stored := tuned_schedules(spec, device, limit).get(bucket)):
+    stored = winner_for(spec, sizes, tuned_schedules(spec, device, limit))
+    if stored and not force:
+        if verbose:
+            print_stored_notice()
         return stored
 
     with progress(budget) if verbose else contextlib.nullcontext(lambda text: None) as show:
         search = Search(spec, device, limit, sizes, inputs, budget)
-        default, best = search.run(show)
+        default, best = search.run(show, stored)
     if verbose:
         print_table(search.trials, default, best)
-    key = tuning_store.key_of(device.name, device.driver, usable_arch(device, limit), spec)
+    if search.was_cut_short:
+        message = f"The {budget:g} s ran out before a second schedule was tried. Raise the budget."
+        warnings.warn(message, NotStoredWarning, stacklevel=2)
+        return best.schedule
+    key, bucket = tuning_key(spec, device, limit), tuning_store.bucket_of(*sizes)
     entry = tuning_store.Entry(key, bucket, best.schedule, best.seconds, default.seconds)
     if problem := tuning_store.save(entry):
-        message = f"The tuning result serves this process, but could not be stored: {problem}"
-        warnings.warn(message, stacklevel=2)
+        message = f"The tuning result could not be stored: {problem}. Set ATTNGEN_CACHE_DIR."
+        warnings.warn(message, NotStoredWarning, stacklevel=2)
     forget_replays()
     return best.schedule

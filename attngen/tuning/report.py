@@ -1,6 +1,7 @@
 """What the tuner shows on stderr."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,6 +18,10 @@ def progress(budget: float) -> Iterator[Callable[[str], None]]:
     start = time.monotonic()
     with console.Console(stderr=True).status("preparing inputs") as status:
         yield lambda text: status.update(f"{text}, {time.monotonic() - start:.0f} of {budget:g} s")
+
+
+def print_stored_notice() -> None:
+    print("This result was stored earlier. Use force (--force) to search again.", file=sys.stderr)
 
 
 def print_table(trials: list[Trial], default: Trial, best: Trial) -> None:
@@ -36,4 +41,4 @@ def print_table(trials: list[Trial], default: Trial, best: Trial) -> None:
     stderr = console.Console(stderr=True, highlight=False)
     stderr.print(listing)
     pruned = len(trials) - len(timed) - len(wrong)
-    stderr.print(f"{len(timed)} timed, {len(wrong)} wrong, {pruned} ruled out before timing")
+    stderr.print(f"{len(timed)} timed, {len(wrong)} wrong, {pruned} ruled out")

@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,14 +13,15 @@ from itertools import product
 from typing import Any
 
 from attngen.arch import Arch
-from attngen.benchmark import Shape, Workload
+from attngen.benchmark import Workload
 from attngen.emission import build_program
 from attngen.errors import DeviceError, Error, UnsupportedError
 from attngen.families import FAMILIES, choose, schedule_of
-from attngen.kernel import DECODE_QUERIES, Kernel
+from attngen.kernel import Kernel
 from attngen.placement import usable_arch
 from attngen.runtime.device import Device
 from attngen.schedule import Schedule, chosen_fields
+from attngen.selection import DECODE_QUERIES, Shape, has_room_to_decode, suits_decoding
 from attngen.spec import Spec
 from attngen.verification import verify
 
@@ -28,10 +30,11 @@ _HOPELESS = 1.15
 # A smaller gain over the default is noise.
 _WORTHWHILE = 1.01
 _FINALISTS, _ROUNDS, _REPEATS = 3, 3, 7
-_SEARCH_SHARE = 0.85
+# Shares of the budget: for the search before the finals, and for the repeats of one timing.
+_SEARCH_SHARE, _TIMING_SHARE = 0.85, 0.005
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     schedule: Schedule
     kernel: Kernel | None = None
@@ -41,17 +44,18 @@ class Trial:
 
 
 def default_schedule(spec: Spec, arch: Arch, shape: Shape) -> Schedule:
-    return schedule_of(*choose(spec, arch, Schedule(decode=shape.q_len <= DECODE_QUERIES)))
+    return schedule_of(*choose(spec, arch, Schedule(decode=suits_decoding(spec, shape))))
 
 
 def candidates(spec: Spec, arch: Arch, shape: Shape) -> list[Schedule]:
     """Every setting of the families' knobs that the device's limits allow."""
     found: dict[Schedule, None] = {}
     rotations = ("inline", "prepass") if spec.rope and spec.rope.rotate == "qk" else (None,)
+    may_decode = shape.q_len <= 8 * DECODE_QUERIES and has_room_to_decode(spec, shape)
     for family in FAMILIES:
-        if family.target != arch.target or (family.decodes and shape.q_len > 8 * DECODE_QUERIES):
+        if family.target != arch.target or family.outdone_by in arch.features:
             continue
-        if family.outdone_by in arch.features:
+        if family.decodes and not may_decode:
             continue
         knobs: dict[str, Any] = {**family.knobs, "k_rotation": rotations}
         for values in product(*knobs.values()):
@@ -80,52 +84,71 @@ class Search:
         inputs: Mapping[str, Any] | None,
         budget: float,
     ) -> None:
-        self._deadline = time.monotonic() + _SEARCH_SHARE * budget
+        self._budget, start = budget, time.monotonic()
+        self._deadline, self._end = start + _SEARCH_SHARE * budget, start + budget
         self._spec, self._device, self._limit, self._inputs = spec, device, limit, inputs
         self._arch, self._shape = usable_arch(device, limit), shape
         self._workload = Workload(spec, device.arch.target, shape, inputs)
+        self._candidates = candidates(spec, self._arch, shape)
         self.trials: list[Trial] = []
 
-    def run(self, show: Callable[[str], None]) -> tuple[Trial, Trial]:
-        """The default's trial and the winner's."""
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the time ran out before any schedule but the default was tried."""
+        return len(self.trials) == 1 and bool(set(self._candidates) - {self.trials[0].schedule})
+
+    def run(
+        self, show: Callable[[str], None], incumbent: Schedule | None = None
+    ) -> tuple[Trial, Trial]:
+        """The default's trial and the winner's. `incumbent` is tried whatever the budget."""
         default = Trial(default_schedule(self._spec, self._arch, self._shape))
         default.kernel = Kernel(self._spec, self._device, self._limit, default.schedule)
-        default.seconds = self._time(default, _REPEATS)
         self.trials.append(default)
-        self._climb(default if self._passes(default) else None, show)
+        self._measure(default, math.inf)
+        best = default if self._passes(default) else None
+        if incumbent and incumbent != default.schedule:
+            best = self._better(best, self._compiled(incumbent))
+        self._climb(best, show)
 
         show("timing the finalists")
-        ranked = sorted((t for t in self.trials if not t.rejection), key=lambda t: t.seconds)
-        finalists = [t for t in ranked[:_FINALISTS] if t.is_checked and t is not default]
-        finalists.append(default)
-        rounds = [[self._time(t, _REPEATS) for t in finalists] for _ in range(_ROUNDS)]
-        for trial, times in zip(finalists, zip(*rounds, strict=True), strict=True):
-            trial.seconds = statistics.median(times)
-        if not (sound := [trial for trial in finalists if not trial.rejection]):
-            raise DeviceError(f"No schedule gave right results on {self._device.name}.")
-        return default, min(sound, key=lambda t: t.seconds / (_WORTHWHILE if t is default else 1))
+        sound = [trial for trial in self.trials if trial.is_checked and not trial.rejection]
+        if not sound:
+            raise DeviceError(
+                f"No schedule gave right results on {self._device.name}. If the inputs can give a "
+                "NaN, pass others. If not, `attngen verify` shows what fails."
+            )
+        leaders = sorted(sound, key=lambda t: t.seconds)[:_FINALISTS]
+        finalists = [trial for trial in sound if trial is default or trial in leaders]
+        self._time_in_turns(finalists)
+        winner = min(finalists, key=lambda t: t.seconds / (_WORTHWHILE if t is default else 1))
+        return default, winner
 
     def _climb(self, best: Trial | None, show: Callable[[str], None]) -> None:
-        start = self.trials[0].schedule
-        waiting = [s for s in candidates(self._spec, self._arch, self._shape) if s != start]
-        total, workers = len(waiting) + 1, min(os.cpu_count() or 1, 16)
+        tried = [trial.schedule for trial in self.trials]
+        waiting = [schedule for schedule in self._candidates if schedule not in tried]
+        total, workers = len(waiting) + len(tried), min(os.cpu_count() or 1, 16)
         pool = ThreadPoolExecutor(workers)
         try:
             while waiting and (left := self._deadline - time.monotonic()) > 0:
                 show(f"{len(self.trials)} of {total} schedules tried")
-                waiting.sort(key=partial(_distance, best.schedule if best else start))
+                waiting.sort(key=partial(_distance, best.schedule if best else tried[0]))
                 batch = [pool.submit(self._compiled, schedule) for schedule in waiting[:workers]]
                 del waiting[:workers]
                 # Nothing compiles during timing, where a busy host could pass for a slow kernel.
-                wait(batch, timeout=left)
+                wait(batch, timeout=min(left, threading.TIMEOUT_MAX))
                 for compiled in batch:
                     if not compiled.done() or time.monotonic() > self._deadline:
                         return
-                    self.trials.append(trial := compiled.result())
-                    if self._beats(trial, best.seconds if best else math.inf):
-                        best = trial
+                    best = self._better(best, compiled.result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _time_in_turns(self, finalists: list[Trial]) -> None:
+        rounds: list[list[float]] = []
+        while len(finalists) > 1 and len(rounds) < _ROUNDS and time.monotonic() < self._end:
+            rounds.append([self._time(trial, self._repeats(trial)) for trial in finalists])
+        for index, trial in enumerate(finalists if rounds else ()):
+            trial.seconds = statistics.median(times[index] for times in rounds)
 
     def _compiled(self, schedule: Schedule) -> Trial:
         try:
@@ -135,17 +158,28 @@ class Search:
         except Error as error:
             return Trial(schedule, rejection=str(error).splitlines()[0])
 
-    def _beats(self, trial: Trial, seconds: float) -> bool:
+    def _better(self, best: Trial | None, trial: Trial) -> Trial | None:
+        self.trials.append(trial)
         if trial.rejection:
-            return False
+            return best
+        to_beat = best.seconds if best else math.inf
         try:
-            trial.seconds = self._time(trial, 1)
-            if trial.seconds < _HOPELESS * seconds:
-                trial.seconds = self._time(trial, _REPEATS)
-            return trial.seconds < seconds and self._passes(trial)
-        except UnsupportedError as error:
-            trial.rejection = str(error)
-            return False
+            self._measure(trial, to_beat)
+            return trial if trial.seconds < to_beat and self._passes(trial) else best
+        except (UnsupportedError, DeviceError) as error:
+            trial.rejection = str(error).splitlines()[0]
+        # A lack of memory costs one candidate. A lost device fails here too, and ends the search.
+        self._time(self.trials[0], 1)
+        return best
+
+    def _measure(self, trial: Trial, to_beat: float) -> None:
+        trial.seconds = self._time(trial, 1)
+        if trial.seconds < _HOPELESS * to_beat and (repeats := self._repeats(trial)) > 1:
+            trial.seconds = self._time(trial, repeats)
+
+    def _repeats(self, trial: Trial) -> int:
+        affordable = _TIMING_SHARE * self._budget / max(trial.seconds, 1e-9)
+        return max(int(min(affordable, _REPEATS)), 1)
 
     def _time(self, trial: Trial, repeats: int) -> float:
         assert trial.kernel is not None
