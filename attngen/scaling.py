@@ -1,9 +1,11 @@
 """Schedules that stretch RoPE to longer contexts. docs/rope.md gives their formulas."""
 
+import decimal
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -191,7 +193,15 @@ KINDS: dict[str, type[Any]] = {
 
 
 def plain_frequencies(base: float, dim: int) -> Array:
-    return np.asarray(base ** (-np.arange(0, dim, 2) / dim))
+    return np.array(_falling_powers(base, dim))
+
+
+@lru_cache(maxsize=64)
+def _falling_powers(base: float, dim: int) -> tuple[float, ...]:
+    """In decimal, since numpy's last bit depends on the CPU, and emitted source must not."""
+    with decimal.localcontext(decimal.Context(prec=34)):
+        ratio = decimal.Decimal(base) ** (decimal.Decimal(-2) / dim)
+        return tuple(float(ratio**pair) for pair in range(dim // 2))
 
 
 def _ramp(x: Array, start: float, end: float) -> Array:

@@ -1,6 +1,7 @@
 """Rope and its schedules, on the host. tests/integration compares them with transformers."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -43,6 +44,13 @@ def test_schedules(scaling, shares_divided_by_4, magnitude):
     np.testing.assert_allclose(cos[2] + 1j * sin[2], magnitude * np.exp(2j * frequencies), 1e-6)
     spec = ag.Spec(head_dim=8, rope=rope(scaling))
     assert ag.Spec.from_json(spec.to_json()) == spec
+
+
+@pytest.mark.parametrize(("base", "dim"), [(10000, 96), (500000, 128), (1000000, 256)])
+def test_frequencies_are_correctly_rounded_and_so_the_same_on_every_cpu(base, dim):
+    for pair, value in enumerate(ag.Rope(style="half", base=base).inv_freq(dim)):
+        low, high = ((Fraction(value) + Fraction(math.nextafter(value, to))) / 2 for to in (0, 2))
+        assert low ** (dim // 2) <= Fraction(1, base**pair) <= high ** (dim // 2)
 
 
 def test_tables_take_the_long_list_once_a_position_reaches_the_original_length():
