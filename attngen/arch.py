@@ -23,6 +23,8 @@ class Arch:
     max_threads: int
     subgroup_size: int = 0
     storage_buffers: int = 0
+    matrix_size: int = 0
+    """The rows and columns of a subgroup matrix."""
 
     def within(self, limit: "Arch") -> "Arch":
         """What both this and `limit` offer."""
@@ -33,10 +35,12 @@ class Arch:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """Stored tuning results are found by this, so a field that is new must not alter it."""
+        return {k: v for k, v in asdict(self).items() if k != "matrix_size" or v}
 
 
-_LIMITS = ("shared_bytes", "max_threads", "subgroup_size", "storage_buffers")
+_LIMITS = ("shared_bytes", "max_threads", "subgroup_size", "storage_buffers", "matrix_size")
+SUBGROUP_MATRIX = "chromium-experimental-subgroup-matrix"
 
 
 def cuda_arch(capability: int, shared_bytes: int) -> Arch:
@@ -62,12 +66,13 @@ _DESKTOP = replace(
     shared_bytes=32768,
     subgroup_size=32,
 )
+_DAWN_MATRIX = replace(
+    _DESKTOP, name="dawn-matrix", features=(*_DESKTOP.features, SUBGROUP_MATRIX), matrix_size=16
+)
 # The KiB of shared memory that a block may have.
 _CHIPS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-PRESETS = {
-    arch.name: arch
-    for arch in (PORTABLE, _DESKTOP, *(cuda_arch(sm, 1024 * kib) for sm, kib in _CHIPS.items()))
-}
+_CUDA = [cuda_arch(sm, 1024 * kib) for sm, kib in _CHIPS.items()]
+PRESETS = {arch.name: arch for arch in (PORTABLE, _DESKTOP, _DAWN_MATRIX, *_CUDA)}
 _DEFAULTS = {"wgsl": "portable", "cuda": "sm_80"}
 
 
@@ -109,6 +114,7 @@ def _read_device_file(path: Path) -> list[Arch]:
 def read_arch(record: dict[str, Any]) -> Arch:
     checks.known_keys("arch key", record, [field.name for field in fields(Arch)])
     target = checks.one_of("arch target", record["target"], TARGETS)
+    record = {"matrix_size": 0} | record
     return Arch(
         # The name reaches emitted comments, so it is never taken from a file.
         name="DEVICE.json",

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from attngen.cli import arrays, kernels, machine, mask, tuning
+from attngen.cli import arrays, emit, kernels, machine, mask, tuning
 from attngen.errors import Error, InputError
 
 EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 2, 3
@@ -29,7 +29,7 @@ def main() -> None:
 
 
 for _command in (
-    kernels.emit,
+    emit.emit,
     kernels.verify,
     kernels.bench,
     arrays.run,

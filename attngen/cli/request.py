@@ -9,9 +9,10 @@ from attngen import checks, files
 from attngen.benchmark import read_shape
 from attngen.configs import from_config, layer_kinds
 from attngen.errors import Error, InputError
+from attngen.placement import place
 from attngen.rope import Rope
 from attngen.schedule import Schedule
-from attngen.selection import Shape
+from attngen.selection import Shape, tuned_schedules, winner_for
 from attngen.spec import Spec
 
 
@@ -65,6 +66,12 @@ def read_layer_kinds(flags: dict[str, Any]) -> dict[str, Request]:
 def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
     defaults = {"heads": 8 * spec.q_heads_per_kv, "kv_len": flags["q_len"]}
     return read_shape(spec, {name: flags[name] or defaults[name] for name in Shape._fields})
+
+
+def stored_winner(request: Request, flags: dict[str, Any]) -> Schedule | None:
+    device, limit = place(None, flags["target"], flags["arch"])
+    spec = request.spec
+    return winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, device, limit))
 
 
 def _request(base: dict[str, Any], given: dict[str, Any]) -> Request:
