@@ -1,0 +1,22 @@
+"""The default schedules of other chips, run on the GPU at hand."""
+
+import pytest
+
+import attngen as ag
+from attngen.arch import PRESETS
+from tests.backends import assert_verified, require
+
+SPECS = {
+    "d64": dict(head_dim=64, dtype="float16"),
+    "d128 grouped": dict(head_dim=128, dtype="bfloat16", causal=True, q_heads_per_kv=4),
+    "d128 RoPE": dict(head_dim=128, dtype="float16", causal=True, rope=ag.Rope(style="half")),
+    "d256 window": dict(head_dim=256, dtype="float16", window=(70, 0), takes=("kv_lens",)),
+    "d96 float32": dict(head_dim=96, causal=True),
+}
+
+
+@pytest.mark.parametrize("fields", SPECS.values(), ids=SPECS)
+@pytest.mark.parametrize("arch", [name for name in PRESETS if name.startswith("sm_")])
+def test_a_presets_default_schedules(arch, fields):
+    require("cuda", PRESETS[arch].features)
+    assert_verified(ag.compile(ag.Spec(**fields), arch=arch))
