@@ -78,7 +78,8 @@ def make_sample(
         options["cu_seqlens_kv"] = np.arange(batch + 1) * kv_len
     if is_paged(spec):
         # Shuffled, and with page 0 unused.
-        table = 1 + rng.permutation(batch * kv_len // page_size).reshape(batch, -1)
+        entries = kv_len // page_size
+        table = 1 + rng.permutation(batch * entries).reshape(batch, entries)
         k, v = (_pool(array, table, page_size) for array in (k, v))
         lens = options.get("kv_lens", np.full(batch, kv_len))[:, None]
         options["page_table"] = np.where(np.arange(0, kv_len, page_size) < lens, table, -1)
@@ -93,7 +94,7 @@ def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
 def _pool(array: Array, table: Array, page_size: int) -> Array:
     batch, heads, _, dim = array.shape
     pool = np.full((table.size + 1, heads, page_size, dim), np.nan, np.float32)
-    pool[table] = array.reshape(batch, heads, -1, page_size, dim).swapaxes(1, 2)
+    pool[table] = array.reshape(batch, heads, table.shape[1], page_size, dim).swapaxes(1, 2)
     return pool
 
 

@@ -35,6 +35,13 @@ class Check:
     def ok(self) -> bool:
         return self.share <= 1 and self.repeatable
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.share:.3g} of the tolerance{_repeat_remark(self)}"
+
+
+def _repeat_remark(check: Check) -> str:
+    return "" if check.repeatable else ", and a repeat differed"
+
 
 @dataclass(frozen=True)
 class Report:
@@ -53,7 +60,7 @@ class Report:
         width = max(len(check.name) for check in self.checks)
         lines = [
             f"{'ok  ' if check.ok else 'FAIL'}  {check.name:{width}}  {check.share:6.2f} of the "
-            f"tolerance{'' if check.repeatable else ', and a repeat differed'}"
+            f"tolerance{_repeat_remark(check)}"
             for check in self.checks
         ]
         passed = sum(check.ok for check in self.checks)

@@ -12,18 +12,57 @@ from attngen.benchmark import Workload
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
 from attngen.cli.npz import read_npz
 from attngen.cli.request import read_flags, shape_from, stored_winner
+from attngen.errors import InputError
 from attngen.schedule import leaves_kind_open
 from attngen.selection import suits_decoding
 
 EXIT_CHECK_FAILED = 1
+_SUITE_FLAGS = ("only", "draws", "jobs")
 
 
 @click.command()
 @kernel_flags
 @inputs_flag
+@click.option("--all", "whole_suite", is_flag=True, help="Run the conformance suite instead.")
+@click.option("--only", metavar="CASE", multiple=True, help="With --all: a case, group or pattern.")
+@click.option(
+    "--draws", type=click.IntRange(0, 10**6), metavar="N",
+    help="With --all: random kernels, of 5 cases each.  [default: 10 a family]",
+)  # fmt: skip
+@click.option(
+    "--jobs", type=click.IntRange(1, 60), metavar="N",
+    help="With --all: processes.  [default: up to 4]",
+)  # fmt: skip
 @json_flag
-def verify(inputs: Path | None, as_json: bool, **flags: Any) -> None:
-    """Compile a kernel, launch it on hard inputs, and compare with the oracle."""
+def verify(whole_suite: bool, as_json: bool, **flags: Any) -> None:
+    """Compile a kernel, launch it on hard inputs, and compare with the oracle.
+
+    With --all, test every kernel family on this machine, and print a report for a bug.
+    """
+    given = [name for name, value in flags.items() if value not in (None, ())]
+    if whole_suite:
+        if unused := [name for name in given if name not in (*_SUITE_FLAGS, "target", "family")]:
+            flag = unused[0].replace("_", "-")
+            raise InputError(f"--all brings its own kernels, so --{flag} has no meaning beside it.")
+        _verify_all(as_json, flags)
+    elif unused := [name for name in given if name in _SUITE_FLAGS]:
+        raise InputError(f"--{unused[0]} is for the conformance suite. Pass --all too.")
+    else:
+        _verify_kernel(flags.pop("inputs"), as_json, flags)
+
+
+def _verify_all(as_json: bool, flags: dict[str, Any]) -> None:
+    # The suite is large, and no other command should wait for its import.
+    from attngen.cli.conformance import run_suite  # noqa: PLC0415
+    from attngen.conformance.report import report_text  # noqa: PLC0415
+
+    report = run_suite(**{name: flags[name] for name in ("target", "family", *_SUITE_FLAGS)})
+    click.echo(files.format_json(report) if as_json else report_text(report))
+    if not report["ok"]:
+        raise SystemExit(EXIT_CHECK_FAILED)
+
+
+def _verify_kernel(inputs: Path | None, as_json: bool, flags: dict[str, Any]) -> None:
     request = read_flags(flags)
     tables = read_npz(inputs) if inputs else None
     kernel = api.compile(request.spec, **request.placement)

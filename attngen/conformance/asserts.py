@@ -1,0 +1,60 @@
+"""What cases are written with. None of it is an `assert` statement, which `python -O` drops."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from attngen import dtypes
+from attngen.api import describe
+from attngen.arrays import Array
+from attngen.errors import InputError
+from attngen.kernel import Kernel
+from attngen.samples import make_sample
+from attngen.tolerance import expect
+from attngen.verification import check_sample, verify
+
+
+def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> Array:
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return values.astype(dtypes.numpy_dtype(dtype))
+
+
+def qkv(*shape: int, dtype: str = "float32") -> list[Array]:
+    return [normal(*shape, dtype=dtype, seed=seed) for seed in range(3)]
+
+
+def assert_that(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise AssertionError(otherwise)
+
+
+def assert_close(out: Any, q: Any, k: Any, v: Any, **options: Any) -> None:
+    """Beside those of the call, `options` may hold the `lse` that was found, and `tight`."""
+    lse, tight = options.pop("lse", None), options.pop("tight", True)
+    share = expect(*describe(q, k, v, options), tight=tight).share_used(np.asarray(out), lse)
+    assert_that(share <= 1, f"the error is {share:.3g} times the tolerance")
+
+
+def assert_verified(kernel: Kernel, **options: Any) -> None:
+    failed = [str(check) for check in verify(kernel, **options).checks if not check.ok]
+    assert_that(not failed, "\n".join([str(kernel.schedule), *failed]))
+
+
+def assert_sample(kernel: Kernel, options: dict[str, Any] | None = None, **shape: Any) -> None:
+    sample = make_sample(kernel.spec, **shape)
+    sample.options.update(options or {})
+    check = check_sample(kernel, sample, f"{sample.q.shape} on {sample.k.shape}")
+    assert_that(check.ok, f"{kernel.schedule}\n{check}")
+
+
+@contextlib.contextmanager
+def assert_refused(message: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        assert_that(re.search(message, str(error)), f"refused for another reason: {error}")
+    else:
+        raise AssertionError(f"no error said {message!r}")

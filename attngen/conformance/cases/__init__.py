@@ -1,0 +1,16 @@
+"""The fixed cases. Each module is a group, and declares its cases as it is imported."""
+
+from attngen.conformance.case import DECLARED as CASES
+from attngen.conformance.cases import (  # noqa: F401
+    built_in,
+    custom,
+    faults,
+    known_jobs,
+    kv_cache,
+    memory,
+    paged,
+    rope,
+    schedules,
+)
+
+__all__ = ["CASES"]

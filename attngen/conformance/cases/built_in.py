@@ -1,0 +1,54 @@
+"""Every family against the oracle, over the variants that need no custom function."""
+
+from typing import Any
+
+from attngen.conformance.asserts import assert_sample, assert_verified
+from attngen.conformance.case import case
+from attngen.conformance.specs import BUILT_IN, LENGTHS
+from attngen.conformance.subject import Subject
+
+MODEL_SIZES = [(72, 72), (80, 80), (96, 96), (192, 128), (256, 256)]
+ODD_SIZES = [(1, 1), (3, 5), (8, 24), (33, 2), (130, 67), (512, 512)]
+
+
+@case(fields=BUILT_IN)
+def variant(subject: Subject, fields: dict[str, Any]) -> None:
+    assert_verified(subject.compile(**fields))
+
+
+@case(dims=MODEL_SIZES + ODD_SIZES)
+def head_size(subject: Subject, dims: tuple[int, int]) -> None:
+    head_dim, v_head_dim = dims
+    dtype = "bfloat16" if head_dim % 3 else "float16"
+    sizes = dict(head_dim=head_dim, v_head_dim=v_head_dim)
+    assert_verified(subject.compile(**sizes, dtype=dtype, causal=True, takes=("kv_lens",)))
+
+
+@case(
+    dtype=["float32", "float16", "bfloat16"],
+    head_dim=[2, 7, 12, 24, 40, 63, 65, 104, 136, 160, 200, 248, 257, 511],
+)
+def more_head_sizes(subject: Subject, head_dim: int, dtype: str) -> None:
+    v_head_dim = 264 - head_dim if head_dim < 256 else head_dim
+    kernel = subject.compile(head_dim=head_dim, v_head_dim=v_head_dim, dtype=dtype, causal=True)
+    assert_sample(kernel, q_len=150, kv_len=290)
+
+
+@case(scale=[1.0, 1e-3, 0.0, -0.4])
+def scale_per_call(subject: Subject, scale: float) -> None:
+    kernel = subject.compile(causal=True, takes=("lse",))
+    assert_sample(kernel, dict(scale=scale), q_len=140, kv_len=400)
+
+
+@case(q_offset=[0, -70, 33, 10_000, -10_000])
+def offset_per_call(subject: Subject, q_offset: int) -> None:
+    for fields in (dict(causal=True), dict(window=(37, 0))):
+        kernel = subject.compile(**fields, takes=("lse",))
+        assert_sample(kernel, dict(q_offset=q_offset), q_len=140, kv_len=270, fill="probe")
+
+
+@case()
+def more_tiles_than_the_device_runs_at_once(subject: Subject) -> None:
+    kernel = subject.compile(causal=True, takes=LENGTHS)
+    batch = 5 if subject.is_software else 70
+    assert_sample(kernel, q_len=450, kv_len=520, batch=batch, kv_heads=3)

@@ -1,0 +1,88 @@
+"""Every family against the oracle, over paged caches and the shapes of decoding."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from attngen import variants
+from attngen.conformance.asserts import (
+    assert_close,
+    assert_sample,
+    assert_verified,
+    normal,
+    qkv,
+)
+from attngen.conformance.case import case
+from attngen.conformance.specs import (
+    PAGED,
+    PAGES,
+)
+from attngen.conformance.subject import Refused, Subject
+
+
+@case(fields=PAGED)
+def variant(subject: Subject, fields: dict[str, Any]) -> None:
+    assert_verified(subject.compile(**fields))
+
+
+@case()
+def pages_give_what_the_contiguous_cache_does(subject: Subject) -> None:
+    q, (_, k, v) = (
+        normal(2, 2, 3, subject.head_dim, dtype=subject.dtype),
+        qkv(2, 2, 300, subject.head_dim, dtype=subject.dtype),
+    )
+    options = dict(causal=True, kv_lens=[300, 41])
+    for size in (1, 5, 100, 300):
+        # The last page comes first, and the second sequence's tail is garbage.
+        table = np.arange(600 // size)[::-1].reshape(2, -1)
+        pools = [x.reshape(2, 2, -1, size, subject.head_dim).swapaxes(1, 2).copy() for x in (k, v)]
+        for pool in pools:
+            pool[1].swapaxes(1, 2)[np.arange(300).reshape(-1, size) >= 41] = np.nan
+        pools = [pool.reshape(-1, 2, size, subject.head_dim)[::-1] for pool in pools]
+        assert_close(subject.attention(q, *pools, page_table=table, **options), q, k, v, **options)
+
+
+@case()
+def bad_pages_on_the_device_are_clamped(subject: Subject) -> None:
+    q, k, v = qkv(3, 1, 4, subject.head_dim, dtype=subject.dtype)
+    wild = subject.to_device([[-1, 1], [2**31 - 1, 3], [-(2**31), 2]])
+    out = subject.attention(q, k, v, page_table=wild)
+    assert_close(out, q, k, v, page_table=[[0, 1], [2, 2], [0, 2]])
+
+
+@case(group=[1, 7, 16, 150])
+def groups_and_speculative_queries(subject: Subject, group: int) -> None:
+    if not subject.decodes:
+        raise Refused  # Prefill takes one head at a time.
+    fields = dict(q_heads_per_kv=group, sinks=True, takes=(*PAGES, "q_lens", "lse"))
+    kernel = subject.compile(**fields, causal=True, score_mod=variants.alibi(2 * group))
+    for q_len in (1, 2, 5, 16, 17):
+        assert_sample(kernel, q_len=q_len, kv_len=200, seed=q_len)
+
+
+@case()
+def heads_of_a_group_with_different_masks(subject: Subject) -> None:
+    def own_stretch(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return kv_idx // 300 == 2 * h
+
+    kernel = subject.compile(q_heads_per_kv=3, mask_mod=own_stretch, takes=("lse",))
+    assert_sample(kernel, q_len=2, kv_len=2500, fill="probe")
+
+
+@case(window=[None, (700, 0)])
+def very_different_lengths_in_one_batch(subject: Subject, window: tuple[int, int] | None) -> None:
+    kernel = subject.compile(q_heads_per_kv=4, window=window, takes=("kv_lens", "lse"))
+    lens = np.array([9001, 0, 1, 64, 2049, *[65] * 295])
+    q, (_, k, v) = (
+        normal(300, 4, 1, subject.head_dim, dtype=subject.dtype),
+        qkv(1, 1, 9100, subject.head_dim, dtype=subject.dtype),
+    )
+    # One page serves them all, which keeps so long a batch small.
+    if subject.takes(replace(kernel.spec, takes=PAGES)):
+        options = dict(kv_lens=lens, page_table=np.zeros((300, 1), int), window=window)
+        out, lse = subject.attention_state(q, k, v, **options)
+        assert_close(out, q, k, v, lse=lse, **options)
+    assert_sample(
+        kernel, dict(kv_lens=[9001, 9100]), q_len=1, kv_len=9100, fill="probe", ragged=False
+    )

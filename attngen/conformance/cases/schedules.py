@@ -1,0 +1,107 @@
+"""Schedules other than the default, and races: each schedule is right, and repeats bit for bit."""
+
+from typing import Any
+
+import numpy as np
+
+from attngen.arrays import Array
+from attngen.conformance.asserts import assert_sample, assert_that, assert_verified
+from attngen.conformance.case import case
+from attngen.conformance.specs import HALF, LENGTHS
+from attngen.conformance.subject import Refused, Subject
+from attngen.samples import make_sample
+
+REPEATS = 250
+# Launches with no wait between them, so that each finds the last one's scratch still warm.
+_BURST = 25
+
+_MMA_TILES = [(16, 16), (48, 80), (64, 128), (256, 32)]
+_TILES = {
+    "wgmma": [(64, 16), (64, 256), (128, 48), (192, 64)],
+    "mma": _MMA_TILES,
+    "turing_mma": _MMA_TILES,
+    "decode_mma": [(1, 16), (7, 48), (64, 256)],
+}
+_KNOBS = {
+    "wgmma": [dict(stages=2), dict(stages=4), dict(threads=256)],
+    "mma": [dict(tile_q=64, threads=128), dict(threads=256)],
+    "turing_mma": [dict(tile_q=64, threads=128), dict(threads=128)],
+    "decode_mma": [dict(threads=32, stages=2), dict(threads=224, stages=5)],
+}
+_TEAM_KNOBS = [dict(lanes=1), dict(lanes=2), dict(lanes=4, tile_q=16, threads=64)]
+
+
+def _has_teams(subject: Subject) -> bool:
+    return subject.family is not None and "lanes" in subject.family.knobs
+
+
+def _listed(subject: Subject, table: dict[str, Any]) -> Any:
+    """A family that no table names is still reached by `each_value_that_the_tuner_tries`."""
+    if subject.family is None or subject.family.name not in table:
+        raise Refused
+    return table[subject.family.name]
+
+
+@case()
+def tile_sizes(subject: Subject) -> None:
+    if subject.name == "cuda-general":
+        tiles = [(32, 1), (64, 7), (128, 64)]
+    elif _has_teams(subject):
+        tiles = [(1, 1), (7, 5), (32, 64), (20 if subject.decodes else 256, 12)]
+    else:
+        tiles = _listed(subject, _TILES)
+    for tile_q, tile_kv in tiles:
+        knobs = dict(tile_q=tile_q, tile_kv=tile_kv)
+        kernel = subject.compile(knobs, window=(2 * tile_kv, 1), takes=LENGTHS)
+        chosen = kernel.schedule
+        assert_that((chosen.tile_q, chosen.tile_kv) == (tile_q, tile_kv), f"{knobs} gave {chosen}")
+        assert_verified(kernel)
+
+
+@case()
+def other_knobs(subject: Subject) -> None:
+    for knobs in _TEAM_KNOBS if _has_teams(subject) else _listed(subject, _KNOBS):
+        assert_verified(subject.compile(knobs, causal=True))
+
+
+@case(knob=["tile_q", "tile_kv", "threads", "lanes", "stages"])
+def each_value_that_the_tuner_tries(subject: Subject, knob: str) -> None:
+    spec, values = subject.spec(causal=True), subject.family.knobs if subject.family else {}
+    served = [value for value in values.get(knob, ()) if subject.takes(spec, **{knob: value})]
+    if not served:
+        raise Refused
+    for value in served:
+        kernel = subject.compile({knob: value}, causal=True)
+        keys = 4 * (kernel.schedule.tile_kv or 0) + 1
+        for fill in ("normal", "probe"):
+            assert_sample(kernel, q_len=5 if subject.decodes else keys, kv_len=keys, fill=fill)
+
+
+@case(
+    fields={
+        "causal": dict(causal=True, takes=("lse",)),
+        "every pass": dict(rope=HALF, q_heads_per_kv=2, takes=("mask", "kv_lens", "lse")),
+    }
+)
+def repeats_are_bit_equal(subject: Subject, fields: dict[str, Any]) -> None:
+    kernel = subject.compile(head_dim=subject.head_dim if subject.is_software else 64, **fields)
+    tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
+    # Decoding needs enough keys for several blocks to share a row.
+    lengths = (2, 4200) if subject.decodes else (tile_q + 1, 4 * tile_kv + 1)
+    count = 1 if subject.is_software else 3
+    shape: dict[str, Any] = dict(q_len=lengths[0], kv_len=lengths[1], batch=count, kv_heads=count)
+    assert_sample(kernel, **shape)
+
+    sample = make_sample(kernel.spec, **shape)
+    q, k, v = map(subject.to_device, (sample.q, sample.k, sample.v))
+    options: dict[str, Any] = {
+        name: subject.to_device(x) if isinstance(x, np.ndarray) else x
+        for name, x in sample.options.items()
+    }
+    blank: Array = np.full_like(sample.q, np.nan)
+    results = set()
+    for _ in range(REPEATS // _BURST):
+        outs = [subject.to_device(blank) for _ in range(_BURST)]
+        states = [kernel.state(q, k, v, out=out, **options) for out in outs]
+        results |= {tuple(array.numpy().tobytes() for array in state) for state in states}
+    assert_that(len(results) == 1, f"{REPEATS} equal calls gave {len(results)} different results")

@@ -1,0 +1,129 @@
+"""The differential test: a seed and a family give a kernel and some calls, to match the oracle."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attngen import api
+from attngen.agreement import check_values
+from attngen.arrays import Array, to_host, view_of
+from attngen.call import Call, read_call
+from attngen.conformance.asserts import assert_that
+from attngen.conformance.drawn_calls import draw_call
+from attngen.conformance.drawn_kernels import draw_kernel
+from attngen.conformance.frames import Framed
+from attngen.conformance.subject import Subject
+from attngen.errors import UnsupportedError
+from attngen.families import choose, schedule_of
+from attngen.kernel import Kernel
+from attngen.samples import Sample
+from attngen.schedule import Schedule
+from attngen.spec import Spec
+from attngen.tolerance import expect
+from attngen.verification import Check
+
+# Compiling takes far longer than a call does.
+CALLS_PER_DRAW = 5
+_ATTEMPTS = 20 * CALLS_PER_DRAW
+
+
+@dataclass(frozen=True)
+class Draw:
+    spec: Spec
+    arch: str | None
+    schedule: Schedule
+    samples: list[tuple[Sample, str]]
+
+    def __str__(self) -> str:
+        usual = vars(Spec())
+        fields = {name: x for name, x in vars(self.spec).items() if x != usual[name]}
+        shown = [f"{name}={_shown(x)}" for name, x in fields.items() if name != "inputs"]
+        return f"{self.schedule}, arch={self.arch}\n{', '.join(shown)}"
+
+
+def draw(subject: Subject, seed: int) -> Draw:
+    """The same on every device that offers the same, for one release."""
+    rng = random.Random(f"{subject.name} {seed}")
+    while True:
+        spec, arch, wanted = draw_kernel(subject, rng)
+        schedule = schedule_of(*choose(spec, subject.offered(arch), wanted))
+        samples = []
+        for _ in range(_ATTEMPTS):
+            sample, label = draw_call(spec, schedule, rng)
+            # A random function's integers may overflow at these sizes, and then it is refused.
+            with contextlib.suppress(UnsupportedError):
+                check_values(spec, _call(spec, sample))
+                samples.append((sample, label))
+            if len(samples) == CALLS_PER_DRAW:
+                return Draw(spec, arch, wanted, samples)
+
+
+def run_draw(subject: Subject, seed: int) -> None:
+    drawn = draw(subject, seed)
+    try:
+        failed = [str(check) for check in check_draw(subject, drawn, seed) if not check.ok]
+    except Exception as error:
+        error.add_note(str(drawn))
+        raise
+    assert_that(not failed, "\n".join([*failed, str(drawn)]))
+
+
+def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
+    """Each call is made twice: from host arrays, and from strided ones on the device."""
+    spec, rng = drawn.spec, random.Random(seed)
+    kernel = api.compile(spec, target=subject.target, arch=drawn.arch, schedule=drawn.schedule)
+    for sample, label in drawn.samples:
+        call = _call(spec, sample)
+        blank = np.full(call.out_shape, np.nan, sample.q.dtype)
+        qkv, out = [sample.q, sample.k, sample.v], subject.to_device(blank)
+        lse = _launch(kernel, qkv, sample.options, out)
+        first = [out.numpy(), *lse]
+
+        framed = [_framed(subject, array, rng) for array in (*qkv, blank)]
+        options = {name: _resident(subject, x) for name, x in sample.options.items()}
+        lse = _launch(kernel, [x.array for x in framed[:3]], options, framed[3].array)
+        second = [framed[3].read(), *lse]
+
+        same = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+        yield Check(label, expect(spec, call, tight=True).share_used(*first), same)
+
+
+def _call(spec: Spec, sample: Sample) -> Call:
+    return read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
+
+
+def _launch(kernel: Kernel, qkv: list[Any], options: dict[str, Any], out: Any) -> list[Array]:
+    """Returns the log-sum-exp, if the kernel has one."""
+    if "lse" not in kernel.spec.takes:
+        kernel(*qkv, out=out, **options)
+        return []
+    return [to_host(view_of("lse", kernel.state(*qkv, out=out, **options).lse))]
+
+
+def _framed(subject: Subject, array: Array, rng: random.Random) -> Framed:
+    """Rows stay contiguous and aligned, so that the kernel reads them where they lie."""
+    outer = array.ndim - 1
+    margins = [*(rng.choice((0, 0, 1)) for _ in range(outer)), rng.choice((0, 8))]
+    return Framed(subject, array, margins, [*rng.sample(range(outer), outer), outer])
+
+
+def _resident(subject: Subject, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _resident(subject, x) for name, x in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_resident(subject, x) for x in value)
+    return subject.to_device(value) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _shown(value: Any) -> str:
+    """Short enough for a report. The seed has the rest."""
+    text = repr(value)
+    if callable(value):
+        function = getattr(value, "function", value)
+        is_random = (function.__doc__ or "").startswith("lambda")
+        text = function.__doc__.partition(": ")[2] if is_random else function.__qualname__
+    return text if len(text) <= 200 else f"{text[:200]}..."

@@ -1,0 +1,58 @@
+"""The package's conformance cases and random draws, which `attngen verify --all` runs too."""
+
+from fnmatch import fnmatchcase
+
+import pytest
+
+from attngen.conformance.specs import ROTARY
+from attngen.conformance.subject import SUBJECTS, Refused
+from attngen.conformance.tasks import obstacle, select
+from tests.backends import require
+
+QUICK_DRAWS, WIDE_DRAWS = 1, 3
+WIDE = [
+    "built_in/more_head_sizes/*",
+    "custom/random_functions/[3-9]",
+    "custom/random_functions/??",
+    "schedules/each_value_*",
+    *(
+        f"rope/keys_rotated_inline/{name.replace(' ', '_')}"
+        for index, name in enumerate(ROTARY)
+        if index % 3 != 2
+    ),
+]
+
+
+def parameters():
+    """Compiling for a CPU driver is slow, so `make test` runs a case on one WGSL family, in turns.
+
+    The others get it in `make test-wide`.
+    """
+    families = [subject for subject in SUBJECTS.values() if subject.family]
+    # Those that every adapter with subgroups offers.
+    in_turn = [s.name for s in families if s.target == "wgsl" and set(s.needs) <= {"subgroups"}]
+    turns = {}
+    for task in select(list(SUBJECTS.values()), (), WIDE_DRAWS * len(families)):
+        subject = SUBJECTS[task.subject]
+        wide = any(fnmatchcase(task.case, pattern) for pattern in WIDE)
+        if task.seed is not None:
+            wide = task.seed >= QUICK_DRAWS
+        elif subject.family and subject.target == "wgsl":
+            wide |= subject.name != in_turn[turns.setdefault(task.case, len(turns)) % len(in_turn)]
+        yield pytest.param(task, id=f"{task.subject}-{task.case}", marks=[pytest.mark.wide] * wide)
+
+
+@pytest.mark.parametrize("task", list(parameters()))
+def test_case(task):
+    subject = SUBJECTS[task.subject]
+    require(subject.target)
+    if reason := obstacle(subject):
+        pytest.skip(reason)
+    print(task.command)
+    try:
+        task.run()
+    except Refused:
+        # Otherwise a family that came to refuse too much would pass by skipping.
+        takes_everything = subject.dtype == "float32"
+        assert not takes_everything or "/each_value_" in task.case or "/groups_and_" in task.case
+        pytest.skip("left to another family")
