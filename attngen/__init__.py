@@ -1,20 +1,24 @@
 """An attention kernel compiler: describe a variant in Python, and get WGSL or CUDA."""
 
-from attngen import scaling, variants
-from attngen.api import attention, attention_state, compile, emit, reference, to_device
-from attngen.arrays import DeviceArray
-from attngen.configs import from_config
-from attngen.errors import DeviceError, Error, InputError, UnsupportedError
-from attngen.kernel import Kernel
-from attngen.kv_cache import append_kv
-from attngen.merging import merge_states
-from attngen.program import Program
-from attngen.rope import Rope
-from attngen.schedule import Schedule
-from attngen.spec import Input, Spec
-from attngen.state import AttentionState
-from attngen.tuning import autotune
-from attngen.verification import Report, verify
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from attngen import scaling, variants
+    from attngen.api import attention, attention_state, compile, emit, reference, to_device
+    from attngen.arrays import DeviceArray
+    from attngen.configs import from_config
+    from attngen.errors import DeviceError, Error, InputError, UnsupportedError
+    from attngen.kernel import Kernel
+    from attngen.kv_cache import append_kv
+    from attngen.merging import merge_states
+    from attngen.program import Program
+    from attngen.rope import Rope
+    from attngen.schedule import Schedule
+    from attngen.spec import Input, Spec
+    from attngen.state import AttentionState
+    from attngen.tuning import autotune
+    from attngen.verification import Report, verify
 
 __all__ = [
     "AttentionState",
@@ -44,3 +48,34 @@ __all__ = [
     "variants",
     "verify",
 ]
+
+# A name's module is imported on first use, so that a command starts with only what it needs.
+_HOMES = {
+    **dict.fromkeys(("attention", "attention_state", "compile", "emit"), "api"),
+    **dict.fromkeys(("reference", "to_device"), "api"),
+    **dict.fromkeys(("DeviceError", "Error", "InputError", "UnsupportedError"), "errors"),
+    **dict.fromkeys(("Input", "Spec"), "spec"),
+    **dict.fromkeys(("Report", "verify"), "verification"),
+    "AttentionState": "state",
+    "DeviceArray": "arrays",
+    "Kernel": "kernel",
+    "Program": "program",
+    "Rope": "rope",
+    "Schedule": "schedule",
+    "append_kv": "kv_cache",
+    "autotune": "tuning",
+    "from_config": "configs",
+    "merge_states": "merging",
+}
+
+if not TYPE_CHECKING:  # Type checkers would take any name for valid.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'attngen' has no attribute {name!r}")
+        module = importlib.import_module(f"attngen.{_HOMES.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _HOMES else module
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

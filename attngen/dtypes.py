@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from attngen import checks
@@ -13,12 +12,17 @@ KERNEL_DTYPES = ("float32", "float16", "bfloat16")
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    # Importing it takes longer than all of `attngen emit`.
+    import ml_dtypes  # noqa: PLC0415
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 @cache
 def itemsize(name: str) -> int:
-    return numpy_dtype(name).itemsize
+    return 2 if name == "bfloat16" else numpy_dtype(name).itemsize
 
 
 def name_of(dtype: object) -> str:

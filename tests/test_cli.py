@@ -169,9 +169,12 @@ def test_setup_cpu_leaves_a_sound_adapter_alone():
     assert "nothing was installed" in attngen("setup-cpu").stderr
 
 
-def test_emit_imports_no_gpu_library():
-    command = [sys.executable, "-X", "importtime", "-m", "attngen", "emit", "--target", "cuda"]
+@pytest.mark.parametrize("name", ["wgsl", "cuda"])
+def test_emit_imports_no_gpu_library_and_nothing_slow(name):
+    command = [sys.executable, "-X", "importtime", "-m", "attngen", "emit", "--target", name]
+    command += ["--dtype", "bfloat16", "--rope", "half"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "jinja2" in imported
     assert imported.isdisjoint({"wgpu", "cupy", "torch", "cuda"})
+    assert imported.isdisjoint({"ml_dtypes", "numpy.random", "asyncio", "rich", "PIL", "rattler"})

@@ -1,13 +1,40 @@
 """The `attngen` command."""
 
+import importlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
 
-from attngen.cli import arrays, emit, kernels, machine, mask, tuning
 from attngen.errors import Error, InputError
 
 EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 2, 3
+_MODULES = {
+    "emit": "emit",
+    "verify": "kernels",
+    "bench": "kernels",
+    "run": "arrays",
+    "mask": "mask",
+    "autotune": "tuning",
+    "tuned": "tuning",
+    "devices": "machine",
+    "setup-cpu": "machine",
+}
+
+
+class _LazyCommands(Mapping[str, click.Command]):
+    """Imports a command when it is asked for, so that `emit` does not wait for the others."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        command: click.Command = getattr(module, name.replace("-", "_"))
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
 
 
 class _Commands(click.Group):
@@ -19,24 +46,14 @@ class _Commands(click.Group):
             ctx.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_UNSUPPORTED)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=_LazyCommands(),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="attngen")
 def main() -> None:
     """Compile attention variants to WGSL and CUDA kernels.
 
     Exit status: 0 done, 1 a check failed, 2 bad usage or input, 3 unsupported or no device.
     """
-
-
-for _command in (
-    emit.emit,
-    kernels.verify,
-    kernels.bench,
-    arrays.run,
-    mask.mask,
-    tuning.autotune,
-    tuning.tuned,
-    machine.devices,
-    machine.setup_cpu,
-):
-    main.add_command(_command)

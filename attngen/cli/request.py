@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from attngen import checks, files
-from attngen.benchmark import read_shape
 from attngen.configs import from_config, layer_kinds
 from attngen.errors import Error, InputError
 from attngen.placement import place
@@ -64,6 +63,8 @@ def read_layer_kinds(flags: dict[str, Any]) -> dict[str, Request]:
 
 
 def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
+    from attngen.benchmark import read_shape  # noqa: PLC0415
+
     defaults = {"heads": 8 * spec.q_heads_per_kv, "kv_len": flags["q_len"]}
     return read_shape(spec, {name: flags[name] or defaults[name] for name in Shape._fields})
 
