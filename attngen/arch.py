@@ -84,7 +84,7 @@ def resolve_arch(choice: ArchChoice, target: str | None) -> Arch:
         return PRESETS[_DEFAULTS[target or "wgsl"]]
     if isinstance(choice, str) and choice in PRESETS:
         offered = [PRESETS[choice]]
-    elif isinstance(choice, str | os.PathLike) and os.path.isfile(choice):
+    elif isinstance(choice, str | os.PathLike) and os.path.exists(choice):
         offered = _read_device_file(Path(choice))
     else:
         raise InputError(
@@ -101,24 +101,36 @@ def resolve_arch(choice: ArchChoice, target: str | None) -> Arch:
 
 
 def _read_device_file(path: Path) -> list[Arch]:
-    document = files.parse_json(files.read_bytes(path), str(path))
+    document = files.read_json(path)
     try:
-        checks.integer(f"{path}: version", document["version"], 1, DEVICE_FILE_VERSION)
-        return [read_arch(device["arch"]) for device in document["devices"]]
-    except (KeyError, TypeError) as error:
+        # Other keys are let be: a browser's file holds its timings, too.
+        document = checks.record("file", document, needs=("devices", "version"))
+        checks.format_version("file", document["version"], DEVICE_FILE_VERSION)
+        return [
+            read_arch(checks.record("device", device, needs=["arch"])["arch"])
+            for device in checks.listed("devices", document["devices"])
+        ]
+    except InputError as error:
         raise InputError(
-            f"{path} is not a device file ({error!r}). Write one with `attngen devices --json`."
+            f"{path} is not a device file, such as `attngen devices --json` writes: {error}"
         ) from error
 
 
-def read_arch(record: dict[str, Any]) -> Arch:
-    checks.known_keys("arch key", record, [field.name for field in fields(Arch)])
-    target = checks.one_of("arch target", record["target"], TARGETS)
-    record = {"matrix_size": 0} | record
+def read_arch(value: object) -> Arch:
+    needs = ("target", *(name for name in _LIMITS if name != "matrix_size"))
+    record = checks.record("arch", value, [field.name for field in fields(Arch)], needs)
+    checks.text("arch name", record.get("name", ""))
+    features = checks.listed("arch features", record.get("features", []))
+    limits = {n: checks.integer(f"arch {n}", record.get(n, 0), 0, 2**32 - 1) for n in _LIMITS}
+    for name in ("subgroup_size", "matrix_size"):
+        if limits[name].bit_count() > 1 or limits[name] > 128:
+            raise InputError(
+                f"arch {name} must be 0 or a power of two up to 128; found {limits[name]}."
+            )
     return Arch(
         # The name reaches emitted comments, so it is never taken from a file.
         name="DEVICE.json",
-        target=target,
-        features=tuple(map(str, record["features"])),
-        **{name: checks.integer(f"arch {name}", record[name], 0) for name in _LIMITS},
+        target=checks.one_of("arch target", record["target"], TARGETS),
+        features=tuple(checks.text("Each of arch features", name) for name in features),
+        **limits,
     )

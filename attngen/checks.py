@@ -4,31 +4,40 @@ import difflib
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from attngen.errors import InputError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_LONGEST_NAME = 100
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring = 3, 60
 
 
 def shown(value: object) -> str:
     """`value` as it should appear in a message: short, however large it is."""
-    return reprlib.repr(value)
+    try:
+        return _BRIEF.repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits.
+        return "a huge number"
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(word), list(choices), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    start = word[:_LONGEST_NAME].lower() if isinstance(word, str) else ""
+    close = difflib.get_close_matches(start, by_spelling, n=1)
+    return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
-    listed = ", ".join(map(repr, choices))
+    names = ", ".join(map(repr, choices))
     raise InputError(
-        f"{name} must be one of {listed}; found {shown(value)}.{suggestion(value, choices)}"
+        f"{name} must be one of {names}; found {shown(value)}.{suggestion(value, choices)}"
     )
 
 
@@ -37,6 +46,44 @@ def known_keys(what: str, keys: Iterable[object], known: Collection[str]) -> Non
         if key not in known:
             hint = suggestion(key, known) or f" The choices are: {', '.join(known)}."
             raise InputError(f"Unknown {what} {shown(key)}.{hint}")
+
+
+def record(
+    what: str, value: object, known: Collection[str] | None = None, needs: Collection[str] = ()
+) -> dict[str, Any]:
+    """A JSON object without its nulls, which mean "left out". With no `known`, any key will do."""
+    if not isinstance(value, dict):
+        raise InputError(f"The {what} must be a JSON object; found {shown(value)}.")
+    given = {key: item for key, item in value.items() if item is not None}
+    if known is not None:
+        known_keys(f"{what} key", given, known)
+    for key in needs:
+        if key in given:
+            continue
+        others = [other for other in list(given)[:100] if other not in (known or needs)]
+        near = [other for other in others if suggestion(other, [key])]
+        hint = f" Is {shown(near[0])} misspelt?" if near else ""
+        raise InputError(f"The {what} lacks {key!r}{', which is null' * (key in value)}.{hint}")
+    return given
+
+
+def format_version(what: str, value: object, newest: int) -> None:
+    if (version := integer(f"The {what}'s version", value, 1)) > newest:
+        raise InputError(
+            f"The {what} has version {shown(version)}, from a newer attngen. Upgrade this one."
+        )
+
+
+def listed(name: str, value: object) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{name} must be a list; found {shown(value)}.")
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be text; found {shown(value)}.")
+    return value
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:

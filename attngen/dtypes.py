@@ -17,7 +17,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     # Importing it takes longer than all of `attngen emit`.
     import ml_dtypes  # noqa: PLC0415
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 @cache

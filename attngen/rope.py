@@ -135,29 +135,22 @@ def rope_record(rope: Rope) -> dict[str, Any]:
 
 
 def rope_from_record(record: object) -> Rope:
-    options = _given("rope", record)
+    options = _options(Rope, record)
     if "scaling" in options:
         options["scaling"] = scaling_from_record(options["scaling"])
-    rope: Rope = _made(Rope, options)
-    return rope
+    return Rope(**options)
 
 
 def scaling_from_record(record: object) -> Scaling:
-    options = _given("scaling", record)
-    kind = checks.one_of("The scaling's type", options.pop("type", None), KINDS)
-    scaling: Scaling = _made(KINDS[kind], options)
+    options = checks.record("scaling", record, needs=["type"])
+    kind = KINDS[checks.one_of("The scaling's type", options.pop("type"), KINDS)]
+    scaling: Scaling = kind(**_options(kind, options))
     return scaling
 
 
-def _given(what: str, record: object) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise InputError(f"{what} must be a JSON object; found {checks.shown(record)}.")
-    return {key: value for key, value in record.items() if value is not None}
-
-
-def _made(kind: type[Any], options: dict[str, Any]) -> Any:
-    checks.known_keys(f"{kind.__name__} key", options, [field.name for field in fields(kind)])
+def _options(kind: type[Any], record: object) -> dict[str, Any]:
+    options = checks.record(kind.__name__, record, [field.name for field in fields(kind)])
     for field in fields(kind):
         if field.default is MISSING and field.name not in options:
             raise InputError(f"{kind.__name__} needs its {field.name}.")
-    return kind(**options)
+    return options

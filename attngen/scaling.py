@@ -17,6 +17,7 @@ from attngen.errors import InputError
 __all__ = ["Frequencies", "Linear", "Llama3", "LongRoPE", "YaRN"]
 
 CONVENTIONS = ("transformers", "baracuda")
+_MOST_PAIRS = 256
 
 
 class Scaling(ABC):
@@ -234,6 +235,11 @@ def _each(check: Callable[[str, Any], float]) -> Callable[[str, Any], object]:
             values = (array.astype(float) if array.dtype.name == "bfloat16" else array).tolist()
         if not isinstance(values, list | tuple) or not values:
             raise InputError(f"{name} must be a list of numbers; found {checks.shown(values)}.")
+        if len(values) > _MOST_PAIRS:
+            raise InputError(
+                f"{name} must have one entry for each pair, and no head has over {_MOST_PAIRS}; "
+                f"found {len(values)}."
+            )
         return tuple(check(f"{name}[{index}]", value) for index, value in enumerate(values))
 
     return check_all

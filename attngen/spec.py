@@ -14,6 +14,7 @@ from attngen.rope import Rope, as_rope, frequency_lists, rope_from_record, rope_
 
 SPEC_VERSION = 1
 MAX_HEAD_DIM = 512
+MAX_INPUTS = 256
 LAYOUTS = ("bhsd", "bshd")
 ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
 TAKES = (
@@ -24,6 +25,12 @@ ELEMENT_TYPES: dict[str, Type] = {"bool": "bool", "int32": "int", "float32": "fl
 
 # Names reach emitted source. The excluded endings are those of a table's own parameters.
 _TABLE_NAME = re.compile(r"(?!.*_(size\d|stride\d|start)$)[A-Za-z_][A-Za-z0-9_]{0,63}")
+# A key that gives away each of the other kinds of JSON file.
+_OTHER_FILES = {
+    "model_type": "a model's config, which is for --config or from_config",
+    "devices": "a device file, which is for --arch",
+    "results": "a file of tuning results, which is for `attngen tuned import`",
+}
 
 Window = tuple[int | None, int | None]
 
@@ -140,9 +147,9 @@ class Spec:
     @staticmethod
     def from_json(text: str | bytes) -> "Spec":
         """Read what `to_json` wrote, or the spec inside a manifest."""
-        record = files.parse_json(text, "The spec")
+        record = files.parse_json(text, "The spec", integers=True)
         if isinstance(record, dict) and "schema" in record:
-            record = record.get("spec")
+            record = checks.record("manifest", record, needs=["spec"])["spec"]
         return spec_from_record(record)
 
 
@@ -196,18 +203,18 @@ def spec_record(spec: Spec) -> dict[str, Any]:
 
 
 def spec_from_record(record: object) -> Spec:
-    if not isinstance(record, dict):
-        raise InputError(f"A spec is a JSON object; found {checks.shown(record)}.")
-    options = {key: value for key, value in record.items() if value is not None}
-    version = checks.integer("The spec's version", options.pop("version", SPEC_VERSION), 1)
-    if version > SPEC_VERSION:
-        raise InputError(f"The spec has version {version}, from a newer attngen. Upgrade it.")
-    checks.known_keys("spec key", options, [f.name for f in fields(Spec)])
-    try:
-        inputs = {name: Input(**entry) for name, entry in options.get("inputs", {}).items()}
-    except (TypeError, AttributeError) as error:
-        raise InputError('inputs must map each name to {"dtype": ..., "rank": ...}.') from error
-    for role in options.keys() & PARAMETERS.keys():
+    options = checks.record("spec", record)
+    checks.format_version("spec", options.pop("version", SPEC_VERSION), SPEC_VERSION)
+    for key, kind in _OTHER_FILES.items():
+        if key in options:
+            raise InputError(f"This is no spec, but {kind}.")
+    checks.known_keys("spec key", options, [*(f.name for f in fields(Spec)), "version"])
+    keys = ("dtype", "rank")
+    inputs = {
+        name: Input(**checks.record(f"input {checks.shown(name)}", entry, keys, keys))
+        for name, entry in checks.record("spec's inputs", options.get("inputs", {})).items()
+    }
+    for role in sorted(options.keys() & PARAMETERS.keys()):
         options[role] = codec.decode(role, options[role], _table_types(inputs))
     options["inputs"] = inputs
     if "rope" in options:
@@ -224,6 +231,8 @@ def _checked_inputs(inputs: object) -> _Inputs:
         return _Inputs({})
     if not isinstance(inputs, Mapping):
         raise InputError(f"inputs must map names to attngen.Input; found {checks.shown(inputs)}.")
+    if len(inputs) > MAX_INPUTS:
+        raise InputError(f"inputs names {len(inputs)} tables; the limit is {MAX_INPUTS}.")
     for name, entry in inputs.items():
         if not isinstance(name, str) or not _TABLE_NAME.fullmatch(name):
             raise InputError(
@@ -281,7 +290,7 @@ def _check_rope(spec: Spec) -> None:
 def _checked_takes(takes: object) -> tuple[str, ...]:
     if takes is None:
         return ()
-    if isinstance(takes, str) or not isinstance(takes, Iterable):
+    if isinstance(takes, str | Mapping) or not isinstance(takes, Iterable):
         raise InputError(f"takes must be a tuple of names; found {checks.shown(takes)}.")
     names = {checks.one_of("Each name in takes", name, TAKES) for name in takes}
     check_packing(names)

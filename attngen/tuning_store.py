@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ TUNING_VERSION = 1
 GENERATOR = 1
 _KEY_FIELDS = ("generator", "device", "driver", "arch", "spec")
 _BUCKET_KEYS = ("all_heads", "q_len", "kv_len")
+_TIMES = ("seconds", "default_seconds")
 
 Bucket = tuple[int, ...]
 
@@ -59,11 +60,12 @@ def bucket_of(batch: int, heads: int, q_len: int, kv_len: int) -> Bucket:
 def key_of(name: str, driver: str, arch: Arch, spec: Spec) -> dict[str, Any]:
     """The scale and the log-sum-exp hardly change a kernel, so they share its results."""
     takes = [name for name in spec.takes if name != "lse"]
+    offered = arch.to_dict() | {"features": list(arch.features)}
     return {
         "generator": GENERATOR,
         "device": name,
         "driver": driver,
-        "arch": {k: v for k, v in arch.to_dict().items() if k != "name"},
+        "arch": {k: v for k, v in offered.items() if k != "name"},
         "spec": spec_record(spec) | {"scale": None, "takes": takes},
     }
 
@@ -81,14 +83,14 @@ def problems() -> Iterator[InputError]:
     with contextlib.suppress(OSError):
         for path in sorted(_root().glob("*/*.json")):
             try:
-                read_document(path)
+                _stored(path)
             except InputError as error:
                 yield error
 
 
 def save(entry: Entry) -> OSError | None:
     """Returns what went wrong, if the entry could not be written."""
-    path = _folder(entry.key) / f"{'_'.join(map(str, entry.bucket))}.json"
+    path = _path(entry)
     try:
         files.write_whole(path, as_document([entry]))
         _unsaved.pop(path, None)
@@ -119,40 +121,36 @@ def as_document(listed: list[Entry]) -> bytes:
 
 
 def read_document(path: Path) -> list[Entry]:
-    document = files.parse_json(files.read_bytes(path), str(path))
+    document = files.read_json(path)
     try:
-        if checks.integer("version", document["version"], 1) > TUNING_VERSION:
-            raise InputError("it is from a newer attngen")
-        return [_entry(record) for record in document["results"]]
-    except KeyError as error:
-        raise InputError(f"{path} is not a file of tuning results: it lacks {error}.") from error
-    except (Error, TypeError, AttributeError) as error:
+        document = checks.record("file", document, needs=("results", "version"))
+        checks.format_version("file", document["version"], TUNING_VERSION)
+        return [_entry(record) for record in checks.listed("results", document["results"])]
+    except Error as error:
         raise InputError(f"{path} is not a file of tuning results: {error}") from error
 
 
-def _entry(record: dict[str, Any]) -> Entry:
-    key = record["key"]
-    checks.known_keys("key", key, _KEY_FIELDS)
-    checks.integer("generator", key["generator"], 1)
-    spec_from_record(key["spec"])
-    read_arch(key["arch"])
-    if not all(
-        isinstance(x, str) for x in (key["device"], key["driver"], *key["arch"]["features"])
-    ):
-        raise InputError("device, driver and features must be text.")
-    try:
-        json.dumps(key, allow_nan=False)
-    except ValueError as error:
-        raise InputError("a key holds a number that is not finite.") from error
-    bucket = tuple(checks.integer(name, record["bucket"][name], 1, 2**62) for name in _BUCKET_KEYS)
+def _entry(value: object) -> Entry:
+    record = checks.record("result", value, needs=("key", "bucket", "schedule", *_TIMES))
+    sizes = checks.record("bucket", record["bucket"], _BUCKET_KEYS, _BUCKET_KEYS)
+    bucket = tuple(checks.integer(name, sizes[name], 1, 2**62) for name in _BUCKET_KEYS)
     if any(size.bit_count() != 1 for size in bucket):
         raise InputError(f"a bucket's sizes must be powers of two; found {bucket}.")
-    schedule = Schedule(**record["schedule"])
+    known = [field.name for field in fields(Schedule)]
+    schedule = Schedule(**checks.record("schedule", record["schedule"], known))
     # Any name will do: a result must still open when its family is no more.
     if not (schedule.family or "").isidentifier():
-        raise InputError(f"family must be a name; found {schedule.family!a}.")
-    times = (checks.positive(name, record[name]) for name in ("seconds", "default_seconds"))
-    return Entry(key, bucket, schedule, *times)
+        raise InputError(f"family must be a name; found {checks.shown(schedule.family)}.")
+    times = (checks.positive(name, record[name]) for name in _TIMES)
+    return Entry(_key(record["key"]), bucket, schedule, *times)
+
+
+def _key(value: object) -> dict[str, Any]:
+    """Made anew, since a result is found by its key's text, and other writers turn 2.0 into 2."""
+    key = checks.record("result", value, _KEY_FIELDS, _KEY_FIELDS)
+    device, driver = (checks.text(name, key[name]) for name in ("device", "driver"))
+    made = key_of(device, driver, read_arch(key["arch"]), spec_from_record(key["spec"]))
+    return made | {"generator": checks.integer("generator", key["generator"], 1)}
 
 
 def _root() -> Path:
@@ -163,10 +161,13 @@ def _folder(key: dict[str, Any]) -> Path:
     return _root() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _path(entry: Entry) -> Path:
+    return _folder(entry.key) / f"{'_'.join(map(str, entry.bucket))}.json"
+
+
 @lru_cache(maxsize=256)
 def _winners_in(folder: Path) -> dict[Bucket, Schedule]:
-    found = _read(folder, "*.json").values()
-    return {entry.bucket: entry.schedule for entry in found if _folder(entry.key) == folder}
+    return {entry.bucket: entry.schedule for entry in _read(folder, "*.json").values()}
 
 
 def _read(folder: Path, pattern: str) -> dict[Path, Entry]:
@@ -179,4 +180,12 @@ def _readable(folder: Path, pattern: str) -> Iterator[tuple[Path, Entry]]:
     with contextlib.suppress(OSError):
         for path in sorted(folder.glob(pattern)):
             with contextlib.suppress(InputError):
-                yield from ((path, entry) for entry in read_document(path)[:1])
+                yield path, _stored(path)
+
+
+def _stored(path: Path) -> Entry:
+    """A stray copy must not stand in for the result that `save` keeps up to date."""
+    found = read_document(path)
+    if len(found) != 1 or _path(found[0]) != path:
+        raise InputError(f"{path} is not in its place. Store it with `attngen tuned import`.")
+    return found[0]

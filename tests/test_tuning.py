@@ -248,7 +248,7 @@ def test_the_commands(timed, tmp_path):
         ("bucket", "q_len", 3, "powers of two"),
         ("key", "arch", float("nan"), "not a file of tuning results"),
         ("key", "arch", {}, "lacks 'target'"),
-        ("key", "arch", PORTABLE.to_dict() | {"name": float("inf")}, "not finite"),
+        ("key", "arch", PORTABLE.to_dict() | {"name": float("inf")}, "must be text"),
         ("key", "devise", "a", "Did you mean 'device'"),
     ],
 )

@@ -1,5 +1,6 @@
 """The command that starts from arrays: run."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,13 @@ def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **f
     """
     request, arrays = read_flags(flags), read_npz(source)
     fields, declared = request.fields, request.spec
-    if output.exists() and output.samefile(source):
+    if os.path.exists(output) and output.samefile(source):
         raise InputError(f"{output} is the input file. Write the result to another.")
     if missing := [name for name in ("q", "k", "v", *declared.inputs) if name not in arrays]:
+        hint = " Name the arrays, as in numpy.savez(path, q=q, k=k, v=v)." * ("arr_0" in arrays)
         raise InputError(
-            f"{source} lacks {', '.join(missing)}; it holds {', '.join(arrays) or 'nothing'}."
+            f"{source} lacks {', '.join(missing)}; it holds "
+            f"{', '.join(map(checks.shown, arrays)) or 'nothing'}.{hint}"
         )
     q, k, v = (_converted(name, arrays[name], fields.get("dtype")) for name in "qkv")
 
@@ -90,7 +93,9 @@ def _per_call(source: Path, arrays: dict[str, Array], declared: Spec) -> dict[st
         if name == "rope_tables":
             found[name] = tuple(np.atleast_1d(array))
         elif name in _PER_CALL:
-            is_number = name in ("scale", "q_offset") and not array.ndim
+            is_number = (name == "scale" and array.size == 1) or (
+                name == "q_offset" and not array.ndim
+            )
             found[name] = array.item() if is_number else array
         elif hint := checks.suggestion(name, _PER_CALL):
             # Running without it would give a plausible result that is not the one wanted.

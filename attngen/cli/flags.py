@@ -1,6 +1,5 @@
 """The flags that commands share. Each has the name and the meaning of a Spec or Schedule field."""
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,13 +7,21 @@ from typing import Any
 
 import click
 
+from attngen import checks, files
 from attngen.arch import TARGETS
 from attngen.dtypes import KERNEL_DTYPES
+from attngen.errors import InputError
 from attngen.rope import ROTATED, STYLES, scaling_from_record
 from attngen.schedule import K_ROTATIONS
 from attngen.spec import LAYOUTS, TAKES
 
 Command = Callable[..., Any]
+
+
+class Choice(click.Choice[str]):
+    def get_invalid_choice_message(self, value: Any, ctx: click.Context | None) -> str:
+        message = super().get_invalid_choice_message(value, ctx)
+        return message + checks.suggestion(value, self.choices)
 
 
 def _window(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
@@ -41,10 +48,13 @@ def _scaling(ctx: click.Context, param: click.Parameter, text: str | None) -> ob
     # Commas inside brackets belong to a list.
     kind, *settings = (part.strip() for part in re.split(r",(?![^[]*\])", text))
     record = {"type": kind.lower()}
-    for key, _, value in (setting.partition("=") for setting in settings):
+    for setting in settings:
+        key, _, value = map(str.strip, setting.partition("="))
+        if key in record:
+            raise click.BadParameter(f"{key} is given twice")
         try:
-            record[key] = json.loads(value)
-        except (ValueError, RecursionError):
+            record[key] = files.parse_json(value.lower(), key, integers=True)
+        except InputError:
             record[key] = value
     return scaling_from_record(record)
 
@@ -59,8 +69,8 @@ _FLAGS = (
     click.option("--layer", type=int, help="The layer of that model, from 0."),
     click.option("--head-dim", type=int, help="From 1 to 512.  [default: 64]"),
     click.option("--v-head-dim", type=int, help="[default: the head size]"),
-    click.option("--dtype", type=click.Choice(KERNEL_DTYPES), help="[default: float32]"),
-    click.option("--layout", type=click.Choice(LAYOUTS), help="[default: bhsd]"),
+    click.option("--dtype", type=Choice(KERNEL_DTYPES), help="[default: float32]"),
+    click.option("--layout", type=Choice(LAYOUTS), help="[default: bhsd]"),
     click.option("--q-heads-per-kv", type=int, help="Query heads that share a KV head."),
     click.option("--scale", type=float, help="[default: head_dim ** -0.5]"),
     click.option("--causal/--no-causal", default=None, help="Hide keys after the query."),
@@ -69,7 +79,7 @@ _FLAGS = (
     ),
     click.option("--softcap", type=float, help="Cap scores with tanh."),
     click.option("--sinks/--no-sinks", default=None, help="Take one more logit for each head."),
-    click.option("--rope", type=click.Choice(STYLES), help="Rotate q and k, with this pairing."),
+    click.option("--rope", type=Choice(STYLES), help="Rotate q and k, with this pairing."),
     click.option("--rope-base", type=float, help="[default: 10000]"),
     click.option("--rope-dim", type=int, help="Columns that turn.  [default: all]"),
     click.option("--rope-dim-offset", type=int, help="The first column that turns."),
@@ -77,11 +87,11 @@ _FLAGS = (
         "--rope-scaling", metavar="TYPE,KEY=VALUE,...", callback=_scaling,
         help="Such as yarn,factor=4,original_length=32768.",
     ),
-    click.option("--rope-rotate", type=click.Choice(ROTATED), help="[default: qk]"),
+    click.option("--rope-rotate", type=Choice(ROTATED), help="[default: qk]"),
     click.option(
         "--takes", metavar="NAMES", multiple=True, callback=_names, help=f"Of {', '.join(TAKES)}."
     ),
-    click.option("--target", type=click.Choice(TARGETS)),
+    click.option("--target", type=Choice(TARGETS)),
     click.option(
         "--arch", metavar="NAME|FILE", help="Use no more than portable, desktop, sm_80, sm_90, "
         "another such preset or a file from `devices --json` offers.",
@@ -93,7 +103,7 @@ _FLAGS = (
     click.option("--threads", type=int, help="Threads in a block or workgroup."),
     click.option("--lanes", type=int, help="Threads that share a row."),
     click.option("--stages", type=int, help="Key tiles in flight."),
-    click.option("--k-rotation", type=click.Choice(K_ROTATIONS), help="Where RoPE rotates keys."),
+    click.option("--k-rotation", type=Choice(K_ROTATIONS), help="Where RoPE rotates keys."),
 )  # fmt: skip
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -8,14 +8,14 @@ import click
 
 from attngen import files
 from attngen.arch import DEVICE_FILE_VERSION, TARGETS
-from attngen.cli.flags import json_flag
+from attngen.cli.flags import Choice, json_flag
 from attngen.errors import DeviceError
 from attngen.runtime import cpu_driver
 from attngen.runtime.device import Device
 
 
 @click.command()
-@click.option("--target", type=click.Choice(TARGETS), help="List only this target's devices.")
+@click.option("--target", type=Choice(TARGETS), help="List only this target's devices.")
 @json_flag
 def devices(target: str | None, as_json: bool) -> None:
     """List the devices, best first. The JSON serves as an --arch file."""

@@ -104,7 +104,7 @@ def _read_spec(source: str) -> dict[str, Any]:
         defined = runpy.run_path(path)
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"Running {path} failed: {type(error).__name__}: {error}") from error
     specs = [key for key, value in defined.items() if isinstance(value, Spec)]
     if name not in specs:

@@ -109,7 +109,8 @@ def _readable_entries() -> list[tuning_store.Entry]:
 def _as_flags(schedule: Schedule) -> str:
     named = {name.replace("_", "-"): value for name, value in chosen_fields(schedule).items()}
     return " ".join(
-        f"--{name}" + f" {value}" * (value is not True) for name, value in named.items()
+        f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
+        for name, value in named.items()
     )
 
 

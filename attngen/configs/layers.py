@@ -136,7 +136,7 @@ def _refuse_unread_keys(model: Model, config: Settings) -> None:
 def _layer_type(model: Model, config: Settings, layer: int) -> str:
     listed = None
     if config.has("layer_types"):
-        listed = config.of_layer("layer_types", layer)
+        listed = config.by_layer("layer_types")[layer]
         if listed not in (FULL, model.local_type):
             config.refuse("layer_types", f"and this model_type has no {checks.shown(listed)}")
         if "layer_types" in model.defaults:

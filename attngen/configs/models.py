@@ -221,11 +221,15 @@ def identify(config: Settings) -> tuple[Model, Settings]:
         name = tower or _model_type(config)
     if name not in MODELS:
         raise UnsupportedError(
-            f"The model_type {checks.shown(name)} is not one that attngen knows. Write its Spec "
+            f"The model_type {checks.shown(name)} is not one that attngen knows."
+            f"{checks.suggestion(name, MODELS | TOWERS)} For another model, write its Spec "
             f"yourself. The known ones are: {', '.join(sorted(MODELS | TOWERS))}."
         )
     model = MODELS[name]
-    return model, replace(config, defaults=model.defaults).aliased(model.aliases)
+    config = replace(config, defaults=model.defaults).aliased(model.aliases)
+    unsettled = [own for own, usual in model.aliases.items() if usual not in config.given]
+    config.check_spelling([*model.defaults, *unsettled])
+    return model, config
 
 
 def _model_type(config: Settings) -> str:

@@ -85,6 +85,7 @@ def _parameters(config: Settings, rotation: Rotation, layer_type: str) -> Settin
 
 
 def _kind(rope: Settings, rotation: Rotation) -> str:
+    rope.check_spelling(sorted(_PLAIN_KEYS | _SCHEDULE_KEYS))
     key = "rope_type" if rope.has("rope_type") else "type"
     if not rope.has(key) and any(rope.given.get(name) for name in _SCHEDULE_KEYS):
         rope.required("rope_type")
@@ -93,7 +94,8 @@ def _kind(rope: Settings, rotation: Rotation) -> str:
     kind = "mrope" if rope.has("mrope_section") else rotation.renamed.get(kind, kind)
     if kind not in _SCHEDULES:
         raise UnsupportedError(
-            f"The RoPE type {checks.shown(kind)} is not one of {', '.join(_SCHEDULES)}. Write the "
+            f"The RoPE type {checks.shown(kind)} is not one of {', '.join(_SCHEDULES)}."
+            f"{checks.suggestion(kind, _SCHEDULES)} For another type, write the "
             "Spec yourself, and pass the model's cos and sin as rope_tables."
         )
     for name, value in rope.given.items():

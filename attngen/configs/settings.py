@@ -1,8 +1,9 @@
 """One JSON object of a config, read key by key with errors that name the key."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,6 +38,7 @@ class Settings:
 
     def required(self, key: str) -> Any:
         if not self.has(key):
+            self.check_spelling([key])
             raise InputError(f"{self.name(key)} is missing or null, and this model needs it.")
         return self.get(key)
 
@@ -62,17 +64,15 @@ class Settings:
         return checks.boolean(self.name(key), value)
 
     def listed(self, key: str) -> Sequence[Any]:
-        if not isinstance(values := self.required(key), list | tuple):
-            raise InputError(f"{self.name(key)} must be a list; found {checks.shown(values)}.")
-        return values
+        return checks.listed(self.name(key), self.required(key))
 
-    def of_layer(self, key: str, layer: int) -> Any:
+    def by_layer(self, key: str) -> Sequence[Any]:
         values, layers = self.listed(key), self.count("num_hidden_layers")
         if len(values) < layers:
             raise InputError(
                 f"{self.name(key)} needs an entry for each of {layers} layers; found {len(values)}."
             )
-        return values[layer]
+        return values[:layers]
 
     def section(self, key: str, **defaults: Any) -> "Settings":
         """The object under `key`, which is empty if that is omitted or null."""
@@ -97,6 +97,19 @@ class Settings:
             given[usual], spellings[usual] = value, own
         return replace(self, given=given, spellings=spellings)
 
+    def check_spelling(self, read: Collection[str]) -> None:
+        """Refuses a key that is nearly one of `read`, whose default would silently stand in."""
+        omitted = [key for key in read if key not in self.given]
+        for key in self.given:
+            if not isinstance(key, str) or key in read:
+                continue
+            for meant in omitted:
+                if _is_slip(key, meant):
+                    raise InputError(
+                        f"{self.name(checks.shown(key))} is not read. Did you mean {meant!r}? "
+                        "Rename the key, or remove it."
+                    )
+
     def refuse(self, key: str, reason: str = "which attngen does not model here") -> NoReturn:
         raise UnsupportedError(
             f"{self.name(key)} is {checks.shown(self.get(key))}, {reason}. Remove the key if the "
@@ -104,12 +117,22 @@ class Settings:
         )
 
 
+def _is_slip(key: str, meant: str) -> bool:
+    """Whether they differ only in case, dashes and one letter. transformers saves some as _key."""
+    key = key.strip().lower().replace("-", "_")
+    if abs(len(key) - len(meant)) > 1 or key.startswith("_"):
+        return False
+    same = len(list(takewhile(bool, map(str.__eq__, key, meant))))
+    a, b = key[same:], meant[same:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or a[1::-1] + a[2:] == b
+
+
 def load(config: object) -> Settings:
     if isinstance(config, str | os.PathLike):
         path = Path(config)
         if os.path.isdir(path):
             path /= "config.json"
-        config = files.parse_json(files.read_bytes(path), str(path))
+        config = files.read_json(path)
     elif not isinstance(config, Mapping | type) and hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):

@@ -65,7 +65,7 @@ def gemma4_view(config: Settings, layer: int) -> Settings:
     """The last layer is always full, and full layers have their own head size and KV heads."""
     layers = config.count("num_hidden_layers")
     if config.has("layer_types"):
-        types = [config.of_layer("layer_types", index) for index in range(layers)]
+        types = list(config.by_layer("layer_types"))
     else:
         types = [SLIDING if (index + 1) % 6 else FULL for index in range(layers)]
     types[-1] = FULL
@@ -182,7 +182,7 @@ def _llama4_rotates(config: Settings, layer: int) -> bool:
     if config.get("no_rope_layers") in (None, [], ()):
         return (layer + 1) % config.count("no_rope_layer_interval") != 0
     # Despite the name, 1 marks a layer that has RoPE.
-    if (entry := config.of_layer("no_rope_layers", layer)) not in (0, 1):
+    if (entry := config.by_layer("no_rope_layers")[layer]) not in (0, 1):
         name = config.name("no_rope_layers")
         raise InputError(f"{name} must hold 0 and 1; found {checks.shown(entry)}.")
     return bool(entry)

@@ -9,10 +9,12 @@ from typing import Any
 
 from attngen import checks
 from attngen.errors import InputError
-from attngen.expr.node import SIGNATURES, Node, apply, const, make, walk
+from attngen.expr.node import INT_MAX, INT_MIN, SIGNATURES, Node, apply, const, make, walk
 from attngen.expr.trace import MAX_NODES, PARAMETERS, TableTypes, Traced
 
 _NON_FINITE = ("inf", "-inf", "nan")
+_LEAVES = ("bool", "int", "float", "var", "lookup")
+_MOST_OPERANDS = 4
 
 
 def encode(root: Node) -> list[list[Any]]:
@@ -34,7 +36,11 @@ def decode(role: str, steps: object, tables: TableTypes) -> Traced:
     nodes: list[Node] = []
     for step in steps:
         try:
-            nodes.append(_decode_step(role, step, nodes, tables))
+            node = _decode_step(role, step, nodes, tables)
+            # Constants fold, so a few dozen squarings would otherwise fill the memory.
+            if node.op == "const" and node.type == "int":
+                checks.integer("the constant", node.value, INT_MIN, INT_MAX)
+            nodes.append(node)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
             raise InputError(
                 f"{role}: step {len(nodes)}, {checks.shown(step)}, is not valid: {error}"
@@ -44,6 +50,8 @@ def decode(role: str, steps: object, tables: TableTypes) -> Traced:
 
 def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) -> Node:
     def operands(positions: list[Any]) -> tuple[Node, ...]:
+        if len(positions) > _MOST_OPERANDS:
+            raise TypeError(f"no step has over {_MOST_OPERANDS} operands")
         return tuple(
             earlier[checks.integer("an operand", p, 0, len(earlier) - 1)] for p in positions
         )
@@ -52,19 +60,25 @@ def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) 
         case ["bool", value]:
             return const(checks.boolean("the constant", value))
         case ["int", value]:
-            return const(checks.integer("the constant", value, -(2**31), 2**31 - 1))
-        case ["float", value] if value in _NON_FINITE or isinstance(value, int | float):
+            return const(checks.integer("the constant", value, INT_MIN, INT_MAX))
+        case ["float", value]:
+            if value not in _NON_FINITE and type(value) not in (int, float):
+                raise TypeError(f"the constant must be a number, or one of {_NON_FINITE}")
             return const(float(value))
         case ["var", name]:
             variables = {node.value: node for node in PARAMETERS[role]}
             return variables[checks.one_of("the variable", name, variables)]
         case ["lookup", name, *positions]:
+            if not isinstance(name, str) or name not in tables:
+                raise TypeError(f"inputs declares no such table.{checks.suggestion(name, tables)}")
             indices = operands(positions)
             if any(index.type != "int" for index in indices):
                 raise TypeError("indices must be integers")
-            return make(
-                "lookup", tables[checks.one_of("the table", name, tables)][0], indices, name
-            )
+            return make("lookup", tables[name][0], indices, name)
+        case [op, *_] if op in _LEAVES:
+            raise TypeError(f"{op} takes one value")
         case [op, *positions]:
-            return apply(checks.one_of("the operation", op, SIGNATURES), *operands(positions))
+            return apply(
+                checks.one_of("the operation", op, [*SIGNATURES, *_LEAVES]), *operands(positions)
+            )
     raise TypeError("a step is a list that starts with its operation")

@@ -1,0 +1,136 @@
+"""Array files as people save them, and as they get damaged."""
+
+import io
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import attngen as ag
+from attngen.cli import npz
+from tests.backends import assert_close, qkv
+from tests.test_cli import attngen
+
+ARRAYS = dict(zip("qkv", qkv(2, 9, 8), strict=True))
+RUN = "run in.npz -o out.npz --causal --target wgsl"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(save, *unnamed, **named):
+    content = io.BytesIO()
+    save(content, *unnamed, **named)
+    return content.getvalue()
+
+
+def each(change):
+    return saved(np.savez, **{name: change(x) for name, x in ARRAYS.items()})
+
+
+def zipped(members, compression=zipfile.ZIP_DEFLATED):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+PLAIN = saved(np.savez, **ARRAYS)
+MEMBERS = {f"{name}.npy": saved(np.save, x) for name, x in ARRAYS.items()}
+READ = {
+    "compressed": saved(np.savez_compressed, **ARRAYS),
+    "float64": each(lambda x: x.astype(float)),
+    "Fortran order": each(np.asfortranarray),
+    "big-endian": each(lambda x: x.astype(">f4")),
+    "all three": each(lambda x: np.asfortranarray(x, ">f8")),
+    "zipped on a Mac": zipped(MEMBERS | {"__MACOSX/._q.npy": b"\0\5", "notes.txt": b"mine"}),
+    "with more": saved(np.savez, **ARRAYS, author="me", q_offset="end", scale=[8**-0.5]),
+    "big-endian lengths": saved(np.savez, **ARRAYS, kv_lens=np.array([9], ">u8")),
+}
+REFUSED = {
+    "it is empty": b"",
+    "an .npy file of one array": MEMBERS["q.npy"],
+    "not an .npz file": b"q,k,v\n1,2,3\n",
+    "a zip of other things": zipped({"model/data.pkl": b"."}),
+    "cut short": PLAIN[:-40],
+    "CRC": PLAIN[:400] + bytes([PLAIN[400] ^ 1]) + PLAIN[401:],
+    "outruns its shape": zipped({"q.npy": MEMBERS["q.npy"].replace(b"(2, 9, 8)", b"(2, 8, 8)")}),
+    "'q' is damaged": zipped({"q.npy": MEMBERS["q.npy"][:-4]}),
+    "not compressed as": zipped(MEMBERS, zipfile.ZIP_BZIP2),
+    "'mask' holds Python objects": saved(np.savez, **ARRAYS, mask=None),
+    "Name the arrays": saved(np.savez, *ARRAYS.values()),
+    "must hold floats; found int64": each(lambda x: x.astype(np.int64)),
+    "must hold floats; found complex64": each(lambda x: x.astype(np.complex64)),
+    "too large for float32": each(lambda x: x.astype(float) * 1e100),
+    "Did you mean 'mask'": saved(np.savez, **ARRAYS, MASK=np.ones((9, 9), bool)),
+}
+
+
+@pytest.mark.parametrize("way", READ)
+def test_how_a_file_is_saved_makes_no_difference(way):
+    Path("in.npz").write_bytes(READ[way])
+    attngen(RUN)
+    with np.load("out.npz") as written:
+        assert written.files == ["out"]
+        assert_close(written["out"], *ARRAYS.values(), causal=True)
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_refusal_names_the_cause(cause):
+    Path("in.npz").write_bytes(REFUSED[cause])
+    assert cause in attngen(RUN, 2).stderr
+    assert not Path("out.npz").exists()
+
+
+def test_bfloat16_keeps_its_type():
+    q = ARRAYS["q"].astype("bfloat16")
+    np.savez("in.npz", q=q)
+    found = npz.read_npz(Path("in.npz"))["q"]
+    assert (found.dtype, found.tobytes()) == (q.dtype, q.tobytes())
+
+
+class LeavesAMark:
+    def __reduce__(self):
+        return Path.touch, (Path("mark"),)
+
+
+def test_nothing_is_unpickled():
+    np.savez("in.npz", **ARRAYS, extra=np.array([LeavesAMark()]))
+    assert "nothing is unpickled" in attngen(RUN, 2).stderr
+    assert not Path("mark").exists()
+
+
+def test_a_file_that_expands_too_far_is_not_read(monkeypatch):
+    monkeypatch.setattr(npz, "FREE_EXPANSION", 2**20)
+    np.savez("plain.npz", q=np.zeros(2**18))
+    assert npz.read_npz(Path("plain.npz"))["q"].nbytes == 2**21
+    np.savez_compressed("in.npz", q=np.zeros(2**18))
+    monkeypatch.delattr(np.lib.format, "read_array")
+    assert "save it without compression" in attngen(RUN, 2).stderr
+
+
+def test_a_shape_beyond_any_memory():
+    header = {"descr": "<f4", "fortran_order": False, "shape": (2**30, 2**30)}
+    member = saved(np.lib.format.write_array_header_1_0, header)
+    Path("in.npz").write_bytes(zipped({"q.npy": member}))
+    assert "damaged" in attngen(RUN, 2).stderr
+
+
+@pytest.mark.parametrize("way", ["compressed", "Fortran order"])
+def test_random_damage_is_refused_or_harmless(way):
+    rng, path = np.random.default_rng(0), Path("in.npz")
+    for _ in range(400):
+        content = bytearray(READ[way])
+        content[rng.integers(len(content))] = rng.integers(256)
+        path.write_bytes(content)
+        try:
+            found = npz.read_npz(path)
+        except ag.InputError:
+            continue
+        assert list(found) == list(ARRAYS)
+        for name, array in found.items():
+            np.testing.assert_array_equal(array, ARRAYS[name])
