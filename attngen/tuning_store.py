@@ -107,11 +107,11 @@ def clear() -> int:
     count = len(entries())
     _unsaved.clear()
     _winners_in.cache_clear()
-    for path in _root().glob("*/*.json"):
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot remove {path}: {error.strerror}.") from error
+    # The second pattern is for what killed writers left.
+    for path in (*_root().glob("*/*.json"), *_root().glob("*/.*.tmp")):
+        with files.reporting("remove", path):
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
     return count
 
 

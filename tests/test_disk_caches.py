@@ -1,0 +1,150 @@
+"""Tuning results and cubins on disk: whatever happens there costs a miss at worst."""
+
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import attngen as ag
+from attngen import tuning_store
+from attngen.arch import PORTABLE
+from attngen.runtime import nvrtc
+from tests.test_cli import attngen
+
+KEY = tuning_store.key_of("GPU", "1.0", PORTABLE, ag.Spec(softcap=30))
+# Stores a result and a cubin of its own, and one of each that all share. Writer 0 dies in a write.
+WRITER = """
+import os, pathlib, sys
+import attngen as ag
+from attngen import tuning_store
+from attngen.arch import PORTABLE
+from attngen.runtime import nvrtc
+
+def die(path, content):
+    with open(path, "wb") as file:
+        file.write(content[: len(content) // 2])
+    os.kill(os.getpid(), 9)
+
+def store(number):
+    if sys.argv[1] == "cubins":
+        nvrtc.compile_into_cache(f"__global__ void f(int* x) {{ *x = {number}; }}", "sm_80")
+        return
+    key = tuning_store.key_of("GPU", "1.0", PORTABLE, ag.Spec(softcap=30))
+    schedule = ag.Schedule(family="tiled", tile_q=number + 1)
+    assert not tuning_store.save(tuning_store.Entry(key, (1, 1, 2**number), schedule, 1, 2))
+
+print(flush=True)
+sys.stdin.read()
+store(own := int(sys.argv[2]))
+for turn in range(10):
+    if own == 0 and turn == 5:
+        pathlib.Path.write_bytes = die
+    store(8)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("ATTNGEN_CACHE_DIR", str(tmp_path / "cache"))
+    yield tmp_path / "cache"
+    tuning_store.clear()
+
+
+def entry(number, key=KEY):
+    schedule = ag.Schedule(family="tiled", tile_q=number + 1)
+    return tuning_store.Entry(key, (1, 1, 2**number), schedule, 1, 2)
+
+
+def source(number):
+    return f"__global__ void f(int* x) {{ *x = {number}; }}"
+
+
+def race(kind):
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    command = [sys.executable, "-c", WRITER, kind]
+    writers = [subprocess.Popen([*command, str(own)], **pipes) for own in range(8)]
+    for writer in writers:
+        with writer.stdout:
+            writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait() == 0 for writer in writers] == [False] + [True] * 7
+
+
+def refuse_writes(monkeypatch):
+    """Modes do not bind root, so a read-only folder is imitated."""
+
+    def refuse(*args):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+
+
+@pytest.mark.wide
+def test_eight_tuners_and_one_killed(cache):
+    race("tuning")
+    assert tuning_store.entries() == sorted(map(entry, range(9)), key=tuning_store._path)
+    assert not list(tuning_store.problems())
+    assert tuning_store.clear() == 9
+    assert not [path for path in cache.rglob("*") if path.is_file()]
+
+
+@pytest.mark.wide
+def test_eight_compilers_and_one_killed(monkeypatch):
+    race("cubins")
+    wanted = [nvrtc.compile_source(source(number), "sm_80").cubin for number in range(9)]
+    monkeypatch.delattr(nvrtc, "compile_source")
+    assert [nvrtc.cached_cubin(source(number), "sm_80") for number in range(9)] == wanted
+
+
+def test_a_read_only_folder_still_serves_what_it_holds(monkeypatch):
+    tuning_store.save(entry(0))
+    cubin = nvrtc.cached_cubin(source(0), "sm_80")
+    refuse_writes(monkeypatch)
+    assert tuning_store.save(entry(1)).errno == errno.EROFS
+    assert tuning_store.winners(KEY) == {e.bucket: e.schedule for e in map(entry, range(2))}
+    assert nvrtc.cached_cubin(source(1), "sm_80") != cubin
+    monkeypatch.delattr(nvrtc, "compile_source")
+    assert nvrtc.cached_cubin(source(0), "sm_80") == cubin
+
+
+def test_a_new_driver_or_compiler_misses_and_loses_nothing(cache, monkeypatch):
+    newer = KEY | {"driver": "2.0"}
+    tuning_store.save(entry(0))
+    assert not tuning_store.winners(newer)
+    tuning_store.save(entry(1, newer))
+    assert tuning_store.winners(KEY) == {(1, 1, 1): entry(0).schedule}
+    nvrtc.cached_cubin(source(0), "sm_80")
+    monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
+    nvrtc.cached_cubin(source(0), "sm_80")
+    assert len(list(cache.glob("cubins/*"))) == 2
+
+
+def test_a_stray_copy_does_not_hide_a_newer_result():
+    tuning_store.save(entry(0))
+    path = tuning_store._path(entry(0))
+    shutil.copy(path, path.with_stem(path.stem + "_old"))
+    path.with_name("folder.json").mkdir()
+    better = tuning_store.Entry(KEY, (1, 1, 1), ag.Schedule(family="tiled", tile_q=64), 1, 3)
+    tuning_store.save(better)
+    assert tuning_store.winners(KEY) == {(1, 1, 1): better.schedule}
+    assert attngen("tuned list").stderr.count("Left out") == 2
+
+
+def test_an_export_rewritten_by_another_tool_is_still_found(tmp_path):
+    text = tuning_store.as_document([entry(0)]).decode()
+    assert "30.0" in text
+    (tmp_path / "all.json").write_text(text.replace("30.0", "30"))
+    attngen(f"tuned import {tmp_path}/all.json")
+    assert tuning_store.winners(KEY) == {(1, 1, 1): entry(0).schedule}
+
+
+def test_a_result_stays_where_the_first_release_put_it():
+    path = Path(__file__).with_name("promised") / "tuning_v1.json"
+    written = json.loads(path.read_text())["results"][0]["key"]
+    (found,) = tuning_store.read_document(path)
+    assert tuning_store._folder(found.key) == tuning_store._folder(written)
