@@ -26,8 +26,7 @@ _BLOCK_SCORES = 2**21
 class Block:
     """Some rows of one head, with every valid key of their sequence."""
 
-    place: tuple[int, int, slice]
-    """Where the rows lie in a [batch, heads, length, ...] array."""
+    rows: "RowGroup"
     q: Array
     k: Array
     v: Array
@@ -41,6 +40,11 @@ class Block:
     """Each row's sum of exp(score - its maximum), the sink included."""
     lse: Array
     out: Array
+
+    @property
+    def place(self) -> tuple[int, int, slice]:
+        """Where the rows lie in a [batch, heads, length, ...] array."""
+        return self.rows.place
 
 
 def solve(spec: Spec, call: Call) -> tuple[Array, Array]:
@@ -76,9 +80,7 @@ def blocks(spec: Spec, call: Call, groups: "Iterable[RowGroup] | None" = None) -
             scores = np.where(rows.visible(), rows.adjusted(capped), -np.inf)
             weights, sums, lse = _softmax(scores, rows.sink)
             out = np.where(weights.any(axis=1, keepdims=True), weights @ v_head, 0)
-        yield Block(
-            rows.place, q_rows, k_head, v_head, scale, capped, scores, weights, sums, lse, out
-        )
+        yield Block(rows, q_rows, k_head, v_head, scale, capped, scores, weights, sums, lse, out)
 
 
 def visible_pairs(spec: Spec, call: Call) -> int:

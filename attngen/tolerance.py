@@ -13,6 +13,8 @@ from attngen.spec import Spec
 
 _ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _SINGLE = _ROUNDOFF["float32"]
+# A disturbance is a typical size, which a row with one key may exceed: nothing averages there.
+_LSE_SPREAD = 2
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,38 @@ def _bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, Array]
     score_size = largest(block.scale * (np.abs(block.q) @ np.abs(block.k).T), visible)
     score_size += largest(block.scores - block.capped)
     roundings = 16 + (4 + spec.head_dim**0.5) * score_size + (2 * np.sqrt(keys) if tight else keys)
+    roundings = roundings + 4 * _sink_lead(block, top)
     tiniest = 2.0**-24 if spec.dtype == "float16" else 2.0**-125
     underflow = tiniest * (1 + visible @ v_size / np.maximum(block.sums, 1))
     disturbance = 2.0**-11 * np.maximum(largest(block.capped), largest(block.scores)) * fast_tanh
     if spec.rope is not None and spec.dtype != "float32":
         # Rotated q and k are rounded to 16 bits once more.
-        disturbance += 2 * u * largest(block.scale * np.sqrt(block.q**2 @ block.k.T**2))
+        products = block.scale * np.sqrt(block.q**2 @ block.k.T**2)
+        disturbance += 2 * u * largest(products * _score_gain(spec, block))
 
     storage = u * (3 * size + 4 * scatter) if tight else 2 * u * (size + spread)
     out = storage + _SINGLE * roundings * spread + underflow + 2 * disturbance * (scatter + size)
     lse = _SINGLE * (roundings[:, 0] + 4 * np.abs(np.nan_to_num(block.lse, neginf=0)))
-    return np.where(keys > 0, out, 0), lse + disturbance[:, 0]
+    return np.where(keys > 0, out, 0), lse + _LSE_SPREAD * disturbance[:, 0]
+
+
+def _sink_lead(block: oracle.Block, top: Array) -> Array:
+    """How far a sink is above the row's scores. The exponential of that scales the whole row."""
+    with np.errstate(invalid="ignore"):
+        # Beyond 100, float32 has nothing left of the row.
+        return np.asarray(np.nan_to_num(block.rows.sink - top).clip(0, 100))
+
+
+def _score_gain(spec: Spec, block: oracle.Block) -> Array | float:
+    """How many times score_mod magnifies an error in each score, and at least 1."""
+    if spec.score_mod is None:
+        return 1.0
+    step = 2.0**-16
+    with np.errstate(all="ignore"):
+        below, at, above = (block.rows.adjusted(block.capped + x) for x in (-step, 0, step))
+        # The gentler side, so that a jump in the function excuses nothing.
+        slopes = np.minimum(np.abs(above - at), np.abs(at - below)) / step
+    return np.asarray(np.maximum(np.nan_to_num(slopes, posinf=0), 1))
 
 
 def _share(found: Array, wanted: Array, bound: Array) -> float:
