@@ -8,6 +8,7 @@ import shlex
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,6 @@ import pytest
 from click.testing import CliRunner
 
 import attngen as ag
-from attngen import kernel as kernels
 from attngen.arch import PRESETS
 from attngen.cli import conformance, main
 from attngen.conformance import subject as subjects
@@ -25,7 +25,6 @@ from attngen.conformance.subject import SUBJECTS
 from attngen.conformance.tasks import Outcome, Task, attempt, select
 from attngen.conformance.workers import run_tasks
 from attngen.runtime import nvrtc
-from attngen.runtime.launch import Launcher
 from attngen.scaling import KINDS
 from attngen.spec import TAKES
 
@@ -39,18 +38,20 @@ def attngen(command, status=0):
     return result
 
 
+def attempt_on_changed_source(old, new, task):
+    device = SUBJECTS[task.subject].device
+    load = device.load
+    device.load = lambda p: load(ag.Program(p.source.replace(old, new), p.manifest))
+    return attempt(task)
+
+
 @pytest.fixture
 def plant(monkeypatch):
-    """Changes the source of every kernel, and keeps the suite in this process to meet them."""
+    """Changes the source of every kernel that the suite's processes load."""
 
     def plant(old, new):
-        def load(spec, device, limit, schedule):
-            program = ag.emit(spec, schedule=schedule)
-            return Launcher(ag.Program(program.source.replace(old, new), program.manifest), device)
-
-        monkeypatch.setattr(kernels, "load", load)
-        monkeypatch.setattr("attngen.api.load", load)
-        monkeypatch.setattr(conformance, "run_tasks", lambda tasks, jobs: map(attempt, tasks))
+        work = partial(attempt_on_changed_source, old, new)
+        monkeypatch.setattr(conformance, "run_tasks", partial(run_tasks, work=work))
 
     return plant
 
@@ -72,6 +73,7 @@ def test_a_run_that_passes():
     assert {"attngen", "numpy", "wgpu", "Python"} <= report["versions"].keys()
 
 
+@pytest.mark.wide
 def test_a_failure_comes_with_a_command_that_repeats_it(plant):
     plant("q_idx - 1", "q_idx - 2")
     text = attngen("verify --all --family tiled --only 'faults/window_c*'", status=1).stdout

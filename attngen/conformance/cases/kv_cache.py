@@ -172,3 +172,12 @@ def merging_plain_pairs(subject: Subject) -> None:
     np.testing.assert_array_equal(lse, -np.inf)
     with assert_refused("either layout could have"):
         merge_states([(np.ones((2, 2, 4), np.float32), np.ones((2, 2)))] * 2)
+
+
+@case(per_family=False)
+def merging_does_not_hide_a_nan(subject: Subject) -> None:
+    ones = np.ones((1, 2, 1), np.float32)
+    sound, spoilt = ((ones, np.full((2, 1), lse)) for lse in (0.0, np.nan))
+    for parts in ([sound, spoilt], [spoilt, sound]):
+        for result in merge_states(parts, target=subject.target):
+            np.testing.assert_array_equal(result, np.nan)
