@@ -9,6 +9,7 @@ Formula: TypeAlias = int | float | str | list[Any]
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": lambda *terms: sum(terms),
+    "-": lambda a, b: max(a - b, 0),
     "*": lambda *factors: math.prod(factors),
     "//": operator.floordiv,
     "%": operator.mod,
@@ -26,6 +27,16 @@ def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
         return values[formula]
     if isinstance(formula, list):
         return _OPERATIONS[formula[0]](*[evaluate(operand, values) for operand in formula[1:]])
+    return formula
+
+
+def replaced(formula: Formula, pairs: list[tuple[Formula, Formula]]) -> Formula:
+    """`formula` with the second of a pair wherever it has the first."""
+    for old, new in pairs:
+        if formula == old:
+            return new
+    if isinstance(formula, list):
+        return [formula[0], *(replaced(operand, pairs) for operand in formula[1:])]
     return formula
 
 

@@ -16,7 +16,7 @@ FAULTS = {
         "while (kv_first < tile.kv_len)",
         "while (kv_first + TILE_KV < tile.kv_len)",
     ),
-    "wrong KV head": ("work.h / Q_HEADS_PER_KV", "work.h % 2"),
+    "wrong KV head": ("tile.h / Q_HEADS_PER_KV", "tile.h % 2"),
     "nothing written": ("if (row >= tile.rows ||", "if (row >= 0 ||"),
 }
 

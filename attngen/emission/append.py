@@ -6,14 +6,15 @@ from attngen import dtypes
 from attngen.arch import Arch
 from attngen.emission.header import launch_lines
 from attngen.emission.manifest import build_manifest, rows_array, table_array
-from attngen.emission.records import SMALL_PASS_THREADS, Pass, array_batch
+from attngen.emission.records import SMALL_PASS_THREADS, Pass, Slicing, array_batch
 from attngen.emission.rendering import render
 from attngen.emission.rope_code import rope_code
+from attngen.emission.slicing import Box, rows_reach
 from attngen.families.base import ceil_div
 from attngen.families.wgsl_storage import row_alignment, storage_of
 from attngen.formula import Formula
 from attngen.lowering import MAX_LENGTH, lower
-from attngen.program import Program
+from attngen.program import Program, Record
 from attngen.spec import Spec, is_paged, spec_record, value_dim
 
 
@@ -75,6 +76,7 @@ def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
                 writes=("k_cache", "v_cache"),
             )
         ],
+        slicing=_slicing(spec, arrays) if arch.target == "wgsl" else None,
     )
     variant = dict(dtype=spec.dtype, head_dim=dims["k"], v_head_dim=dims["v"], takes=spec.takes)
     source = render(
@@ -89,3 +91,13 @@ def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
         run=run,
     )
     return Program(source, manifest)
+
+
+def _slicing(spec: Spec, arrays: list[Record]) -> Slicing:
+    """Only the device knows where a token goes, so every slice of the caches sees every token."""
+    reaches = [
+        rows_reach(array, "heads", "rows" if array["role"] == "input" else "keys")
+        for array in arrays
+        if array["role"] == "input" or not is_paged(spec)
+    ]
+    return Box(reaches=reaches, batch=array_batch(spec)).slicing()

@@ -1,6 +1,7 @@
 """The program of an attention kernel."""
 
 from attngen.arch import Arch
+from attngen.emission.attention_slices import attention_slicing
 from attngen.emission.header import header_lines
 from attngen.emission.manifest import build_manifest, rows_array, table_array
 from attngen.emission.passes import passes_of, shared_sizes
@@ -27,6 +28,7 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
             "subgroup_size": plan.subgroup_size,
         },
     }
+    arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)
     manifest = build_manifest(
         arch,
         description,
@@ -34,8 +36,9 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
         scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1},
         derived=shared_sizes(spec, plan),
         conditions=_conditions(spec),
-        arrays=_arrays(spec, plan),
-        passes=passes_of(spec, plan, arch.target),
+        arrays=arrays,
+        passes=passes,
+        slicing=attention_slicing(spec, plan, arch, arrays, passes),
     )
     source = render(
         family.template,

@@ -40,12 +40,16 @@ def _tensor_map(array: Record, rows: int) -> Record:
     }
 
 
-def wgsl_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindings:
+def pooled_tables(arch: Arch, arrays: list[Record], passes: list[Pass]) -> list[str]:
+    """When bindings run out, the last one holds all the remaining tables end to end."""
     tables = _tables(arrays, passes)
     room = arch.storage_buffers - max(len(p.reads) + len(p.writes) for p in passes)
     require(room >= min(len(tables), 1), f"{arch.name} has too few storage buffers")
-    # When bindings run out, the last one holds all the remaining tables end to end.
-    pooled = tables[room - 1 :] if len(tables) > room else []
+    return tables[room - 1 :] if len(tables) > room else []
+
+
+def wgsl_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindings:
+    tables, pooled = _tables(arrays, passes), pooled_tables(arch, arrays, passes)
     groups = {name: [name] for name in tables if name not in pooled}
     groups |= {"tables": pooled} if pooled else {}
     read = {name for p in passes for name in p.reads}

@@ -15,15 +15,17 @@ from attngen.spec import Spec, value_dim
 
 FAN_IN = 16
 # Each split costs scratch memory, and a block that may only find that it is not needed.
-_MOST_SPLITS, _MOST_BLOCKS, _PARTIAL_BYTES = 128, 8192, 2**26
+_MOST_SPLITS, _MOST_BLOCKS, PARTIAL_BYTES = 128, 8192, 2**26
 _ITEMS: Formula = ["max", "split_items", 1]
 
 
 def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
     """One pass, whose blocks join each other's results."""
-    words = _partial_words(spec)
+    words = partial_words(spec)
     lengths_differ = not {"kv_lens", "cu_seqlens_kv"}.isdisjoint(spec.takes)
-    sizes = _sizes(spec, plan, split, "ceil_div", words, spare_splits=lengths_differ)
+    sizes = _sizes(
+        spec, plan, split, "ceil_div", PARTIAL_BYTES // (4 * words), spare_splits=lengths_differ
+    )
     slots: Formula = ["+", "splits", ["ceil_div", "splits", FAN_IN]]
     return [
         Pass(
@@ -44,9 +46,10 @@ def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
 
 def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
     """Two passes, since WGSL lets no workgroup see what another has written."""
-    words, quads = _partial_words(spec), ceil_div(value_dim(spec), 4)
-    sizes = _sizes(spec, plan, split, "//", split.most_parts * words, spare_splits=True)
-    affordable = ["//", _PARTIAL_BYTES // (4 * words), ["max", "all_rows", 1]]
+    words, quads = partial_words(spec), ceil_div(value_dim(spec), 4)
+    room: Formula = ["//", "partial_bytes", 4 * words * split.most_parts]
+    sizes = _sizes(spec, plan, split, "//", room, spare_splits=True)
+    affordable = ["//", ["//", "partial_bytes", 4 * words], ["max", "all_rows", 1]]
     attention = Pass(
         entry="attention",
         threads=plan.threads,
@@ -72,21 +75,21 @@ def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
     return [attention, merge]
 
 
-def _partial_words(spec: Spec) -> int:
+def partial_words(spec: Spec) -> int:
     return 4 * (1 + ceil_div(value_dim(spec), 4))
 
 
 def _sizes(
-    spec: Spec, plan: Plan, split: Split, division: str, words: int, *, spare_splits: bool
+    spec: Spec, plan: Plan, split: Split, division: str, room: Formula, *, spare_splits: bool
 ) -> dict[str, Formula]:
-    """`words` is the scratch of one row and split. Spare splits let a long sequence spread."""
+    """Scratch has `room` for so many rows' splits. Spare splits let a long sequence spread."""
     head_blocks = ceil_div(spec.q_heads_per_kv, split.block_heads)
     wanted: Formula = "filling_splits"
     if spare_splits:
         rounds = ["ceil_div", "kv_len", ["*", split.split_keys, "filling_splits"]]
         spare = ["min", ["*", rounds, "filling_splits"], ["//", _MOST_BLOCKS, _ITEMS]]
         wanted = ["max", "filling_splits", spare]
-    affordable = ["//", _PARTIAL_BYTES // (4 * words), ["max", "all_rows", 1]]
+    affordable = ["//", room, ["max", "all_rows", 1]]
     tiles = ["ceil_div", "kv_len", plan.tile_kv]
     return {
         "all_rows": product(array_batch(spec), "heads", "q_len"),

@@ -33,8 +33,11 @@ def launch_lines(manifest: Record) -> list[str]:
             note += f", {array['alignment']}-byte aligned"
         lines.append(f"  {array['name']:{width}}  {array['dtype']}[{shape}], {note}")
     lines += ["", f"Parameters to derive from {', '.join(manifest['sizes'])}:"]
+    zeros = [name for name, value in manifest["derived"].items() if value == 0]
+    lines += _wrapped(" = ".join([*zeros, "0"])) if zeros else []
     for name, value in manifest["derived"].items():
-        lines += _wrapped(f"{name} = {formula.as_text(value)}")
+        if name not in zeros:
+            lines += _wrapped(f"{name} = {formula.as_text(value)}")
     lines += ["", "Launch, in this order:"]
     for launch in manifest["passes"]:
         grid = ", ".join(map(formula.as_text, launch["grid"]))
@@ -42,6 +45,10 @@ def launch_lines(manifest: Record) -> list[str]:
         if launch["dynamic_shared"]:
             line += f", {launch['dynamic_shared']} bytes of dynamic shared memory"
         lines += _wrapped(line)
+    if "slices" in manifest:
+        lines.append(
+            'A call too large for one launch runs in slices: see "slices" in the manifest.'
+        )
     if lanes := manifest["requires"]["subgroup_size"]:
         lines.append(f"Subgroups must hold {lanes} or more consecutive invocations.")
     return lines

@@ -2,8 +2,8 @@
 
 from attngen.arch import Arch
 from attngen.emission.bindings import cuda_bindings, wgsl_bindings
-from attngen.emission.records import Pass
-from attngen.formula import Formula
+from attngen.emission.records import Pass, Slicing
+from attngen.formula import Formula, replaced
 from attngen.lowering import Table
 from attngen.program import MANIFEST_SCHEMA, Record
 
@@ -23,17 +23,27 @@ def build_manifest(
     conditions: list[tuple[Formula, str]],
     arrays: list[Record],
     passes: list[Pass],
+    slicing: Slicing | None,
 ) -> Record:
     """`description` says what the program is, and holds its "requires"."""
-    arrays = arrays + [array for launch in passes for array in launch.scratch]
+    scratch = [array for launch in passes for array in launch.scratch]
     derived = derived | {name: size for launch in passes for name, size in launch.sizes.items()}
+    further = list(slicing.passes) if slicing else []
+    if slicing:
+        renames = slicing.renames
+        bases = {f"{name}_base": 0 for name in slicing.windows}
+        derived = bases | slicing.whole | {n: replaced(x, renames) for n, x in derived.items()}
+        scratch = [x | {"shape": [replaced(n, renames) for n in x["shape"]]} for x in scratch]
+    arrays = arrays + scratch
     conditions = conditions + [
         (["<=", launch.count, _MOST_BLOCKS], f"{launch.count} must fit in 31 bits")
         for launch in passes
     ]
     bind = cuda_bindings if arch.target == "cuda" else wgsl_bindings
-    bindings, types = bind(arch, arrays, passes)
-    return {
+    # Bindings are numbered from the last pass back, and those of slices should follow the rest.
+    bindings, types = bind(arch, arrays, further + passes)
+    launches = [_launch(arch, *pair) for pair in zip(further + passes, bindings, strict=True)]
+    manifest = {
         "schema": MANIFEST_SCHEMA,
         "target": arch.target,
         **description,
@@ -43,8 +53,9 @@ def build_manifest(
         "preconditions": [{"holds": holds, "message": message} for holds, message in conditions],
         "arrays": arrays,
         "params": _params(arch, types, arrays, [*sizes, *derived], scalars),
-        "passes": [_launch(arch, *pair) for pair in zip(passes, bindings, strict=True)],
+        "passes": launches[len(further) :],
     }
+    return manifest | ({"slices": _slices(slicing, launches[: len(further)])} if slicing else {})
 
 
 def rows_array(
@@ -71,6 +82,20 @@ def table_array(table: Table) -> Record:
     if table.name.startswith("cu_seqlens"):
         return record | {"shape": [["+", "batch", 1]]}
     return record | {"shape": ["heads" if table.name == "sinks" else "batch"]}
+
+
+def _slices(slicing: Slicing, launches: list[Record]) -> Record:
+    sizes = {name: size for launch in slicing.passes for name, size in launch.sizes.items()}
+    return {
+        "work": slicing.work,
+        "derived": slicing.derived,
+        "count": slicing.count,
+        "each": slicing.each | sizes,
+        "windows": slicing.windows,
+        "redirects": list(slicing.redirects),
+        "arrays": [array for launch in slicing.passes for array in launch.scratch],
+        "passes": launches,
+    }
 
 
 def _launch(arch: Arch, launch: Pass, bindings: list[Record]) -> Record:

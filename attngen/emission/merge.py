@@ -3,9 +3,25 @@
 from attngen.arch import Arch
 from attngen.emission.header import launch_lines
 from attngen.emission.manifest import build_manifest
-from attngen.emission.records import SMALL_PASS_THREADS, Pass
+from attngen.emission.records import SMALL_PASS_THREADS, Pass, Slicing
 from attngen.emission.rendering import render
+from attngen.emission.slicing import ROOM_BYTES
 from attngen.program import Program
+
+# Runs of elements, which start on whole words. The log-sum-exps are small, and are bound whole.
+_SLICING = Slicing(
+    whole={"first_element": 0, "slice_elements": ["*", "batch", "heads", "q_len", "dim"]},
+    renames=[("elements", "slice_elements")],
+    derived={"element_step": ["*", ["max", ["//", ROOM_BYTES, 8], 1], 2]},
+    count=["ceil_div", "elements", "element_step"],
+    each={
+        "first_element": ["*", "slice", "element_step"],
+        "slice_elements": ["min", "element_step", ["-", "elements", "first_element"]],
+    },
+    windows={
+        name: {"first": "first_element", "count": "slice_elements"} for name in ("a", "b", "out")
+    },
+)
 
 
 def build_merge_program(arch: Arch, a: str, b: str, out: str) -> Program:
@@ -42,6 +58,7 @@ def build_merge_program(arch: Arch, a: str, b: str, out: str) -> Program:
                 writes=("out", "out_lse"),
             )
         ],
+        slicing=_SLICING if arch.target == "wgsl" else None,
     )
     source = render(
         "cuda/merge_states.cu.jinja" if arch.target == "cuda" else "wgsl/merge_states.wgsl.jinja",

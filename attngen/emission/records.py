@@ -25,6 +25,23 @@ class Pass:
     tensor_map_rows: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Slicing:
+    """How a WGSL call that is too large runs in slices. docs/limits.md explains the terms."""
+
+    whole: dict[str, Formula]
+    """The parameters that place a slice, as they are for a call that runs in one piece."""
+    renames: list[tuple[Formula, Formula]]
+    """Each size of the call, and that of a slice, from which grids and scratch then derive."""
+    work: Formula = 0
+    derived: dict[str, Formula]
+    count: Formula
+    each: dict[str, Formula]
+    windows: dict[str, Record]
+    redirects: tuple[Record, ...] = ()
+    passes: tuple[Pass, ...] = ()
+
+
 def scratch(name: str, *shape: Formula, role: str = "scratch", dtype: str = "int32") -> Record:
     return {"name": name, "role": role, "dtype": dtype, "shape": list(shape)}
 

@@ -17,13 +17,24 @@ from attngen.arrays import Array, View, packed_strides
 from attngen.errors import UnsupportedError
 from attngen.program import Program
 from attngen.runtime.device import Grid
+from attngen.runtime.slices import Window, padded
 from attngen.runtime.stopwatch import Stopwatch
+from attngen.runtime.webgpu_buffers import (
+    MOST_TRANSFERRED,
+    HostBuffer,
+    read_into,
+    words,
+    write_from,
+)
 from attngen.runtime.webgpu_launch import WebGpuExecutable, bind_group, device_errors
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 # Scratch up to this size is kept however little of it a call needs.
 _SMALL_SCRATCH = 2**26
 _WARM_UP_SECONDS, _IDLE_SECONDS = 0.3, 0.02
+# Operations in one submission: half a second at 1 TFLOP/s, where a watchdog allows two. Any
+# discrete GPU is twice as fast, and the largest need the longer slices to stay filled.
+_MOST_WORK, _MOST_DISCRETE_WORK = 2**39, 2**40
 
 _WIDEN = """
 @group(0) @binding(0) var<storage, read> pairs: array<u32>;
@@ -51,19 +62,22 @@ class WebGpuDevice:
         self.handle, self.arch = handle, arch
         self.name: str = info["device"]
         self.driver = f"{info['backend_type']}, {info['description']}"
-        self.values: Mapping[str, int] = {}
-        limits = handle.limits
+        self.largest_buffer: int = handle.limits["max-buffer-size"] // 16 * 16
         # Offsets in a kernel have 31 bits, and elements at least two bytes.
-        self.largest_array: int = min(
-            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**32 - 16
-        )
+        binding = min(handle.limits["max-storage-buffer-binding-size"], 2**32 - 16)
+        self.largest_binding: int = min(binding // 16 * 16, self.largest_buffer)
+        is_discrete = info.get("adapter_type") == "DiscreteGPU"
+        self.values: Mapping[str, int] = {
+            "max_binding_bytes": self.largest_binding,
+            "max_work": _MOST_DISCRETE_WORK if is_discrete else _MOST_WORK,
+        }
         self._timing, self._last_timed = threading.local(), -math.inf
         self._pipeline = cache(self._compile_utility)
         self.launching = threading.Lock()
         self._scratch: dict[str, Any] = {}
 
-    def memory(self, home: str) -> "WebGpuDevice":
-        return self
+    def memory(self, home: str) -> "WebGpuDevice | _HostCallMemory":
+        return _HostCallMemory(self) if home == "host" else self
 
     def load(self, program: Program) -> WebGpuExecutable:
         requires = program.manifest["requires"]
@@ -73,6 +87,12 @@ class WebGpuDevice:
             missing.add(f"{requires['shared_bytes']} bytes of workgroup memory")
         if requires["subgroup_size"] > self.arch.subgroup_size:
             missing.add(f"subgroups of {requires['subgroup_size']}")
+        # Matrix kernels are laid out for one size of matrix and of subgroup.
+        if size := requires.get("matrix_size"):
+            if size != self.arch.matrix_size:
+                missing.add(f"subgroup matrices of {size} by {size}")
+            if requires["subgroup_size"] != self.arch.subgroup_size:
+                missing.add(f"subgroups of {requires['subgroup_size']}")
         if missing:
             raise UnsupportedError(f"The kernel needs {', '.join(missing)}; {self.name} lacks it.")
         with device_errors("compiling a kernel"):
@@ -82,17 +102,20 @@ class WebGpuDevice:
         """WebGPU's compilers report nothing."""
 
     def buffer(self, nbytes: int, *, mapped: bool = False) -> Any:
-        size = max(16 * math.ceil(nbytes / 16), 16)
-        if size > self.largest_array:
+        size = padded(nbytes)
+        if size > self.largest_buffer:
             raise UnsupportedError(
-                f"An array of {nbytes} bytes exceeds the {self.largest_array} that {self.name} "
-                "can bind. Split the call along the batch or the heads."
+                f"An array of {nbytes} bytes exceeds the {self.largest_buffer} that a buffer on "
+                f"{self.name} holds. Keep the call's arrays on the host, or split it."
             )
         with device_errors(f"allocating {nbytes} bytes"):
             return self.handle.create_buffer(size=size, usage=_USAGE, mapped_at_creation=mapped)
 
     def empty(self, shape: tuple[int, ...], dtype: str, *, mapped: bool = False) -> View:
         buffer = self.buffer(math.prod(shape) * dtypes.itemsize(dtype), mapped=mapped)
+        return self.view_of(buffer, shape, dtype)
+
+    def view_of(self, buffer: Any, shape: tuple[int, ...], dtype: str) -> View:
         return View(buffer, "wgsl", dtype, shape, packed_strides(shape), device=self)
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, Any]:
@@ -104,28 +127,47 @@ class WebGpuDevice:
         return self.empty(shape, dtype)
 
     def upload(self, array: Array) -> View:
-        view = self.empty(array.shape, array.dtype.name, mapped=True)
-        if array.size:
-            view.data.write_mapped(_words(array, view.dtype))
-        view.data.unmap()
+        dtype = array.dtype.name
+        with device_errors("writing an array"):
+            if array.nbytes > self.largest_buffer:
+                return self.view_of(HostBuffer(words(array, dtype)), array.shape, dtype)
+            mapped = 0 < array.nbytes <= MOST_TRANSFERRED
+            view = self.empty(array.shape, dtype, mapped=mapped)
+            if mapped:
+                view.data.write_mapped(words(array, dtype))
+                view.data.unmap()
+            else:
+                self.write(view, array)
         return view
 
     def write(self, view: View, array: Array) -> None:
-        if array.size:
-            with device_errors("writing an array"):
-                self.handle.queue.write_buffer(view.data, 0, _words(array, view.dtype))
+        with device_errors("writing an array"):
+            write_from(self.handle.queue, view.data, words(array, view.dtype))
 
     def download(self, view: View) -> Array:
         with device_errors("reading an array back"):
-            content = self.handle.queue.read_buffer(view.data)
+            if isinstance(view.data, HostBuffer):
+                content = view.data.content
+            elif view.data.size <= MOST_TRANSFERRED:
+                content = self.handle.queue.read_buffer(view.data)
+            else:
+                content = np.empty(view.data.size, np.uint8)
+                read_into(self.handle.queue, view.data, content)
         return np.frombuffer(content, dtypes.numpy_dtype(view.dtype), view.size).reshape(view.shape)
 
     def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
         """Buffers are always packed, so this only ever widens 16-bit floats."""
-        copy = self.empty(view.shape, dtype)
-        groups = math.ceil(view.size / 512)
-        grid = (min(groups, 65535), math.ceil(groups / 65535), 1)
-        self.run_utility(_WIDEN.replace("WIDENED", _WIDENED[view.dtype]), [view, copy], grid)
+        copy, source = (
+            self.empty(view.shape, dtype),
+            _WIDEN.replace("WIDENED", _WIDENED[view.dtype]),
+        )
+        step = self.largest_binding // 512 * 512
+        for start in range(0, copy.data.size, step):
+            size = min(step, copy.data.size - start)
+            groups = math.ceil(size / 2048)
+            grid = (min(groups, 65535), math.ceil(groups / 65535), 1)
+            windows = {0: Window(start // 2, size // 2), 1: Window(start, size)}
+            self.run_utility(source, [view, copy], grid, windows)
         return copy
 
     def assign(self, destination: View, source: View) -> None:
@@ -149,11 +191,18 @@ class WebGpuDevice:
             compute.dispatch_workgroups(*grid)
         compute.end()
 
-    def run_utility(self, source: str, views: list[View], grid: Grid = (1, 1, 1)) -> None:
+    def run_utility(
+        self,
+        source: str,
+        views: list[View],
+        grid: Grid = (1, 1, 1),
+        windows: Mapping[int, Window] | None = None,
+    ) -> None:
         """Run the `main` of a small shader whose bindings are `views`, in order."""
         with self.commands() as encoder:
             pipeline = self._pipeline(source)
-            group = bind_group(self.handle, pipeline, {i: x.data for i, x in enumerate(views)})
+            buffers = {index: view.data for index, view in enumerate(views)}
+            group = bind_group(self.handle, pipeline, buffers, windows)
             self.dispatch(encoder, [(pipeline, group, grid)])
 
     def scratch(self, name: str, nbytes: int) -> Any:
@@ -189,7 +238,19 @@ class WebGpuDevice:
         return float(np.median(calls))
 
 
-def _words(array: Array, dtype: str) -> Array:
-    """The bytes of `array`, padded: buffers are written in whole words."""
-    content = np.asarray(array, dtypes.numpy_dtype(dtype), order="C").reshape(-1).view(np.uint8)
-    return np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
+class _HostCallMemory:
+    """For a call on host arrays alone, whose results need not fit in a buffer."""
+
+    home = "wgsl"
+
+    def __init__(self, device: WebGpuDevice) -> None:
+        self._device = device
+        self.zeros, self.allocate, self.upload = device.zeros, device.allocate, device.upload
+        self.packed_copy, self.assign = device.packed_copy, device.assign
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        device, nbytes = self._device, math.prod(shape) * dtypes.itemsize(dtype)
+        if nbytes <= device.largest_buffer:
+            return device.empty(shape, dtype)
+        with device_errors(f"allocating {nbytes} bytes"):
+            return device.view_of(HostBuffer(np.zeros(padded(nbytes), np.uint8)), shape, dtype)

@@ -10,23 +10,30 @@
 //   k          bfloat16[batch, kv_len, heads // 4, 128], input, 8-byte aligned
 //   v          bfloat16[batch, kv_len, heads // 4, 128], input, 8-byte aligned
 //   out        bfloat16[batch, q_len, heads, 128], output, 8-byte aligned
-//   rotated_k  bfloat16[batch, heads // 4, kv_len, 128], scratch, 16-byte aligned
+//   rotated_k  bfloat16[slice_batch, ceil_div(slice_heads, 4), slice_keys, 128], scratch, 16-byte aligned
 //
 // Parameters to derive from batch, heads, q_len, kv_len:
-//   q_tiles = ceil_div(q_len, 64)
+//   q_base = out_base = k_base = v_base = first_batch = first_head = first_row = first_key = 0
+//   slice_batch = batch
+//   slice_heads = heads
+//   slice_rows = q_len
+//   slice_keys = kv_len
+//   end_key = kv_len
+//   q_tiles = ceil_div(slice_rows, 64)
 //   rotated_k_row_stride = 128
-//   rotated_k_head_stride = kv_len * 128
-//   rotated_k_batch_stride = (heads // 4) * rotated_k_head_stride
-//   key_blocks = ceil_div(kv_len, 128)
-//   rotation_count = batch * (heads // 4) * key_blocks
-//   all_heads = batch * heads
+//   rotated_k_head_stride = slice_keys * 128
+//   rotated_k_batch_stride = ceil_div(slice_heads, 4) * rotated_k_head_stride
+//   key_blocks = ceil_div(slice_keys, 128)
+//   rotation_count = slice_batch * ceil_div(slice_heads, 4) * key_blocks
+//   all_heads = slice_batch * slice_heads
 //   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)) * 4)
+//   head_groups = ceil_div(all_heads, max(1, 32768 // max(slice_keys, 1)) * 4)
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 //
 // Launch, in this order:
 //   rotate_keys: grid (min(rotation_count, 65535), ceil_div(rotation_count, 65535), 1), 128 threads
 //   attention: grid (min(work_count, 65535), ceil_div(work_count, 65535), 1), 128 threads
+// A call too large for one launch runs in slices: see "slices" in the manifest.
 // Subgroups must hold 16 or more consecutive invocations.
 
 enable subgroups;  // Dawn needs this line; wgpu needs it removed
@@ -64,6 +71,19 @@ struct Params {
   heads: i32,
   q_len: i32,
   kv_len: i32,
+  q_base: i32,
+  out_base: i32,
+  k_base: i32,
+  v_base: i32,
+  first_batch: i32,
+  first_head: i32,
+  first_row: i32,
+  first_key: i32,
+  slice_batch: i32,
+  slice_heads: i32,
+  slice_rows: i32,
+  slice_keys: i32,
+  end_key: i32,
   q_tiles: i32,
   key_blocks: i32,
   rotation_count: i32,
@@ -80,12 +100,14 @@ struct Params {
 @group(0) @binding(1) var<storage, read> q: array<Quad>;
 @group(0) @binding(2) var<storage, read> rotated_k: array<Quad>;
 @group(0) @binding(3) var<storage, read> v: array<Quad>;
-@group(0) @binding(4) var<storage, read_write> out: array<Quad>;
+@group(0) @binding(4) var<storage, read_write> out: array<vec2u>;
 @group(0) @binding(5) var<storage, read> k: array<Quad>;
 @group(0) @binding(6) var<storage, read_write> new_rotated_k: array<Quad>;
+@group(0) @binding(7) var<storage, read_write> carry: array<vec4f>;
 
 // ---- Tiles of query rows ----
 
+// Counted from the start of the slice, which is the whole call unless that is very large.
 struct Work {
   array_batch: i32,
   h: i32,
@@ -100,7 +122,7 @@ fn work_at(index: i32) -> Work {
   let place = from_end - first_head * p.q_tiles;
   let members = min(p.group_heads, p.all_heads - first_head);
   let head = first_head + place % members;
-  return Work(head / p.heads, head % p.heads, place / members);
+  return Work(head / p.slice_heads, head % p.slice_heads, place / members);
 }
 
 struct Tile {
@@ -115,34 +137,57 @@ struct Tile {
   q_last: i32,
   q_offset: i32,
   kv_start: i32,  // the array rows that hold the sequence's keys
+  first_key: i32, // the slice's keys run from here up to kv_len
   kv_len: i32,
 }
 
+// A slice's first batch entry and head, and its array rows of q and of k.
+struct Region {
+  first_batch: i32,
+  first_head: i32,
+  first_row: i32,
+  end_row: i32,
+  first_key: i32,
+  end_key: i32,
+}
+
+fn this_slice() -> Region {
+  return Region(p.first_batch, p.first_head, p.first_row, p.first_row + p.slice_rows, p.first_key, p.end_key);
+}
+
 fn locate(work: Work) -> Tile {
-  let b = work.array_batch;
+  return locate_in(work, this_slice());
+}
+
+fn locate_in(work: Work, region: Region) -> Tile {
+  let b = region.first_batch + work.array_batch;
   let q_start = 0;
-  let out_rows = p.q_len;
+  let out_rows = region.end_row;
   let q_rows = p.q_len;
-  let first_row = work.slot * TILE_Q;
+  let first_row = region.first_row + work.slot * TILE_Q;
   let kv_start = 0;
   let kv_rows = p.kv_len;
+  let first_key = region.first_key;
+  let end_key = region.end_key;
   let q_len = q_rows;
   let kv_len = kv_rows;
   let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
 
+  let end_row = min(first_row + TILE_Q, min(q_len, out_rows));
   var tile = Tile();
   tile.b = b;
-  tile.h = work.h;
-  tile.kv_head = work.h / Q_HEADS_PER_KV;
-  tile.array_batch = work.array_batch;
+  tile.h = region.first_head + work.h;
+  tile.kv_head = tile.h / Q_HEADS_PER_KV;
+  tile.array_batch = region.first_batch + work.array_batch;
   tile.slot = work.slot;
   tile.q_start = q_start + first_row;
   tile.rows = min(out_rows - first_row, TILE_Q);
   tile.q_first = first_row + q_offset;
-  tile.q_last = min(first_row + TILE_Q, q_len) - 1 + q_offset;
+  tile.q_last = end_row - 1 + q_offset;
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
-  tile.kv_len = select(0, kv_len, first_row < q_len);
+  tile.first_key = first_key;
+  tile.kv_len = select(0, min(kv_len, end_key), first_row < end_row);
   return tile;
 }
 
@@ -151,8 +196,13 @@ fn weight(score: f32, top: f32) -> f32 {
   return select(exp(score - top), 0.0, score - top < -100.0);
 }
 
-// Closes a row's softmax, and returns what its weighted sum of values is to be multiplied by.
+// Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
 fn finish_row(tile: Tile, row: i32, key_top: f32, key_sum: f32, leads: bool) -> f32 {
+  if (keys_are_sliced()) { return carry_row(tile, row, key_top, key_sum, leads); }
+  return close_softmax(tile, row, key_top, key_sum, leads);
+}
+
+fn close_softmax(tile: Tile, row: i32, key_top: f32, key_sum: f32, leads: bool) -> f32 {
   let top = key_top;
   let factor = 1.0;
   let sum = key_sum;
@@ -196,7 +246,7 @@ fn earliest_key(tile: Tile, kv_first: i32) -> i32 {
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 fn next_tile(tile: Tile, kv_first: i32) -> i32 {
-  let key = earliest_key(tile, kv_first);
+  let key = earliest_key(tile, max(kv_first, tile.first_key));
   return select(tile.kv_len, key / TILE_KV * TILE_KV, key < tile.kv_len);
 }
 
@@ -225,38 +275,132 @@ fn narrow(x: vec4f) -> Quad {
 
 fn load_q(tile: Tile, row: i32, quad: i32) -> Quad {
   if (tile.q_first + row > tile.q_last || 4 * quad >= HEAD_DIM) { return Quad(); }
-  let offset = tile.array_batch * p.q_batch_stride + tile.h * p.q_head_stride +
+  let offset = tile.array_batch * p.q_batch_stride - p.q_base + tile.h * p.q_head_stride +
                (tile.q_start + row) * p.q_row_stride + 4 * quad;
   return q[offset >> 2u];
 }
 
 fn load_k(tile: Tile, row: i32, quad: i32) -> Quad {
   if (row >= tile.kv_len || 4 * quad >= HEAD_DIM) { return Quad(); }
-  let offset = tile.array_batch * p.k_batch_stride + tile.kv_head * p.k_head_stride +
+  let offset = tile.array_batch * p.k_batch_stride - p.k_base + tile.kv_head * p.k_head_stride +
                (tile.kv_start + row) * p.k_row_stride + 4 * quad;
   return k[offset >> 2u];
 }
 
 fn load_rotated_k(tile: Tile, row: i32, quad: i32) -> Quad {
   if (row >= tile.kv_len || 4 * quad >= HEAD_DIM) { return Quad(); }
-  let offset = tile.array_batch * p.rotated_k_batch_stride + tile.kv_head * p.rotated_k_head_stride +
-               (tile.kv_start + row) * p.rotated_k_row_stride + 4 * quad;
+  let offset = (tile.array_batch - p.first_batch) * p.rotated_k_batch_stride +
+               (tile.kv_head - p.first_head / Q_HEADS_PER_KV) * p.rotated_k_head_stride +
+               (tile.kv_start - p.first_key + row) * p.rotated_k_row_stride + 4 * quad;
   return rotated_k[offset >> 2u];
 }
 
 fn load_v(tile: Tile, row: i32, quad: i32) -> Quad {
   if (row >= tile.kv_len || 4 * quad >= V_HEAD_DIM) { return Quad(); }
-  let offset = tile.array_batch * p.v_batch_stride + tile.kv_head * p.v_head_stride +
+  let offset = tile.array_batch * p.v_batch_stride - p.v_base + tile.kv_head * p.v_head_stride +
                (tile.kv_start + row) * p.v_row_stride + 4 * quad;
   return v[offset >> 2u];
 }
 
-fn store_out(tile: Tile, row: i32, quad: i32, sums: vec4f, factor: f32) {
-  if (row >= tile.rows || 4 * quad >= V_HEAD_DIM) { return; }
-  let x = narrow(select(sums * factor, vec4f(), factor == 0.0));
-  let offset = tile.array_batch * p.out_batch_stride + tile.h * p.out_head_stride +
+fn write_out(tile: Tile, row: i32, quad: i32, values: vec4f) {
+  let x = narrow(values);
+  let offset = tile.array_batch * p.out_batch_stride - p.out_base + tile.h * p.out_head_stride +
                (tile.q_start + row) * p.out_row_stride + 4 * quad;
   out[offset >> 2u] = x;
+}
+
+fn store_out(tile: Tile, row: i32, quad: i32, sums: vec4f, factor: f32) {
+  if (row >= tile.rows || 4 * quad >= V_HEAD_DIM) { return; }
+  let values = select(sums * factor, vec4f(), factor == 0.0);
+  if (keys_are_sliced()) {
+    carry_quad(tile, row, 1 + quad, values);
+  } else {
+    write_out(tile, row, quad, values);
+  }
+}
+
+// ---- Slices of a large call ----
+//
+// An array's binding then starts at its element NAME_base. Offsets may wrap on their way there.
+// If the keys are sliced, `out` is bound to `carry`, and join_slices writes the results.
+
+const CARRY_THREADS = 128;
+const CARRY_VALUES = (V_HEAD_DIM + 3) / 4;
+// A row's state is (top, sum, 1 if it is padding), then its weighted sum of values. Each row has
+// that of this slice's keys, then that of all earlier ones.
+const CARRY_QUADS = 1 + CARRY_VALUES;
+
+fn keys_are_sliced() -> bool {
+  return p.first_key > 0 || p.end_key < p.kv_len;
+}
+
+// A slice holds whole groups of heads, or a single head.
+fn slice_kv_heads() -> i32 {
+  return (p.slice_heads + Q_HEADS_PER_KV - 1) / Q_HEADS_PER_KV;
+}
+
+// A row's number among all those of the slice.
+fn slice_row(tile: Tile, row: i32) -> i32 {
+  let head = (tile.array_batch - p.first_batch) * p.slice_heads + tile.h - p.first_head;
+  return head * p.slice_rows + tile.q_start + row - p.first_row;
+}
+
+// A tile of the one row with this number, which is enough to write its results.
+fn tile_of_row(number: i32, is_padding: bool) -> Tile {
+  var tile = Tile();
+  tile.array_batch = p.first_batch + number / p.slice_rows / p.slice_heads;
+  tile.h = p.first_head + number / p.slice_rows % p.slice_heads;
+  tile.q_start = p.first_row + number % p.slice_rows;
+  tile.rows = 1;
+  tile.q_last = -i32(is_padding);
+  return tile;
+}
+
+fn carry_quad(tile: Tile, row: i32, quad: i32, x: vec4f) {
+  let at = slice_row(tile, row) * 2 * CARRY_QUADS + quad;
+  out[2 * at] = bitcast<vec2u>(x.xy);
+  out[2 * at + 1] = bitcast<vec2u>(x.zw);
+}
+
+fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
+  let is_padding = tile.q_first + row > tile.q_last;
+  if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
+  return f32(!(sum == 0.0 || is_padding));
+}
+
+// A thread takes one quad of a row.
+@compute @workgroup_size(CARRY_THREADS)
+fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let group_rows = CARRY_THREADS / CARRY_VALUES;
+  let member = i32(thread) / CARRY_VALUES;
+  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
+  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
+  let quad = i32(thread) % CARRY_VALUES;
+  let own = min(number, last) * 2 * CARRY_QUADS;
+  let earlier = own + CARRY_QUADS;
+
+  var state = carry[own];
+  var values = carry[own + 1 + quad];
+  if (p.first_key > 0) {
+    let before = carry[earlier];
+    let top = max(state.x, before.x);
+    let a = weight(before.x, top);
+    let b = weight(state.x, top);
+    state = vec4f(top, a * before.y + b * state.y, state.zw);
+    values = a * carry[earlier + 1 + quad] + b * values;
+  }
+  // The whole row has read its earlier state before one thread replaces it.
+  storageBarrier();
+  if (member >= group_rows || number > last) { return; }
+
+  if (p.end_key < p.kv_len) {
+    if (quad == 0) { carry[earlier] = state; }
+    carry[earlier + 1 + quad] = values;
+  } else {
+    let tile = tile_of_row(number, state.z != 0.0);
+    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
+    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
+  }
 }
 
 // ---- Rotary position embedding ----
@@ -381,17 +525,17 @@ fn rotate_keys(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index
   let index = i32(id.y * GRID_WIDTH + id.x);
   if (index >= p.rotation_count) { return; }
   let head = index / p.key_blocks;
-  let kv_heads = p.heads / Q_HEADS_PER_KV;
+  let kv_heads = slice_kv_heads();
   // A thread keeps to one quad, so its speeds are looked up once.
   let quad = i32(thread) % KEY_QUADS;
   let speeds = speeds_of(quad);
   if (thread >= PREPASS_ROWS * KEY_QUADS) { return; }
   for (var i = i32(thread) / KEY_QUADS; i < PREPASS_KEYS; i += PREPASS_ROWS) {
     let row = index % p.key_blocks * PREPASS_KEYS + i;
-    let tile = owner_of_key(head / kv_heads, head % kv_heads, row);
-    let key = row - tile.kv_start;
-    if (key >= 0 && key < tile.kv_len) {
-      new_rotated_k[(head * p.kv_len + row) * KEY_QUADS + quad] = rotate_k(tile, key, quad, speeds);
+    let tile = owner_of_key(head / kv_heads, head % kv_heads, p.first_key + row);
+    let key = p.first_key + row - tile.kv_start;
+    if (key >= tile.first_key && key < tile.kv_len) {
+      new_rotated_k[(head * p.slice_keys + row) * KEY_QUADS + quad] = rotate_k(tile, key, quad, speeds);
     }
   }
 }
