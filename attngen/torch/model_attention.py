@@ -1,0 +1,117 @@
+"""The attention function for transformers."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.attention.flex_attention import BlockMask
+
+from attngen.errors import InputError, UnsupportedError
+from attngen.torch import block_lists, operands
+from attngen.torch.compiled import attend_with
+from attngen.torch.model_masks import ModelMask, describe_mask
+from attngen.torch.ops import Tensor, attend
+
+NAME = "attngen"
+# Keywords that change what a layer computes, and that no mask repeats.
+_REFUSED = {
+    "indices": "picks its keys by `indices`",
+    "block_indices": "picks its keys by `block_indices`",
+    "head_mask": "is given a `head_mask`",
+}
+_logger = transformers.utils.logging.get_logger("transformers.attngen")
+
+
+def register() -> None:
+    transformers.AttentionInterface.register(NAME, attention_forward)
+    transformers.AttentionMaskInterface.register(NAME, describe_mask)
+
+
+def attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [batch, heads, length, dim], and gives a contiguous [batch, length, heads, dim]."""
+    operands.check_dropout("The attention's dropout", dropout)
+    _check_others(module, others)
+    q, k, v = operands.checked(query, key, value)
+    if q.shape[0] != k.shape[0] and min(q.shape[0], k.shape[0]) == 1:
+        # Learned queries have a batch of one.
+        batch = max(q.shape[0], k.shape[0])
+        q, k, v = [x.expand(batch, -1, -1, -1) for x in (q, k, v)]
+    sinks = s_aux if sinks is None else sinks
+    for_each_row = sinks is not None and sinks.ndim > 1
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap or None,
+        "sinks": None if for_each_row else sinks,
+        "bias": position_bias,
+        "by_token": True,
+        "lse": for_each_row,
+    }
+    mask = attention_mask
+    if isinstance(mask, ModelMask) and not mask.fits(q, k):
+        mask = mask.dense()
+    if isinstance(mask, ModelMask):
+        out, lse = mask.attend(q, k, v, **options)
+    elif isinstance(mask, BlockMask):
+        mask_mod = block_lists.mask_of(mask, (*q.shape[:3], k.shape[2]), q.device)
+        out, lse = attend_with(q, k, v, mask_mod, None, **options)
+    elif mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        out, lse = attend(q, k, v, **options, **_implied(bool(causal), sliding_window, q.shape[2]))
+    else:
+        out, lse = attend(q, k, v, **options | _given(mask, position_bias, k.shape[2]))
+    if for_each_row and lse is not None:
+        out = out.mul_(torch.sigmoid(lse[..., None] - sinks))
+    return out.transpose(1, 2), None
+
+
+def _check_others(module: Any, others: dict[str, Any]) -> None:
+    for name, what in _REFUSED.items():
+        if others.get(name) is not None:
+            raise UnsupportedError(
+                f'{type(module).__name__} {what}, which attngen does not take. Use "sdpa" for it.'
+            )
+    if type(others.get("cache")).__name__ == "PagedAttentionCache":
+        raise UnsupportedError("attngen does not serve the continuous batching of transformers.")
+    if others.get("output_attentions") and not torch.compiler.is_compiling():
+        _logger.warning_once('attngen never forms attention weights. Use "eager" to see them.')
+
+
+def _implied(causal: bool, sliding_window: int | None, q_len: int) -> dict[str, Any]:
+    """With no mask, a lone query is the last token. More start at 0: a cache may have room."""
+    reach = None if sliding_window is None else sliding_window - 1
+    return {
+        "causal": causal,
+        "from_end": bool(q_len == 1),
+        "left": reach,
+        "right": None if causal else reach,
+    }
+
+
+def _given(mask: Any, bias: Tensor | None, kv_len: int) -> dict[str, Any]:
+    """Keywords for a dense mask of the caller's or the model's own."""
+    if not isinstance(mask, torch.Tensor) or not (
+        mask.dtype == torch.bool or mask.is_floating_point()
+    ):
+        raise InputError(
+            "A layer's attention_mask must be a tensor of booleans, or of floats to add to the "
+            f"scores; found {getattr(mask, 'dtype', type(mask).__name__)}."
+        )
+    mask = mask[..., :kv_len]
+    if mask.dtype == torch.bool:
+        return {"mask": mask}
+    return {"bias": mask if bias is None else mask + bias}

@@ -1,0 +1,44 @@
+"""What PyTorch's attention functions do to query, key and value before they compute."""
+
+import torch
+
+from attngen.errors import InputError, UnsupportedError
+from attngen.torch.ops import Tensor
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three tensors, in autocast's type where that is on."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, torch.Tensor):
+            raise InputError(f"{name} must be a tensor; found {type(x).__name__}.")
+        if x.is_nested:
+            raise UnsupportedError(
+                f"{name} is a nested tensor. Give its values and offsets to attngen.attention, "
+                "as packed sequences."
+            )
+    device = query.device
+    if key.device != device or value.device != device:
+        raise InputError(
+            f"query, key and value must be on one device; found {device}, {key.device} and "
+            f"{value.device}."
+        )
+    kind = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        query, key, value = [x.to(dtype) if x.dtype in _DTYPES else x for x in (query, key, value)]
+    return query, key, value
+
+
+def check_dropout(name: str, probability: float) -> None:
+    if probability:
+        raise UnsupportedError(
+            f"{name} is {probability}, and attngen has no dropout. Pass 0, or call model.eval()."
+        )
+
+
+def lies_by_token(query: Tensor) -> bool:
+    """Whether a token's heads are neighbours in memory. The output follows, as PyTorch's does."""
+    _, head_stride, token_stride, _ = query.stride()
+    return bool(0 < head_stride < token_stride)

@@ -1,0 +1,225 @@
+"""Apply a torch operation, given by its name, to tensors of expressions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from attngen.errors import InputError
+from attngen.expr.node import Node, Type, const
+from attngen.expr.trace import Symbol, cast
+from attngen.torch import values
+from attngen.torch.elementwise import ELEMENTWISE, Operation
+from attngen.torch.values import Value
+
+_PYTHON_TYPES: dict[Any, Type] = {bool: "bool", int: "int", float: "float"}
+
+
+def perform(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+    if name not in OPERATIONS:
+        raise InputError(
+            f"torch's `{name}` is not available in kernels. They offer arithmetic, comparisons, "
+            "bit operations, where, clamp, exp, log, tanh and the common activations, indexing, "
+            "and short reductions. Compute anything else beforehand, and index the result."
+        )
+    if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
+        raise InputError(f"`{name}` works in place. Use its result instead.")
+    first = next((key for key in ("condition", "input", "tensors", "data") if key in kwargs), None)
+    if first and not args:
+        args = [kwargs.pop(first)]
+    result: Value = OPERATIONS[name](*args, **kwargs)
+    return result
+
+
+def kind_of(dtype: Any) -> Type:
+    """The type in which kernels hold values of this torch type."""
+    if dtype in _PYTHON_TYPES:
+        return _PYTHON_TYPES[dtype]
+    if dtype.is_complex:
+        raise InputError(f"kernels have no {dtype}.")
+    return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
+
+
+def _elementwise(operation: Operation, *args: Any, **kwargs: Any) -> Value:
+    operands = [*args, *kwargs.values()]
+
+    def element(*nodes: Node) -> Node:
+        symbols = map(Symbol, nodes)
+        given = [next(symbols) if isinstance(x, Value) else x for x in operands]
+        result = operation(
+            *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True))
+        )
+        return result.node if isinstance(result, Symbol) else const(result.item())
+
+    return values.broadcast(element, [x for x in operands if isinstance(x, Value)])
+
+
+def _cast(x: Value, kind: Type) -> Value:
+    def element(node: Node) -> Node:
+        if node.op == "const" and math.isfinite(node.value):
+            return const({"bool": bool, "int": int, "float": float}[kind](node.value))
+        return cast(node, kind)
+
+    return x if x.type == kind else values.broadcast(element, [x])
+
+
+def _to(x: Value, *args: Any, **kwargs: Any) -> Value:
+    """Devices and memory formats mean nothing inside a kernel."""
+    for target in (*args, *kwargs.values()):
+        if isinstance(target, Value):
+            return _cast(x, target.type)
+        if isinstance(target, torch.dtype | type):
+            kind = kind_of(target)
+            if kind == "int" and x.type != "bool" and getattr(target, "itemsize", 8) < 4:
+                raise InputError(f"kernels have no {target}. Cast to torch.int32.")
+            return _cast(x, kind)
+    return x
+
+
+def _constant(data: Any, dtype: Any = None, *_: Any, **options: Any) -> Value:
+    return _to(data if isinstance(data, Value) else values.scalar(const(data)), dtype)
+
+
+def _full(size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Value:
+    element = _constant(fill_value, dtype).at(())
+    return Value(size, lambda index: element)
+
+
+def _new_full(x: Value, size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Value:
+    return _full(size, fill_value, dtype) if dtype else _cast(_full(size, fill_value), x.type)
+
+
+def _shape(sizes: tuple[Any, ...], size: Any = ()) -> Sequence[int]:
+    """`f(2, 3)`, `f((2, 3))` and `f(size=(2, 3))` mean the same."""
+    shape: Sequence[int] = sizes[0] if sizes and isinstance(sizes[0], Sequence) else sizes or size
+    return shape
+
+
+def _filled_with(word: str, fill: float) -> dict[str, Operation]:
+    return {
+        word: lambda *sizes, size=(), **kw: _full(_shape(sizes, size), fill, **kw),
+        f"new_{word}": lambda x, *sizes, size=(), **kw: _new_full(
+            x, _shape(sizes, size), fill, **kw
+        ),
+        f"{word}_like": lambda x, **kw: _new_full(x, x.shape, fill, **kw),
+    }
+
+
+def _arange(*ends: int, dtype: Any = None, **options: Any) -> Value:
+    span = range(*ends)
+    return _to(Value([len(span)], lambda i: i[0] % len(span) * span.step + span.start), dtype)
+
+
+def _reduce(name: str, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    def join(a: Node, b: Node) -> Node:
+        node: Node = ELEMENTWISE[name](Symbol(a), Symbol(b)).node
+        return node
+
+    return values.reduced(x, join, values.reduced_axes(x, dim), keepdim)
+
+
+def _total(name: str, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) -> Value:
+    x = _to(x, dtype)
+    return _reduce(name, _cast(x, "int") if x.type == "bool" else x, *args, **kwargs)
+
+
+def _mean(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    count = math.prod(int(x.shape[axis]) for axis in values.reduced_axes(x, dim))
+    return OPERATIONS["div"](_total("add", x, dim, keepdim), count)  # type: ignore[no-any-return]
+
+
+def _extreme(name: str, x: Value, other: Any = None, **kwargs: Any) -> Value:
+    if isinstance(other, Value):
+        return _elementwise(ELEMENTWISE[name], x, other)
+    if other is not None or kwargs:
+        raise InputError(f"`{name[:3]}` along an axis gives indices too. Use `a{name[:3]}`.")
+    return _reduce(name, x)
+
+
+def _matmul(x: Value, other: Value) -> Value:
+    inner = -2 if len(other.shape) > 1 else -1
+    if not x.shape or not other.shape or x.shape[-1] != other.shape[inner]:
+        raise InputError(f"tensors of the shapes {x.shape} and {other.shape} have no product.")
+    if inner == -2:
+        other = _unsqueeze(other, -3) if len(x.shape) > 1 else other
+        x = _unsqueeze(x, -1)
+    return _total("add", _elementwise(ELEMENTWISE["mul"], x, other), inner)
+
+
+def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    product = _total("add", _elementwise(ELEMENTWISE["mul"], _unsqueeze(x, -2), weight), -1)
+    return product if bias is None else _elementwise(ELEMENTWISE["add"], product, bias)
+
+
+def _embedding(x: Value, weight: Value, padding_idx: Any = None, *rest: Any, **kw: Any) -> Value:
+    if (rest[0] if rest else kw.get("max_norm")) is not None:
+        raise InputError("an embedding with max_norm changes its weights, which no kernel can.")
+    return values.indexed(weight, x)
+
+
+def _unsqueeze(x: Value, dim: int) -> Value:
+    return values.indexed(x, (*[slice(None)] * x.axis(dim, extra=1), None))
+
+
+def _squeeze(x: Value, dim: Any = None) -> Value:
+    axes = values.reduced_axes(x, dim)
+    key = [0 if axis in axes and size == 1 else slice(None) for axis, size in enumerate(x.shape)]
+    return values.indexed(x, tuple(key))
+
+
+def _select(x: Value, dim: int, index: Any) -> Value:
+    return values.indexed(x, (*[slice(None)] * x.axis(dim), index))
+
+
+def _stack(tensors: Sequence[Value], dim: int = 0) -> Value:
+    widest = max((x.type for x in tensors), key=["bool", "int", "float"].index)
+    return values.stacked([_cast(x, widest) for x in tensors], dim)
+
+
+_CASTS: dict[str, Type] = {
+    "bool": "bool",
+    **dict.fromkeys(("int", "long"), "int"),
+    **dict.fromkeys(("float", "double", "half", "bfloat16"), "float"),
+}
+# Those that make a tensor of Python numbers.
+FACTORIES: dict[str, Operation] = {
+    **dict.fromkeys(("tensor", "as_tensor", "scalar_tensor"), _constant),
+    "full": _full,
+    "new_full": _new_full,
+    "full_like": lambda x, fill_value, **kw: _new_full(x, x.shape, fill_value, **kw),
+    "new_tensor": lambda x, data, **kw: _new_full(x, (), data, **kw),
+    "arange": _arange,
+    **_filled_with("zeros", 0.0),
+    **_filled_with("ones", 1.0),
+}
+OPERATIONS: dict[str, Operation] = {
+    **{name: partial(_elementwise, operation) for name, operation in ELEMENTWISE.items()},
+    **{name: partial(_cast, kind=kind) for name, kind in _CASTS.items()},
+    **FACTORIES,
+    **dict.fromkeys(("to", "type", "type_as"), _to),
+    **dict.fromkeys(("clone", "detach", "contiguous", "cpu", "cuda"), lambda x, *args, **kw: x),
+    "getitem": values.indexed,
+    "index": lambda x, indices: values.indexed(
+        x, tuple(slice(None) if index is None else index for index in indices)
+    ),
+    "select": _select,
+    "embedding": _embedding,
+    "unsqueeze": _unsqueeze,
+    "squeeze": _squeeze,
+    **dict.fromkeys(("view", "reshape"), lambda x, *sizes: values.reshaped(x, _shape(sizes))),
+    "flatten": lambda x: values.reshaped(x, [-1]),
+    "stack": _stack,
+    "sum": partial(_total, "add"),
+    "prod": partial(_total, "mul"),
+    "mean": _mean,
+    "any": lambda x, *args, **kw: _reduce("or", _cast(x, "bool"), *args, **kw),
+    "all": lambda x, *args, **kw: _reduce("and", _cast(x, "bool"), *args, **kw),
+    "amin": partial(_reduce, "minimum"),
+    "amax": partial(_reduce, "maximum"),
+    "min": partial(_extreme, "minimum"),
+    "max": partial(_extreme, "maximum"),
+    **dict.fromkeys(("matmul", "dot", "mv"), _matmul),
+    "linear": _linear,
+}

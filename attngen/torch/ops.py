@@ -1,0 +1,186 @@
+"""The custom operator `attngen::attention`, through which every function here runs."""
+
+import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import torch
+
+from attngen.api import attention, attention_state
+from attngen.errors import InputError, UnsupportedError
+from attngen.spec import Spec
+
+Tensor: TypeAlias = torch.Tensor
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+# Exported graphs hold this schema, so an argument may only be added at its end, with a default.
+# `functions` is the JSON of a Spec that holds a mask_mod and a score_mod, or is empty. `tables` are
+# its inputs, in the order of their names.
+torch.library.define(
+    "attngen::attention",
+    "(Tensor q, Tensor k, Tensor v, str functions, Tensor[] tables, Tensor? mask, Tensor? bias, "
+    "Tensor? sinks, Tensor? q_offset, bool from_end, bool causal, int? left, int? right, "
+    "float? softcap, float? scale, bool by_token, bool lse) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+OPERATOR = torch.ops.attngen.attention.default
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    functions: str = "",
+    tables: Sequence[Tensor] = (),
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_offset: Tensor | None = None,
+    from_end: bool = False,
+    causal: bool = False,
+    left: int | None = None,
+    right: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    by_token: bool = False,
+    lse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention on [batch, heads, length, dim]: the output, and the log-sum-exp if `lse`.
+
+    Queries stand at `q_offset`, else at the last keys if `from_end`, else at the first. `by_token`
+    lays the output out in memory as [batch, length, heads, dim].
+    """
+    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+        _refuse_gradients(q, k, v, tables, bias, sinks)
+    arguments = (
+        *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
+        *(from_end, causal, left, right, softcap, scale, by_token, lse),
+    )
+    if not _is_watched(q):
+        # The dispatcher would take about as long as the rest of the call.
+        return _launch(*arguments)
+    out, log_sum = OPERATOR(*arguments)
+    return out, log_sum if lse else None
+
+
+def _is_watched(q: Tensor) -> bool:
+    """Whether something records or reroutes operators, and so must see this one."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(q) not in _PLAIN
+        or q.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _refuse_gradients(
+    q: Tensor, k: Tensor, v: Tensor, tables: Sequence[Tensor], bias: Any, sinks: Any
+) -> None:
+    forward = torch.autograd.forward_ad
+    named = [("query", q), ("key", k), ("value", v), ("The bias", bias), ("sinks", sinks)]
+    for name, x in named + [("A captured tensor", table) for table in tables]:
+        if x is None:
+            continue
+        if x.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name} requires gradients, and attngen has no backward pass. Call it under "
+                "torch.no_grad() or torch.inference_mode()."
+            )
+        if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
+            raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
+
+
+def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    q, k, v, functions, tables, mask, bias, sinks, q_offset = arguments[:9]
+    from_end, causal, left, right, softcap, scale, by_token, lse = arguments[9:]
+    # Each keyword costs host time, so those that are absent are left out.
+    options: dict[str, Any] = {"out": _new_output(q, v, by_token), "scale": scale}
+    if not q.is_cuda:
+        options["target"] = "wgsl"
+    if causal:
+        options["causal"] = True
+    if left is not None or right is not None:
+        options["window"] = (left, right)
+    if softcap is not None:
+        options["softcap"] = softcap
+    options["q_offset"] = q_offset if q_offset is not None else "end" if from_end else 0
+    if mask is not None:
+        options["mask"] = mask
+    if bias is not None:
+        options["bias"] = _narrowed(bias)
+    if sinks is not None:
+        options["sinks"] = _narrowed(sinks)
+    if functions:
+        mods, names = _read_functions(functions)
+        options |= mods
+        if len(tables) != len(names):
+            raise InputError(f"The functions read {len(names)} tables; found {len(tables)}.")
+        if names:
+            options["inputs"] = dict(zip(names, map(_narrowed, tables), strict=True))
+    if lse:
+        state = attention_state(q, k, v, **options)
+        return state.out, state.lse
+    return attention(q, k, v, **options), None
+
+
+def _new_output(q: Tensor, v: Tensor, by_token: bool) -> Tensor:
+    batch, heads, length, _ = q.shape
+    dim = v.shape[3]
+    if not by_token:
+        return q.new_empty((batch, heads, length, dim))
+    strides = (length * heads * dim, dim, heads * dim, 1)
+    return q.new_empty_strided((batch, heads, length, dim), strides)
+
+
+@lru_cache(maxsize=512)
+def _read_functions(functions: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    spec = Spec.from_json(functions)
+    return {"mask_mod": spec.mask_mod, "score_mod": spec.score_mod}, tuple(spec.inputs)
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """In the type that kernels read. attngen would convert it too, but then plan each call anew."""
+    if x.dtype in (torch.float32, torch.int32, torch.bool) or x.is_complex():
+        return x
+    if 0 in (strides := x.stride()):
+        x = x[tuple(slice(None if stride else 1) for stride in strides)]
+    if x.is_floating_point():
+        return x.float()
+    # On the host, attngen checks that integers fit.
+    return x.int() if x.is_cuda else x
+
+
+def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, _, tables, _, bias, sinks = arguments[:8]
+    if torch.is_grad_enabled():
+        _refuse_gradients(q, k, v, tables, bias, sinks)
+    out, lse = _launch(*arguments)
+    if q.is_cuda:
+        _drop_kept_scratch(q.get_device())
+    return out, q.new_empty((0,), dtype=torch.float32) if lse is None else lse
+
+
+def _drop_kept_scratch(ordinal: int) -> None:
+    """torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay."""
+    memory = sys.modules["attngen.runtime.cuda_memory"]
+    if stream := memory.TorchMemory(ordinal).stream:
+        for key in list(memory._kept):
+            if key[:2] == (ordinal, stream):
+                memory._kept.pop(key, None)
+
+
+def _shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, _, tables, _, bias, sinks = arguments[:8]
+    by_token, lse = arguments[15:17]
+    _refuse_gradients(q, k, v, tables, bias, sinks)
+    return _new_output(q, v, by_token), q.new_empty(
+        q.shape[:3] if lse else (0,), dtype=torch.float32
+    )
+
+
+torch.library.impl("attngen::attention", ("cpu", "cuda"), _kernel)
+torch.library.register_fake("attngen::attention", _shapes)
