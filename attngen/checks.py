@@ -108,6 +108,9 @@ def finite(name: str, value: object) -> float:
 def positive(name: str, value: object) -> float:
     if (number := finite(name, value)) <= 0:
         raise InputError(f"{name} must be above 0; found {shown(value)}.")
+    # Dividing by a smaller one could overflow even float64.
+    if number < 1 / FLOAT32_MAX:
+        raise InputError(f"{name} is too small for float32; found {shown(value)}.")
     return number
 
 

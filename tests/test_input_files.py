@@ -234,6 +234,7 @@ def chain(start, count, op):
         ({"score_mod": chain(["var", "score"], MAX_NODES, "add")}, f"1 to {MAX_NODES} steps"),
         ({"score_mod": chain(["var", "score"], MAX_DEPTH, "add")}, f"{MAX_DEPTH + 1} deep"),
         ({"score_mod": chain(["int", 3], 100, "mul")}, "step 5, .* the constant must be from"),
+        ({"rope": {"style": "half", "base": 1e-320}}, "too small for float32"),
         ({"score_mod": [["float", True]]}, "must be a number"),
         (
             {"inputs": {f"t{i}": {"dtype": "bool", "rank": 1} for i in range(MAX_INPUTS + 1)}},
