@@ -137,6 +137,7 @@ def test_mask_from_a_table_as_an_image():
         ("emit --rope-base 5", 2, "--rope half, or"),
         ("emit --rope half --rope-scaling yarn,factor=2", 2, "YaRN needs its original_length"),
         ("mask -o .", 2, "names no image format"),
+        pytest.param("mask --q-offset " + "9" * 5000, 2, "q_offset must be", id="a huge offset"),
         ("emit --layer 1", 2, "Pass --config too"),
         ("emit --head-dim 600", 2, "from 1 to 512"),
         ("emit --spec missing.json", 2, "Cannot read missing.json"),
@@ -158,6 +159,14 @@ def test_errors(command, status, message):
     assert message in result.stderr
     assert not result.stdout
     assert [path.name for path in Path().iterdir()] == ["in.npz"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_behind_stdout():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "attngen", "emit"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (2, "Error: [Errno 28] No space left on device\n")
 
 
 def test_no_device_has_status_3(monkeypatch):

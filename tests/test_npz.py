@@ -48,7 +48,9 @@ READ = {
     "big-endian": each(lambda x: x.astype(">f4")),
     "all three": each(lambda x: np.asfortranarray(x, ">f8")),
     "zipped on a Mac": zipped(MEMBERS | {"__MACOSX/._q.npy": b"\0\5", "notes.txt": b"mine"}),
-    "with more": saved(np.savez, **ARRAYS, author="me", q_offset="end", scale=[8**-0.5]),
+    "with more": saved(
+        np.savez, **ARRAYS, author="me", causal=True, q_offset="end", scale=[8**-0.5]
+    ),
     "big-endian lengths": saved(np.savez, **ARRAYS, kv_lens=np.array([9], ">u8")),
 }
 REFUSED = {
@@ -66,6 +68,7 @@ REFUSED = {
     "must hold floats; found int64": each(lambda x: x.astype(np.int64)),
     "must hold floats; found complex64": each(lambda x: x.astype(np.complex64)),
     "too large for float32": each(lambda x: x.astype(float) * 1e100),
+    "holds window, which is read from flags": saved(np.savez, **ARRAYS, window=[1, 0]),
     "Did you mean 'mask'": saved(np.savez, **ARRAYS, MASK=np.ones((9, 9), bool)),
 }
 

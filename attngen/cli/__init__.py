@@ -41,6 +41,11 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `attngen emit | head` needs.
+        except OSError as error:  # Such as a full disk behind stdout.
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(EXIT_BAD_INPUT)
         except (Error, MemoryError) as error:
             click.echo(f"Error: {str(error) or 'out of memory.'}", err=True)
             ctx.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_UNSUPPORTED)

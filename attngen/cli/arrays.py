@@ -14,7 +14,7 @@ from attngen.call import SIDE_ARRAYS
 from attngen.cli.flags import kernel_flags, q_offset_flag
 from attngen.cli.kernels import EXIT_CHECK_FAILED
 from attngen.cli.npz import read_npz, write_npz
-from attngen.cli.request import read_flags
+from attngen.cli.request import Request, read_flags
 from attngen.errors import InputError
 from attngen.spec import Spec
 from attngen.tolerance import expect
@@ -50,7 +50,7 @@ def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **f
 
     options = {name: fields.get(name) for name in (*SPEC_KEYWORDS, "scale")}
     options["inputs"] = {name: arrays[name] for name in declared.inputs}
-    options |= _per_call(source, arrays, declared)
+    options |= _per_call(source, arrays, request)
     if flags["scale"] is not None:
         options["scale"] = flags["scale"]
     if q_offset is not None:
@@ -85,10 +85,11 @@ def _converted(name: str, array: Array, dtype: str | None) -> Array:
     return converted
 
 
-def _per_call(source: Path, arrays: dict[str, Array], declared: Spec) -> dict[str, Any]:
+def _per_call(source: Path, arrays: dict[str, Array], request: Request) -> dict[str, Any]:
     found: dict[str, Any] = {}
+    tables = request.spec.inputs
     for name, array in arrays.items():
-        if name in ("q", "k", "v", *declared.inputs):
+        if name in ("q", "k", "v", *tables):
             continue
         if name == "rope_tables":
             found[name] = tuple(np.atleast_1d(array))
@@ -97,6 +98,10 @@ def _per_call(source: Path, arrays: dict[str, Array], declared: Spec) -> dict[st
                 name == "q_offset" and not array.ndim
             )
             found[name] = array.item() if is_number else array
+        elif name in SPEC_KEYWORDS and name not in request.fields:
+            raise InputError(
+                f"{source} holds {name}, which is read from flags and specs only. Give it there."
+            )
         elif hint := checks.suggestion(name, _PER_CALL):
             # Running without it would give a plausible result that is not the one wanted.
             raise InputError(f"{source} holds the unknown array {name!r}.{hint}")

@@ -60,7 +60,7 @@ def _scaling(ctx: click.Context, param: click.Parameter, text: str | None) -> ob
 
 
 def _q_offset(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
-    return int(text) if text and text.removeprefix("-").isdecimal() else text
+    return int(text) if text and re.fullmatch(r"[-+]?\d{1,30}", text) else text
 
 
 _FLAGS = (
