@@ -116,6 +116,15 @@ def _read_device_file(path: Path) -> list[Arch]:
         ) from error
 
 
+def _feature(value: object) -> str:
+    """One that attngen does not know is harmless, unless it was meant to be one that it does."""
+    name = checks.text("Each of arch features", value)
+    known = sorted({feature for arch in PRESETS.values() for feature in arch.features})
+    if name not in known and (meant := [x for x in known if checks.is_slip(name, x)]):
+        raise InputError(f"Unknown feature {checks.shown(name)}. Did you mean {meant[0]!r}?")
+    return name
+
+
 def read_arch(value: object) -> Arch:
     needs = ("target", *(name for name in _LIMITS if name != "matrix_size"))
     record = checks.record("arch", value, [field.name for field in fields(Arch)], needs)
@@ -131,6 +140,6 @@ def read_arch(value: object) -> Arch:
         # The name reaches emitted comments, so it is never taken from a file.
         name="DEVICE.json",
         target=checks.one_of("arch target", record["target"], TARGETS),
-        features=tuple(checks.text("Each of arch features", name) for name in features),
+        features=tuple(map(_feature, features)),
         **limits,
     )

@@ -5,6 +5,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,16 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
     start = word[:_LONGEST_NAME].lower() if isinstance(word, str) else ""
     close = difflib.get_close_matches(start, by_spelling, n=1)
     return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
+
+
+def is_slip(word: str, meant: str) -> bool:
+    """Whether they differ by no more than case, dashes, and one letter or swap of two."""
+    word, meant = (x.strip().lower().replace("-", "_") for x in (word, meant))
+    if abs(len(word) - len(meant)) > 1:
+        return False
+    same = len(list(takewhile(bool, map(str.__eq__, word, meant))))
+    a, b = word[same:], meant[same:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or a[1::-1] + a[2:] == b
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -131,6 +131,8 @@ def test_a_refusal_names_the_cause(kind, cause):
         ("config", "yarn", "YaRN"),
         ("devices", "shared_bytes", "sharedBytes"),
         ("devices", "devices", "device"),
+        ("devices", "subgroups", "subgroup"),
+        ("devices", "shader-f16", "shader_f16"),
         ("tuning", "tile_kv", "tile_k"),
         ("tuning", "all_heads", "heads"),
         ("tuning", "schedule", "shedule"),

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -101,10 +100,11 @@ class Settings:
         """Refuses a key that is nearly one of `read`, whose default would silently stand in."""
         omitted = [key for key in read if key not in self.given]
         for key in self.given:
-            if not isinstance(key, str) or key in read:
+            # transformers saves some settings as _key, too.
+            if not isinstance(key, str) or key in read or key.startswith("_"):
                 continue
             for meant in omitted:
-                if _is_slip(key, meant):
+                if checks.is_slip(key, meant):
                     raise InputError(
                         f"{self.name(checks.shown(key))} is not read. Did you mean {meant!r}? "
                         "Rename the key, or remove it."
@@ -115,16 +115,6 @@ class Settings:
             f"{self.name(key)} is {checks.shown(self.get(key))}, {reason}. Remove the key if the "
             "model does not use it, or write the Spec yourself."
         )
-
-
-def _is_slip(key: str, meant: str) -> bool:
-    """Whether they differ only in case, dashes and one letter. transformers saves some as _key."""
-    key = key.strip().lower().replace("-", "_")
-    if abs(len(key) - len(meant)) > 1 or key.startswith("_"):
-        return False
-    same = len(list(takewhile(bool, map(str.__eq__, key, meant))))
-    a, b = key[same:], meant[same:]
-    return a[1:] in (b, b[1:]) or a == b[1:] or a[1::-1] + a[2:] == b
 
 
 def load(config: object) -> Settings:
