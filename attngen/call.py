@@ -198,7 +198,7 @@ def _check_broadcast(name: str, shape: tuple[int, ...], call: Call, *rows: Any) 
     for axis, side, lengths in zip((2, 3), ("q", "kv"), rows, strict=True):
         if f"cu_seqlens_{side}" in call.arrays:
             # Indices restart in each sequence, so the array need only cover the longest.
-            least[axis] = 1 if lengths is None else lengths.max()
+            least[axis] = min(full[axis], 1) if lengths is None else lengths.max()
     sizes = zip(shape[::-1], least[::-1], full[::-1], strict=False)
     if len(shape) > 4 or not all(size == 1 or low <= size <= high for size, low, high in sizes):
         raise InputError(

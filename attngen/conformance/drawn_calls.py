@@ -108,7 +108,7 @@ def _packed(spec: Spec, sample: Sample, rng: random.Random) -> Sample:
         batch, most = arrays[names[0]].shape[:2]
         valid = options.get(f"{side}_lens", [0] * batch)
         rooms = [rng.choice((int(n), most, most, rng.randint(int(n), most))) for n in valid]
-        spare = rng.choice((0, 0, 3))
+        spare = min(rng.choice((0, 0, 3)), most)
         for name in names:
             arrays[name] = _joined(arrays[name], rooms, spare, np.nan)
         if (name := f"{side}_positions") in options:

@@ -29,8 +29,9 @@ _ODD_KNOBS = dict(
     lanes=(1, 2, 4),
     stages=(2, 3, 4, 5, 8),
 )
-# Floats of Q and output in a thread. A compiler takes minutes over many more.
-_MOST_REGISTERS = 256
+# In a thread of a team: floats of Q and output, and elements of a staged tile. Both are unrolled,
+# and a driver takes minutes to compile many more.
+_MOST_REGISTERS, _MOST_STAGED = 256, 48
 _ATTEMPTS = 10_000
 
 
@@ -67,8 +68,10 @@ def _serves(spec: Spec, arch: Arch, schedule: Schedule) -> bool:
         return False
     if plan.lanes is None:
         return True
+    width = spec.head_dim + value_dim(spec)
     rows = plan.split.unit_rows if plan.split else plan.tile_q * plan.lanes // plan.threads
-    return rows * (spec.head_dim + value_dim(spec)) <= _MOST_REGISTERS * plan.lanes
+    staged = plan.tile_kv * width * (arch.target == "wgsl" and not plan.split)
+    return rows * width <= _MOST_REGISTERS * plan.lanes and staged <= _MOST_STAGED * plan.threads
 
 
 def _sizes(rng: random.Random) -> Spec:

@@ -158,6 +158,15 @@ def nothing_to_do(subject: Subject, shape: tuple[int, ...]) -> None:
 
 
 @case()
+def packed_sequences_with_no_keys_at_all(subject: Subject) -> None:
+    q, k = (normal(length, 1, subject.head_dim, dtype=subject.dtype) for length in (3, 0))
+    offsets = dict(cu_seqlens_q=[0, 1, 3], cu_seqlens_kv=[0, 0, 0])
+    options = {name: subject.to_device(x) for name, x in offsets.items()}
+    out = subject.attention(q, k, k, layout="bshd", mask=np.ones((2, 0), bool), **options)
+    np.testing.assert_array_equal(out, np.zeros_like(q), strict=True)
+
+
+@case()
 def empty_sequences_beside_others(subject: Subject) -> None:
     lens = [0, 1, subject.tile_kv + 1]
     v = np.stack([column(subject, np.arange(1, lens[-1] + 1))] * 3)
