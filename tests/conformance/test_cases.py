@@ -9,12 +9,13 @@ from attngen.conformance.subject import SUBJECTS, Refused
 from attngen.conformance.tasks import obstacle, select
 from tests.backends import require
 
-QUICK_DRAWS, WIDE_DRAWS = 1, 3
+DRAWS_PER_FAMILY = 3
 WIDE = [
     "built_in/more_head_sizes/*",
     "custom/random_functions/[3-9]",
     "custom/random_functions/??",
     "schedules/each_value_*",
+    "schedules/repeats_are_bit_equal/every_pass",
     *(
         f"rope/keys_rotated_inline/{name.replace(' ', '_')}"
         for index, name in enumerate(ROTARY)
@@ -32,11 +33,11 @@ def parameters():
     # Those that every adapter with subgroups offers.
     in_turn = [s.name for s in families if s.target == "wgsl" and set(s.needs) <= {"subgroups"}]
     turns = {}
-    for task in select(list(SUBJECTS.values()), (), WIDE_DRAWS * len(families)):
+    for task in select(list(SUBJECTS.values()), (), DRAWS_PER_FAMILY * len(families)):
         subject = SUBJECTS[task.subject]
         wide = any(fnmatchcase(task.case, pattern) for pattern in WIDE)
         if task.seed is not None:
-            wide = task.seed >= QUICK_DRAWS
+            wide = task.seed > 0 or (subject.target == "wgsl" and subject.needs != ("subgroups",))
         elif subject.family and subject.target == "wgsl":
             wide |= subject.name != in_turn[turns.setdefault(task.case, len(turns)) % len(in_turn)]
         yield pytest.param(task, id=f"{task.subject}-{task.case}", marks=[pytest.mark.wide] * wide)

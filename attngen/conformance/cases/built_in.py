@@ -50,5 +50,5 @@ def offset_per_call(subject: Subject, q_offset: int) -> None:
 @case()
 def more_tiles_than_the_device_runs_at_once(subject: Subject) -> None:
     kernel = subject.compile(causal=True, takes=LENGTHS)
-    batch = 5 if subject.is_software else 70
+    batch = 70 if subject.target == "cuda" else 5
     assert_sample(kernel, q_len=450, kv_len=520, batch=batch, kv_heads=3)

@@ -141,7 +141,7 @@ def grid_beyond_one_axis(subject: Subject, shape: tuple[int, ...]) -> None:
         dict(tile_q=1, tile_kv=1),
     )
     # Whole tiles for each of so many rows would keep a CPU driver busy for minutes.
-    shrinks = subject.is_software and subject.takes(subject.spec(), **smallest)
+    shrinks = subject.target == "wgsl" and subject.takes(subject.spec(), **smallest)
     np.testing.assert_array_equal(subject.compile(smallest if shrinks else {})(0 * v, v, v), v)
 
 
