@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
 
-.PHONY: setup demo lint test test-wide test-integration test-gpu generated
+.PHONY: setup demo lint test test-wide test-integration test-browser test-gpu generated
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -12,6 +12,10 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/integration-installed: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e '.[integration]'
+	touch $@
+
+$(VENV)/browser-installed: $(VENV)/installed
+	$(BIN)/python -m pip install -q -e '.[browser]'
 	touch $@
 
 tests/integration/node_modules: tests/integration/package.json
@@ -39,6 +43,10 @@ test-wide: setup
 
 test-integration: setup $(VENV)/integration-installed tests/integration/node_modules
 	$(PYTEST) tests/integration/test_*.py
+
+# Needs chromium on PATH, or a browser named in ATTNGEN_TEST_BROWSER.
+test-browser: $(VENV)/browser-installed
+	$(PYTEST) tests/browser/test_*.py
 
 # All of conformance, with a missing CUDA device a failure. CUDA=12 suits older drivers.
 CUDA ?= 13

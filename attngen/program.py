@@ -32,9 +32,7 @@ class Program:
 
         Returns the path of the source.
         """
-        if not isinstance(name, str) or not name or Path(name).name != name:
-            raise InputError(f"name must be a file name without a folder; found {name!r}.")
-        path = Path(directory) / (name + _SUFFIXES[self.manifest["target"]])
+        path = Path(directory) / (checked_name(name) + _SUFFIXES[self.manifest["target"]])
         files.write_output(path, self.source.encode())
         files.write_output(_manifest_path(path), f"{files.format_json(self.manifest)}\n".encode())
         return path
@@ -52,6 +50,12 @@ class Program:
         return (
             f"<attngen.Program: {self.manifest['target']}, {len(self.source.splitlines())} lines>"
         )
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name or Path(name).name != name or "\0" in name:
+        raise InputError(f"name must be a file name without a folder; found {name!r}.")
+    return name
 
 
 def _manifest_path(source: Path) -> Path:

@@ -1,50 +1,144 @@
-"""The command that writes source."""
+"""The command that writes source, and host code for it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from attngen import api
-from attngen.cli.flags import kernel_flags, shape_flags
-from attngen.cli.request import Request, read_flags, read_layer_kinds, stored_winner
-from attngen.emission import build_program
+from attngen import files
+from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
+from attngen.cli.npz import read_npz
+from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from, stored_winner
 from attngen.errors import InputError
+from attngen.hosts import cpp, javascript, page
+from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
+from attngen.hosts.destinations import read_destination
 from attngen.placement import place, usable_arch
-from attngen.program import Program
+from attngen.program import Program, checked_name
 from attngen.schedule import chosen_fields
+
+_HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
 
 
 @click.command()
 @kernel_flags
 @click.option("-o", "--output", type=Path, metavar="DIR", help="Write source and manifest here.")
+@click.option("--name", help="The stem of the files in DIR.  [default: that of --kernel]")
+@click.option(
+    "--kernel", type=click.Choice(KERNELS), default="attention",
+    help="append fills the spec's KV cache, and merge joins two results.  [default: attention]",
+)  # fmt: skip
+@click.option(
+    "--host", type=click.Choice(list(_HOST_TARGETS)),
+    help="Also write an ES module and its test page, or a C++ header. Repeat --arch to bundle.",
+)  # fmt: skip
 @click.option("--tuned", is_flag=True, help="Use this device's tuning result for the shape below.")
 @shape_flags
-def emit(output: Path | None, **flags: Any) -> None:
+@inputs_flag
+def emit(output: Path | None, arch: tuple[str, ...], **flags: Any) -> None:
     """Print a kernel's source. Needs no device, but for --tuned.
 
-    With --config and -o but no --layer, writes one kernel for each kind of layer.
+    With --config and -o but no --layer, writes one kernel for each kind of layer. The page of
+    --host js times the shape below, with the tables of --inputs.
     """
+    archs: list[str | None] = [*dict.fromkeys(arch or [None])]
+    flags = _checked(flags, output, archs)
     if output is None:
-        click.echo(_emitted(read_flags(flags), flags).source, nl=False)
+        request = read_flags(flags)
+        click.echo(_program(request, _destinations(request, archs, flags), flags).source, nl=False)
         return
-    requests = read_layer_kinds(flags)
-    programs = {name: _emitted(request, flags) for name, request in requests.items()}
-    for name, program in programs.items():
-        path, layers = program.save(output, name=name), ", ".join(map(str, requests[name].layers))
-        click.echo(f"Wrote {path} and {path}.json{layers and f', for layers {layers}'}", err=True)
+    requests, results = read_layer_kinds(flags), []
+    for kind, request in requests.items():
+        name, destinations = _stem(kind, len(requests), flags), _destinations(request, archs, flags)
+        hosts = _host_files(name, request, destinations, flags) if flags["host"] else {}
+        results.append((name, request.layers, _program(request, destinations, flags), hosts))
+    for name, layers, program, hosts in results:
+        path, listed = program.save(output, name=name), ", ".join(map(str, layers))
+        click.echo(f"Wrote {path} and {path}.json{listed and f', for layers {listed}'}", err=True)
+        for file_name, text in hosts.items():
+            files.write_output(output / file_name, text.encode())
+            click.echo(f"Wrote {output / file_name}", err=True)
 
 
-def _emitted(request: Request, flags: dict[str, Any]) -> Program:
+# The one shared flag that may repeat here.
+emit.params = [
+    click.Option(p.opts, multiple=True, metavar=p.metavar, help=p.help)
+    if isinstance(p, click.Option) and p.name == "arch"
+    else p
+    for p in emit.params
+]
+
+
+def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]) -> dict[str, Any]:
+    host, target = flags["host"], flags["target"]
+    for flag in ("host", "name"):
+        if flags[flag] is not None and output is None:
+            raise InputError(f"--{flag} is for writing files. Say where, with -o DIR.")
+    if len(archs) > 1 and (host is None or flags["tuned"]):
+        raise InputError("Several --arch values make a bundle, which needs --host, and no --tuned.")
+    if host and target not in (None, needed := _HOST_TARGETS[host]):
+        raise InputError(f"--host {host} launches {needed}; found --target {target}.")
+    if flags["inputs"] and (host, flags["kernel"]) != ("js", "attention"):
+        raise InputError("--inputs gives tables to the page that --host js writes for attention.")
+    if flags["tuned"] and flags["kernel"] != "attention":
+        raise InputError(f"The {flags['kernel']} kernel has no schedule. Leave --tuned out.")
+    if flags["name"] is not None:
+        checked_name(flags["name"])
+    return flags | {"arch": archs[0], "target": _HOST_TARGETS.get(host, target)}
+
+
+def _stem(kind: str, kinds: int, flags: dict[str, Any]) -> str:
+    if flags["name"] is None and flags["kernel"] == "attention":
+        return kind
+    stem: str = flags["name"] or flags["kernel"]
+    return f"{stem}_{kind}" if kinds > 1 else stem
+
+
+def _destinations(
+    request: Request, archs: list[str | None], flags: dict[str, Any]
+) -> list[Destination]:
+    found = [read_destination(choice, flags["target"], request.spec) for choice in archs]
+    for destination in found:
+        if destination.home and not destination.winners and flags["kernel"] == "attention":
+            message = "holds no tuning for this spec, so it only describes the device."
+            click.echo(f"{destination.name} {message}", err=True)
     if not flags["tuned"]:
-        return api.emit(request.spec, **request.placement)
+        return found
     if chosen := chosen_fields(request.placement["schedule"]):
         raise InputError(f"--tuned chooses {', '.join(chosen)} itself. Leave that flag out.")
+    if found[0].winners:
+        return found
     if (schedule := stored_winner(request, flags)) is None:
         raise InputError(
             "No tuning result is stored for this device, spec and shape. "
             "Run `attngen autotune` with the same flags first."
         )
-    return build_program(
-        request.spec, usable_arch(*place(None, flags["target"], flags["arch"])), schedule
-    )
+    arch = usable_arch(*place(None, flags["target"], flags["arch"]))
+    return [Destination(arch.name, arch, {bool(schedule.decode): Winner(arch, schedule)})]
+
+
+def _program(request: Request, destinations: list[Destination], flags: dict[str, Any]) -> Program:
+    """The one that is printed or saved: that of the first --arch."""
+    wanted, first = request.placement["schedule"], destinations[0]
+    if flags["tuned"] and first.home is None:
+        wanted = replace(wanted, decode=any(first.winners))
+    return program_for(flags["kernel"], request.spec, first, wanted)
+
+
+def _host_files(
+    name: str, request: Request, destinations: list[Destination], flags: dict[str, Any]
+) -> dict[str, str]:
+    spec = request.spec
+    bundles = bundles_for(flags["kernel"], spec, destinations, request.placement["schedule"])
+    if flags["host"] == "cpp":
+        return {f"{name}.cuh": cpp.header_source(name, bundles)}
+    texts = {
+        f"{name}.js": javascript.module_source(bundles),
+        f"{name}.d.ts": javascript.declarations(bundles),
+    }
+    if flags["kernel"] == "attention":
+        inputs = read_npz(flags["inputs"]) if flags["inputs"] else None
+        html = page.page_source(name, spec, bundles, shape_from(spec, flags), inputs)
+        texts["index.html" if name == "attention" else f"{name}.html"] = html
+    return texts

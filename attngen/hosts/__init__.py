@@ -1,0 +1,1 @@
+"""Host code that launches emitted programs with no Python: JavaScript, its test page, and C++."""

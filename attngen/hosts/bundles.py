@@ -1,0 +1,144 @@
+"""Which programs a host carries, and which of them serves a call."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from attngen.arch import PORTABLE, Arch
+from attngen.emission import build_program
+from attngen.emission.append import build_append_program
+from attngen.emission.merge import build_merge_program
+from attngen.errors import InputError, UnsupportedError
+from attngen.formula import Formula
+from attngen.program import Program
+from attngen.rope import require_one_list
+from attngen.schedule import Schedule, chosen_fields, leaves_kind_open
+from attngen.selection import DECODE_QUERIES
+from attngen.spec import Spec, is_packed, is_paged, value_dim
+
+KERNELS = ("attention", "append", "merge")
+ALWAYS: Formula = 1
+_APPEND_TAKES = ("q_lens", "cu_seqlens_q", "q_positions", "rope_tables", "page_table")
+# Output elements. The partial results of more would not fit in WebGPU's default binding.
+_MOST_DECODED = 2**25 - 2**20
+_BLANK_LINE = "\n\n"
+
+Choices = list[tuple[Formula, int]]
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A tuned schedule, with the arch for which it was built when it was timed."""
+
+    arch: Arch
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Destination:
+    """One `--arch`."""
+
+    name: str
+    arch: Arch
+    winners: Mapping[bool, Winner] = field(default_factory=dict)
+    """By whether they decode."""
+    home: Mapping[str, str] | None = None
+    """The vendor and architecture of the WebGPU adapter that it describes."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    destination: Destination
+    programs: list[tuple[Formula, Program]]
+    """A call runs the first whose formula holds."""
+
+
+def program_for(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Program:
+    if kernel != "attention" and (chosen := chosen_fields(wanted)):
+        raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
+    if kernel == "append":
+        return build_append_program(_append_spec(spec), destination.arch, aligned=True)
+    if kernel == "merge":
+        program = build_merge_program(destination.arch, spec.dtype, spec.dtype, spec.dtype)
+        scalars = {"is_bshd": int(spec.layout == "bshd")}
+        return replace(program, manifest=program.manifest | {"scalars": scalars})
+    winner = destination.winners.get(bool(wanted.decode))
+    if winner and chosen_fields(wanted).keys() <= {"decode"}:
+        return build_program(spec, winner.arch, winner.schedule)
+    return build_program(spec, destination.arch, wanted)
+
+
+def bundles_for(
+    kernel: str, spec: Spec, destinations: Sequence[Destination], wanted: Schedule
+) -> list[Bundle]:
+    """Best first. Those of WGSL end with one that any device runs."""
+    ranked = sorted(destinations, key=_rank, reverse=True)
+    bundles = [_bundle(kernel, spec, destination, wanted) for destination in ranked]
+    if ranked[0].arch.target == "wgsl" and all(each.arch != PORTABLE for each in ranked):
+        bundles.append(_portable_bundle(kernel, spec, wanted, bundles[0]))
+    return bundles
+
+
+def code_of(program: Program) -> str:
+    """Two archs may give one kernel, whose opening comments alone differ."""
+    return f"{program.manifest}{program.source.partition(_BLANK_LINE)[2]}"
+
+
+def distinct_programs(bundles: list[Bundle]) -> tuple[list[Program], list[Choices]]:
+    """Each program once, and each bundle in terms of that list."""
+    programs = {code_of(p): p for bundle in bundles for _, p in bundle.programs}
+    codes = list(programs)
+    choices = [[(when, codes.index(code_of(p))) for when, p in b.programs] for b in bundles]
+    return list(programs.values()), choices
+
+
+def decode_formula(spec: Spec) -> Formula:
+    """`selection.suits_decoding`, for a host."""
+    queries: Formula = ["ceil_div", "q_len", ["max", "batch", 1]] if is_packed(spec) else "q_len"
+    elements = ["*", "batch", "heads", queries, value_dim(spec) + 8]
+    return ["min", ["<=", queries, DECODE_QUERIES], ["<=", elements, _MOST_DECODED]]
+
+
+def _bundle(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Bundle:
+    programs = [(ALWAYS, program_for(kernel, spec, destination, wanted))]
+    if kernel == "attention" and leaves_kind_open(wanted):
+        decode = program_for(kernel, spec, destination, replace(wanted, decode=True))
+        programs.insert(0, (decode_formula(spec), decode))
+    return Bundle(destination, programs)
+
+
+def _portable_bundle(kernel: str, spec: Spec, wanted: Schedule, best: Bundle) -> Bundle:
+    """The user's schedule was meant for another arch, so this one may have its own."""
+    portable = Destination(PORTABLE.name, PORTABLE)
+    with contextlib.suppress(UnsupportedError):
+        return _bundle(kernel, spec, portable, wanted)
+    decodes = best.programs[-1][1].manifest["schedule"].get("decode", False)
+    return _bundle(kernel, spec, portable, Schedule(decode=decodes))
+
+
+def _rank(destination: Destination) -> tuple[object, ...]:
+    """A preset goes before the like of it that was tuned on some other device."""
+    arch = destination.arch
+    features = (bool(arch.matrix_size), "subgroups" in arch.features, len(arch.features))
+    return (*features, arch.subgroup_size, destination.home is None, arch.shared_bytes)
+
+
+def _append_spec(spec: Spec) -> Spec:
+    """What fills the cache that `spec` attends to."""
+    if spec.rope and spec.rope.rotate != "q":
+        raise InputError(
+            "Attention with this RoPE rotates keys itself, so rotating them in the cache too "
+            "would do it twice. Pass --rope-rotate q to both kernels, or no RoPE to this one."
+        )
+    if spec.rope:
+        require_one_list(spec.rope, "The append kernel")
+    if is_packed(spec) and not is_paged(spec):
+        raise InputError("Packed tokens need a page_table. For a contiguous cache, take q_lens.")
+    return Spec(
+        head_dim=spec.head_dim,
+        v_head_dim=spec.v_head_dim,
+        dtype=spec.dtype,
+        layout=spec.layout,
+        rope=spec.rope,
+        takes=("kv_lens", *(name for name in spec.takes if name in _APPEND_TAKES)),
+    )

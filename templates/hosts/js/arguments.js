@@ -1,0 +1,139 @@
+// ---- Reading a call ----
+
+const ITEM_BYTES = { float32: 4, int32: 4, float16: 2, bfloat16: 2, bool: 1 };
+const LARGEST_INT = 2 ** 31 - 1;
+const LARGEST_OFFSET = 2 ** 28 - 2 ** 13;
+
+const isCallers = (entry) => ["input", "output", "updated"].includes(entry.role);
+
+// The sizes and scalars, under the manifest's names.
+function readSizes(manifest, sizes) {
+  demand(sizes && typeof sizes === "object", () =>
+    `Pass the sizes { ${manifest.sizes.join(", ")} }; found ${shown(sizes)}.`);
+  demandKnown("size or option", sizes, [...manifest.sizes, ...manifest.options]);
+  const values = { ...manifest.scalars, offset_is_given: Number(sizes.q_offset != null) };
+  for (const name of manifest.sizes) {
+    values[name] = sizes[name];
+    demand(isCount(values[name]) && values[name] <= LARGEST_INT, () =>
+      `${name} must be an integer from 0 to ${LARGEST_INT}; found ${shown(values[name])}.`);
+  }
+  const { scale, q_offset: offset } = sizes;
+  if (scale != null) {
+    demand(typeof scale === "number" && Number.isFinite(Math.fround(scale)), () =>
+      `scale must be finite in float32; found ${shown(scale)}.`);
+    values.scale = scale;
+  }
+  if (offset != null && offset !== "end") {
+    demand(Number.isInteger(offset) && Math.abs(offset) <= LARGEST_OFFSET, () =>
+      `q_offset must be "end" or an integer within ±${LARGEST_OFFSET}; found ${shown(offset)}.`);
+    Object.assign(values, { align_end: 0, q_shift: offset });
+  }
+  return values;
+}
+
+// A view of each of the caller's arrays. Adds their sizes and strides to `values`.
+function readArrays(device, manifest, arrays, values) {
+  const entries = manifest.arrays.filter(isCallers);
+  const names = entries.map((entry) => entry.name);
+  demand(arrays && typeof arrays === "object", () =>
+    `Pass the buffers { ${names.join(", ")} }; found ${shown(arrays)}.`);
+  demandKnown("array", arrays, names);
+  const views = entries.map((entry) => readArray(device, entry, arrays[entry.name], values));
+  const used = views.filter((view) => view.bytes);
+  for (const written of used.filter((view) => view.isWritten)) {
+    for (const other of used.filter((view) => view !== written)) demandApart(written, other);
+  }
+  return new Map(views.map((view) => [view.name, view]));
+}
+
+function readArray(device, entry, given, values) {
+  const { name, dtype } = entry;
+  demand(given != null, () => `This kernel takes ${name}, which the call lacks.`);
+  const parts = given.buffer ? given : { buffer: given };
+  const { buffer, offset = 0 } = parts;
+  demand(typeof buffer.usage === "number", () =>
+    `${name} must be a GPUBuffer, or { buffer, offset, shape, strides } with one.`);
+  demandKnown(`key in ${name} named`, parts, ["buffer", "offset", "shape", "strides"]);
+  demand(buffer.usage & USAGE.STORAGE, () => `${name} needs the usage GPUBufferUsage.STORAGE.`);
+  const step = device.limits.minStorageBufferOffsetAlignment;
+  demand(isCount(offset) && offset % step === 0, () =>
+    `The offset of ${name} must be a multiple of ${step} bytes; found ${shown(offset)}.`);
+
+  const shape = readShape(entry, parts.shape, values);
+  const strides = readStrides(entry, parts.strides, shape);
+  const span = shape.includes(0) ? 0 : 1 + sum(shape.map((size, i) => (size - 1) * strides[i]));
+  const bytes = roundUp(span * ITEM_BYTES[dtype], 4);
+  demand(!bytes || offset + bytes <= buffer.size, () =>
+    `${name} is ${dtype}${shown(shape)} and needs ${bytes} bytes from offset ${offset}; ` +
+    `its buffer has ${buffer.size}.`);
+  if (entry.strides) {
+    const numbers = [...shape, ...strides];
+    [...entry.shape, ...entry.strides].forEach((formula, i) => {
+      if (typeof formula === "string") values[formula] ??= numbers[i];
+    });
+  }
+  return { name, dtype, buffer, offset, bytes, isWritten: entry.role !== "input" };
+}
+
+// Leading axes that are left out have size 1.
+function withAllAxes(what, list, entry, filler) {
+  const rank = entry.shape.length;
+  const least = entry.name.startsWith("in_") ? rank : 0;
+  const counts = Array.isArray(list) && list.every(isCount);
+  demand(counts && least <= list.length && list.length <= rank, () =>
+    `The ${what} of ${entry.name} must be ${rank} integers of 0 or more; found ${shown(list)}.`);
+  return [...Array(rank - list.length).fill(filler), ...list];
+}
+
+function readShape(entry, given, values) {
+  const wanted = evaluateAll(entry.default_shape ?? entry.shape, values);
+  const isKnown = !wanted.includes(undefined);
+  if (given == null) {
+    demand(isKnown, () => `Only you know the shape of ${entry.name}. Pass { buffer, shape }.`);
+    return wanted;
+  }
+  const shape = withAllAxes("shape", given, entry, 1);
+  demand(!isKnown || shape.every((size, axis) => size === wanted[axis]), () =>
+    `For these sizes, ${entry.name} must have the shape ${shown(wanted)}; found ${shown(given)}.`);
+  return shape;
+}
+
+function readStrides(entry, given, shape) {
+  const packed = shape.map((_, axis) => product(shape.slice(axis + 1)));
+  const strides = given == null ? packed : withAllAxes("strides", given, entry, 0);
+  const moves = shape.map((size) => size > 1 && !shape.includes(0));
+  const refuse = (axisHolds, rule) =>
+    demand(strides.every((stride, axis) => !moves[axis] || axisHolds(stride, axis)), () =>
+      `${entry.name} ${rule}; found the strides ${shown(strides)}.`);
+  if (!entry.strides) refuse((stride, axis) => stride === packed[axis], "must be packed");
+  if (entry.alignment) {
+    const step = entry.alignment / ITEM_BYTES[entry.dtype];
+    refuse(
+      (stride, axis) => (axis === shape.length - 1 ? stride === 1 : stride % step === 0),
+      `must have contiguous rows that lie multiples of ${step} elements apart`);
+  }
+  if (entry.role !== "input") refuse((stride) => stride > 0, "is written, so it cannot broadcast");
+  return strides.map((stride, axis) => (moves[axis] ? stride : 0));
+}
+
+function demandApart(written, other) {
+  if (written.buffer !== other.buffer) return;
+  demand(other.isWritten, () =>
+    `${written.name} and ${other.name} share a buffer, and WebGPU cannot bind one buffer for ` +
+    "both writing and reading.");
+  const [first, second] = written.offset < other.offset ? [written, other] : [other, written];
+  demand(first.offset + first.bytes <= second.offset, () =>
+    `${written.name} and ${other.name} overlap.`);
+}
+
+function derive(manifest, values) {
+  for (const [name, formula] of Object.entries(manifest.derived)) {
+    values[name] = evaluate(formula, values);
+  }
+  for (const { holds, message } of manifest.preconditions) {
+    demand(evaluate(holds, values), () => {
+      const sizes = manifest.sizes.map((name) => `${name} ${values[name]}`);
+      return `For this kernel, ${message}; found ${sizes.join(", ")}.`;
+    });
+  }
+}

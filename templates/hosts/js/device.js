@@ -1,0 +1,160 @@
+// ---- What a device offers ----
+
+// WebGPU's flags, since not every runtime makes them global.
+const USAGE = { MAP_READ: 1, COPY_SRC: 4, COPY_DST: 8, UNIFORM: 64, STORAGE: 128 };
+const COMPUTE_STAGE = 4;
+
+const SUBGROUP_MATRIX = "chromium-experimental-subgroup-matrix";
+const LIMITS = [
+  "maxComputeWorkgroupStorageSize",
+  "maxComputeInvocationsPerWorkgroup",
+  "maxComputeWorkgroupSizeX",
+  "maxStorageBuffersPerShaderStage",
+  "maxStorageBufferBindingSize",
+  "maxBufferSize",
+];
+
+const LOOP_ROUNDS = 100000;
+const COUNTING = `
+@group(0) @binding(0) var<storage, read_write> cells: array<u32>;
+
+@compute @workgroup_size(1)
+fn main() {
+  var state = 0u;
+  var count = 0u;
+  for (; count < cells[0]; count++) { state = state * 1664525u + 1013904223u; }
+  cells[1] = count;
+  cells[2] = state;
+}`;
+
+const LANE_WIDTH = `
+enable subgroups;
+@group(0) @binding(0) var<storage, read_write> widths: array<u32>;
+
+@compute @workgroup_size(128)
+fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) size: u32) {
+  var width = 1u;
+  for (var distance = 1u; distance < size; distance *= 2u) {
+    let partner = subgroupShuffleXor(thread, distance);
+    if (width == distance && partner == (thread ^ distance)) { width *= 2u; }
+  }
+  widths[thread] = width;
+}`;
+
+function descriptorFor(adapter, features) {
+  demand(adapter?.features, () => `Pass a GPUAdapter; found ${shown(adapter)}.`);
+  return {
+    requiredFeatures: [...new Set(features)].filter((name) => adapter.features.has(name)),
+    requiredLimits: Object.fromEntries(LIMITS.map((name) => [name, adapter.limits[name]])),
+  };
+}
+
+function filledBuffer(device, usage, content) {
+  const buffer = device.createBuffer({ size: content.byteLength, usage, mappedAtCreation: true });
+  new Uint8Array(buffer.getMappedRange()).set(new Uint8Array(content));
+  buffer.unmap();
+  return buffer;
+}
+
+async function readBack(device, buffer) {
+  const copy = device.createBuffer({ size: buffer.size, usage: USAGE.MAP_READ | USAGE.COPY_DST });
+  const encoder = device.createCommandEncoder();
+  encoder.copyBufferToBuffer(buffer, 0, copy, 0, buffer.size);
+  device.queue.submit([encoder.finish()]);
+  await copy.mapAsync(USAGE.MAP_READ);
+  const content = copy.getMappedRange().slice(0);
+  copy.destroy();
+  return content;
+}
+
+async function shaderModule(device, code) {
+  device.pushErrorScope("validation");
+  const module = device.createShaderModule({ code });
+  const error = await device.popErrorScope();
+  demand(!error, () => `A shader did not compile: ${error.message}`, "DeviceError");
+  return module;
+}
+
+async function utility(device, code) {
+  const compute = { module: await shaderModule(device, code), entryPoint: "main" };
+  return device.createComputePipelineAsync({ layout: "auto", compute });
+}
+
+// `resources` are by binding number.
+function dispatch(device, pass, { pipeline, layout, resources, grid }) {
+  const entries = resources.map((resource, binding) => ({ binding, resource })).filter(Boolean);
+  pass.setPipeline(pipeline);
+  pass.setBindGroup(0, device.createBindGroup({ layout, entries }));
+  pass.dispatchWorkgroups(...grid);
+}
+
+async function runProbe(device, code, words) {
+  const pipeline = await utility(device, code);
+  const buffer = filledBuffer(device, USAGE.STORAGE | USAGE.COPY_SRC, words.buffer);
+  const encoder = device.createCommandEncoder();
+  const pass = encoder.beginComputePass();
+  const layout = pipeline.getBindGroupLayout(0);
+  dispatch(device, pass, { pipeline, layout, resources: [{ buffer }], grid: [1] });
+  pass.end();
+  device.queue.submit([encoder.finish()]);
+  const found = new Uint32Array(await readBack(device, buffer));
+  buffer.destroy();
+  return found;
+}
+
+// A driver may pick another width for each shader, so only the adapter's own minimum is a promise.
+// The probe adds what WebGPU leaves open: that a subgroup's invocations are consecutive.
+async function subgroupWidth(device) {
+  if (!device.features.has("subgroups")) return { lanes: 0, lanesAreExact: false };
+  const { subgroupMinSize: least, subgroupMaxSize: most } = device.adapterInfo ?? {};
+  // A runtime that lists the feature and rejects its syntax has no subgroups to offer.
+  const widths = await runProbe(device, LANE_WIDTH, new Uint32Array(128)).catch(() => [0]);
+  const lanes = Math.min(...widths, least || 4);
+  return { lanes, lanesAreExact: lanes === most };
+}
+
+async function survey(device) {
+  // Old releases of Mesa's llvmpipe end every loop after 65,535 rounds, without a word.
+  const [, rounds] = await runProbe(device, COUNTING, Uint32Array.of(LOOP_ROUNDS, 0, 0));
+  demand(rounds === LOOP_ROUNDS, () =>
+    `This device counted to ${rounds} of ${LOOP_ROUNDS}, so its results cannot be trusted.`,
+    "DeviceError");
+  const { limits } = device;
+  const matrixSizes = [...(device.adapterInfo?.subgroupMatrixConfigs ?? [])]
+    .filter((c) => c.componentType === "f16" && c.resultComponentType === "f32")
+    .filter((c) => c.M === c.N && c.N === c.K)
+    .map((c) => c.M);
+  return {
+    features: device.features,
+    sharedBytes: limits.maxComputeWorkgroupStorageSize,
+    threads: Math.min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX),
+    storageBuffers: limits.maxStorageBuffersPerShaderStage,
+    matrixSizes,
+    ...(await subgroupWidth(device)),
+  };
+}
+
+const surveys = new WeakMap();
+
+function offerOf(device) {
+  if (!surveys.has(device)) surveys.set(device, survey(device));
+  return surveys.get(device);
+}
+
+// What a program needs and the device lacks, in words.
+function shortfalls({ requires, passes }, offer) {
+  const features = requires.features.filter((name) => !offer.features.has(name));
+  if (features.length) return features.map((name) => `the feature ${name}`);
+  const { shared_bytes: shared, subgroup_size: lanes, matrix_size: matrix } = requires;
+  const threads = Math.max(...passes.map((pass) => product(pass.block)));
+  const buffers = Math.max(...passes.map((pass) => pass.bindings.length - 1));
+  return [
+    shared > offer.sharedBytes && `${shared} bytes of workgroup memory`,
+    threads > offer.threads && `${threads} invocations in a workgroup`,
+    buffers > offer.storageBuffers && `${buffers} storage buffers`,
+    matrix
+      ? !(offer.lanesAreExact && offer.lanes === lanes) && `subgroups of exactly ${lanes}`
+      : lanes > offer.lanes && `subgroups of ${lanes}`,
+    matrix && !offer.matrixSizes.includes(matrix) && `subgroup matrices of size ${matrix}`,
+  ].filter(Boolean);
+}

@@ -1,0 +1,152 @@
+"""The C++ header: built with nvcc, held to its manifest, and on a GPU compared with the oracle."""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import attngen as ag
+from attngen import formula
+from attngen.hosts.bundles import decode_formula
+from tests import hosts, specs
+from tests.backends import assert_close, qkv
+from tests.integration import cpp_programs
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp" / "attend.cu"
+PLAIN = ag.Spec(head_dim=64, dtype="float16", causal=True)
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings(tmp_path):
+    yield
+    assert (tmp_path / "warnings").read_text() == ""
+
+
+@functools.cache
+def capability():
+    """That of the first GPU, or 0. Asks the driver's own tool, since nothing here needs CuPy."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        return round(10 * float(subprocess.check_output(query, text=True).split()[0]))
+    except (OSError, subprocess.CalledProcessError):
+        if os.environ.get("ATTNGEN_TEST_CUDA"):
+            raise
+        return 0
+
+
+def gpu_runs(arch):
+    return capability() == 90 if arch == "sm_90" else capability() >= 80
+
+
+def stated_flags(header):
+    return shlex.split(header.read_text().splitlines()[2].partition("nvcc")[2])
+
+
+def assert_right(folder, calls, arch, flags, faults=()):
+    """`calls` are a header's name, a job and the manifest that should serve it."""
+    jobs, listed = [job for _, job, _ in calls], [(name, job) for name, job, _ in calls]
+    listed += [("attention", faults[wanted]) for wanted in faults]
+    cpp_programs.build(folder, listed, flags)
+    recorded, earlier = cpp_programs.run(folder, "recording", [job for _, job in listed]), []
+    for (_, job, manifest), events in zip(calls, recorded, strict=False):
+        assert cpp_programs.refusal_of(events) is None
+        cpp_programs.assert_follows(manifest, job, events, earlier)
+        earlier += events
+    for wanted, events in zip(faults, recorded[len(calls) :], strict=True):
+        assert wanted in cpp_programs.refusal_of(events)
+        assert not any("grid" in event for event in events)
+    if gpu_runs(arch):
+        ran = cpp_programs.run(folder, "real", [job for _, job in listed])
+        assert [cpp_programs.refusal_of(events) for events in ran[: len(jobs)]] == [None] * len(
+            jobs
+        )
+        hosts.check_results(folder, jobs)
+
+
+def attention_calls(spec, arch, jobs):
+    def manifest(job):
+        decode = bool(formula.evaluate(decode_formula(spec), job.sizes))
+        return ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=decode)).manifest
+
+    return [("attention", job, manifest(job)) for job in jobs]
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_the_example(tmp_path, arch):
+    hosts.emit(tmp_path, PLAIN, f"--host cpp --arch {arch}")
+    flags = stated_flags(tmp_path / "attention.cuh")
+    cpp_programs.nvcc(tmp_path, *flags, "-I.", EXAMPLE, "-o", "attend")
+    attend, paths = tmp_path / "attend", [tmp_path / name for name in ("q", "k", "v", "out")]
+    assert "Give BATCH" in subprocess.run([attend], capture_output=True, text=True).stderr
+    for q_len in (300, 2) if gpu_runs(arch) else ():
+        q, k, v = qkv(2, 3, 300, 64, dtype="float16")
+        for path, array in zip(paths, (q := q[:, :, :q_len], k, v), strict=False):
+            path.write_bytes(array.tobytes())
+        subprocess.run([attend, "2", "3", str(q_len), "300", *paths], check=True)
+        assert_close(np.fromfile(paths[3], np.float16).reshape(q.shape), q, k, v, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        ("rope with two lists", "sm_90"),
+        ("everything", "sm_90"),
+        ("packed queries on pages", "sm_80"),
+    ],
+)
+def test_programs_of_several_passes(tmp_path, name, arch):
+    spec = ag.Spec(**{"head_dim": 32, "dtype": "bfloat16"} | specs.ALL[name])
+    hosts.emit(tmp_path, spec, f"--host cpp --arch {arch}")
+    calls = attention_calls(spec, arch, hosts.attention_jobs(spec))
+    assert_right(tmp_path, calls, arch, stated_flags(tmp_path / "attention.cuh"))
+
+
+def test_three_headers_in_one_file_and_bad_calls(tmp_path):
+    hosts.emit(tmp_path, PLAIN, "--host cpp --arch sm_90")
+    jobs = [hosts.strided_job(PLAIN), hosts.keyless_job(PLAIN)]
+    calls = attention_calls(PLAIN, "sm_90", jobs)
+    for name, spec, job in (
+        ("append", hosts.APPEND, hosts.append_job()),
+        ("merge", hosts.MERGE, hosts.merge_job()),
+    ):
+        hosts.emit(tmp_path, spec, f"--host cpp --kernel {name}")
+        calls.append((name, job, ag.Program.load(tmp_path / f"{name}.cu").manifest))
+    good = hosts.attention_job(PLAIN, q_len=20, kv_len=32)
+
+    def view(name, **parts):
+        return replace(good, views={name: parts})
+
+    faults = {
+        "heads must be set, from 0": replace(good, sizes={"batch": 2}),
+        "q_offset must be set, from": replace(good, sizes=good.sizes | {"q_offset": 2**30}),
+        "scale must be finite": replace(good, sizes=good.sizes | {"scale": "INFINITY"}),
+        "k is null": view("k", pointer="nullptr"),
+        "v must start at a multiple of 16": view("v", pointer="(char*)arrays.k.data + 2"),
+        "q must have the shape [2, 2, 20, 64]": view("q", shape=[2, 20, 2, 64]),
+        "q must have contiguous, aligned rows": view("q", strides=[2560, 1280, 63, 1]),
+        "out is written, and overlaps q": view("out", pointer="(char*)arrays.q.data + 16"),
+    }
+    assert_right(tmp_path, calls, "sm_90", ["-arch=sm_90a"], faults)
+
+
+def test_a_bundle_falls_back_to_what_was_built(tmp_path):
+    """Without the `a`, nvcc has no wgmma. Two files of one program may each include the header."""
+    hosts.emit(tmp_path, PLAIN, "--host cpp --arch sm_80 --arch sm_90 --no-decode")
+    job = hosts.attention_job(PLAIN, q_len=150, kv_len=200)
+    (tmp_path / "other.cu").write_text("""
+        #include "attention.cuh"
+        void other(attngen_attention::Workspace& w) { attngen_attention::launch({}, {}, w); }
+    """)
+    cpp_programs.build(tmp_path, [("attention", job)], ["-arch=sm_90"])
+    cpp_programs.nvcc(tmp_path, "-arch=sm_90", "main.o", "other.cu", "-o", "real")
+    if gpu_runs("sm_90"):
+        assert cpp_programs.refusal_of(*cpp_programs.run(tmp_path, "real", [job])) is None
+        hosts.check_results(tmp_path, [job])
