@@ -32,10 +32,9 @@ class Program:
 
         Returns the path of the source.
         """
-        path = Path(directory) / (checked_name(name) + _SUFFIXES[self.manifest["target"]])
-        files.write_output(path, self.source.encode())
-        files.write_output(_manifest_path(path), f"{files.format_json(self.manifest)}\n".encode())
-        return path
+        contents = files_of(self, Path(directory), name)
+        files.write_outputs(contents)
+        return next(iter(contents))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Program":
@@ -50,6 +49,13 @@ class Program:
         return (
             f"<attngen.Program: {self.manifest['target']}, {len(self.source.splitlines())} lines>"
         )
+
+
+def files_of(program: Program, directory: Path, name: str) -> dict[Path, bytes]:
+    """The source, then the manifest."""
+    path = directory / (checked_name(name) + _SUFFIXES[program.manifest["target"]])
+    manifest = f"{files.format_json(program.manifest)}\n"
+    return {path: program.source.encode(), _manifest_path(path): manifest.encode()}
 
 
 def checked_name(name: object) -> str:

@@ -59,9 +59,9 @@ def attention_jobs(spec):
     ]
 
 
-def strided_job(spec):
-    """Keys and values that are the first 50 rows of a "bhsd" cache, which holds NaN after them."""
-    job = attention_job(spec, dict(scale=0.3, q_offset=7), q_len=33, kv_len=50)
+def strided_job(spec, q_len=33, kv_len=50):
+    """Keys and values that are the first rows of a "bhsd" cache, which holds NaN after them."""
+    job = attention_job(spec, dict(scale=0.3, q_offset=7), q_len=q_len, kv_len=kv_len)
     for name in "kv":
         rows = job.arrays[name]
         job.arrays[name] = cache = np.concatenate([rows, np.full_like(rows, np.nan)], axis=2)

@@ -8,14 +8,12 @@ import click
 
 from attngen import files
 from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
-from attngen.cli.npz import read_npz
 from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from, stored_winner
 from attngen.errors import InputError
-from attngen.hosts import cpp, javascript, page
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
 from attngen.hosts.destinations import read_destination
 from attngen.placement import place, usable_arch
-from attngen.program import Program, checked_name
+from attngen.program import Program, checked_name, files_of
 from attngen.schedule import chosen_fields
 
 _HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
@@ -48,17 +46,18 @@ def emit(output: Path | None, arch: tuple[str, ...], **flags: Any) -> None:
         request = read_flags(flags)
         click.echo(_program(request, _destinations(request, archs, flags), flags).source, nl=False)
         return
-    requests, results = read_layer_kinds(flags), []
+    requests, contents, notes = read_layer_kinds(flags), {}, []
     for kind, request in requests.items():
         name, destinations = _stem(kind, len(requests), flags), _destinations(request, archs, flags)
+        written = files_of(_program(request, destinations, flags), output, name)
         hosts = _host_files(name, request, destinations, flags) if flags["host"] else {}
-        results.append((name, request.layers, _program(request, destinations, flags), hosts))
-    for name, layers, program, hosts in results:
-        path, listed = program.save(output, name=name), ", ".join(map(str, layers))
-        click.echo(f"Wrote {path} and {path}.json{listed and f', for layers {listed}'}", err=True)
-        for file_name, text in hosts.items():
-            files.write_output(output / file_name, text.encode())
-            click.echo(f"Wrote {output / file_name}", err=True)
+        written |= {output / file_name: text.encode() for file_name, text in hosts.items()}
+        *most, last = map(str, written)
+        layers = ", ".join(map(str, request.layers))
+        notes.append(f"Wrote {', '.join(most)} and {last}{layers and f', for layers {layers}'}")
+        contents |= written
+    files.write_outputs(contents)
+    click.echo("\n".join(notes), err=True)
 
 
 # The one shared flag that may repeat here.
@@ -129,6 +128,10 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
 def _host_files(
     name: str, request: Request, destinations: list[Destination], flags: dict[str, Any]
 ) -> dict[str, str]:
+    # These bring in the oracle, which plain `emit` should not wait for.
+    from attngen.cli.npz import read_npz  # noqa: PLC0415
+    from attngen.hosts import cpp, javascript, page  # noqa: PLC0415
+
     spec = request.spec
     bundles = bundles_for(flags["kernel"], spec, destinations, request.placement["schedule"])
     if flags["host"] == "cpp":

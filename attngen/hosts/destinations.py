@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from attngen import checks, files
 from attngen.arch import PRESETS, Arch, read_arch, resolve_arch
@@ -16,6 +15,7 @@ from attngen.spec import Spec
 from attngen.tuning_store import key_of
 
 PAGE_TUNING_VERSION = 1
+_HOME_KEYS = ("vendor", "architecture")
 
 
 def spec_digest(spec: Spec) -> str:
@@ -31,24 +31,26 @@ def read_destination(choice: str | None, target: str | None, spec: Spec) -> Dest
     if choice is None or choice in PRESETS:
         return Destination(arch.name, arch)
     path = Path(choice)
-    tuning = files.parse_json(files.read_bytes(path), choice).get("tuning")
+    # A pipe has been read already, and serves as a description alone.
+    tuning = files.read_json(path).get("tuning") if path.is_file() else None
     if tuning is None or arch.target != "wgsl":
         return Destination(path.name, arch)
     try:
-        if checks.integer("its version", tuning["version"], 1) > PAGE_TUNING_VERSION:
-            raise InputError("it is from a newer attngen.")
-        home = {key: str(tuning["adapter"][key]) for key in ("vendor", "architecture")}
-        records = tuning["winners"] if tuning["spec"] == spec_digest(spec) else []
-        winners = [_winner(record, spec) for record in records]
-    except KeyError as error:
-        raise InputError(f"The tuning in {choice} lacks {error}.") from error
-    except (Error, TypeError, AttributeError) as error:
+        tuning = checks.record("tuning", tuning, needs=("version", "spec", "adapter", "winners"))
+        checks.format_version("tuning", tuning["version"], PAGE_TUNING_VERSION)
+        adapter = checks.record("adapter", tuning["adapter"], needs=_HOME_KEYS)
+        home = {key: checks.text(key, adapter[key]) for key in _HOME_KEYS}
+        records = checks.listed("winners", tuning["winners"])
+        winners = [_winner(x, spec) for x in records if tuning["spec"] == spec_digest(spec)]
+    except Error as error:
         raise InputError(f"The tuning in {choice} cannot be used: {error}") from error
     return Destination(path.name, arch, {bool(w.schedule.decode): w for w in winners}, home)
 
 
-def _winner(record: dict[str, Any], spec: Spec) -> Winner:
-    winner = Winner(_named(read_arch(record["arch"])), Schedule(**record["schedule"]))
+def _winner(value: object, spec: Spec) -> Winner:
+    record = checks.record("winner", value, needs=("arch", "schedule"))
+    schedule = checks.record("schedule", record["schedule"], list(vars(Schedule())))
+    winner = Winner(_named(read_arch(record["arch"])), Schedule(**schedule))
     checks.one_of("A winner's target", winner.arch.target, ("wgsl",))
     family, _ = choose(spec, winner.arch, winner.schedule)
     return replace(winner, schedule=replace(winner.schedule, decode=family.decodes))

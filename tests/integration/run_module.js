@@ -14,6 +14,20 @@ const device = await adapter.requestDevice({
   ...order.descriptor,
 });
 if (order.adapterInfo) Object.defineProperty(device, "adapterInfo", { value: order.adapterInfo });
+if (order.largestBinding) {
+  // WebGPU grants no limit below its default, so the module is only told of one.
+  const limits = { maxStorageBufferBindingSize: order.largestBinding };
+  for (const name in device.limits) limits[name] ??= device.limits[name];
+  Object.defineProperty(device, "limits", { value: limits });
+}
+let [submissions, largestBound] = [0, 0];
+const [submit, createBindGroup] = [device.queue.submit, device.createBindGroup];
+const { queue } = device;
+Object.defineProperty(device, "queue", { value: { submit: (x) => (submissions++, submit.call(queue, x)) } });
+Object.defineProperty(device, "createBindGroup", { value(descriptor) {
+  largestBound = Math.max(largestBound, ...descriptor.entries.map(({ resource }) => resource.size ?? 0));
+  return createBindGroup.call(device, descriptor);
+} });
 
 function finish(report) {
   writeFileSync(1, JSON.stringify(report));
@@ -21,7 +35,7 @@ function finish(report) {
   process.exit(gpu ? 0 : 1);
 }
 
-function upload({ file, usage, same_as: _, ...view }, isWritten) {
+function upload({ file, usage, ...view }, isWritten) {
   const [content, offset] = [readFileSync(file), view.offset ?? 0];
   const buffer = device.createBuffer({
     size: 4 * Math.ceil((offset + content.length) / 4),
@@ -56,7 +70,8 @@ for (const { arrays, sizes, written } of order.calls) {
   const bare = Object.entries(views).map(([name, view]) =>
     [name, Object.keys(view).length > 1 ? view : view.buffer]);
   try {
-    kernel.encode(pass ?? encoder, Object.fromEntries(bare), sizes);
+    if (order.submits) kernel.submit(Object.fromEntries(bare), sizes);
+    else kernel.encode(pass ?? encoder, Object.fromEntries(bare), sizes);
     refusals.push(null);
     results.push(...written.map((name) => [views[name], arrays[name].file]));
   } catch (error) {
@@ -68,4 +83,4 @@ device.queue.submit([encoder.finish()]);
 for (const [view, file] of results) await download(view, file);
 kernel.destroy();
 const error = (await device.popErrorScope())?.message;
-finish({ arch: kernel.arch, passedOver: kernel.passedOver, refusals, error });
+finish({ arch: kernel.arch, passedOver: kernel.passedOver, refusals, submissions, largestBound, error });

@@ -106,6 +106,20 @@ def test_append_and_merge(tmp_path):
     assert_right(tmp_path, [hosts.append_job()], module="append.js")
     hosts.emit(tmp_path, hosts.MERGE, "--host js --kernel merge")
     assert_right(tmp_path, [hosts.merge_job()], module="merge.js")
+    assert_right(tmp_path, [hosts.merge_job()], module="merge.js", largestBinding=1024)
+    refused = run(tmp_path, [hosts.append_job()], module="append.js", largestBinding=1024)
+    assert "k_cache would need a binding of 3072 bytes" in refused["refusals"][0]
+
+
+@pytest.mark.parametrize("name", ["sinks", "rope with two lists", "bias"])
+def test_arrays_larger_than_a_binding_run_in_slices(tmp_path, name):
+    spec, largest = ag.Spec(**{"head_dim": 16} | specs.ALL[name]), 24 * 1024
+    write_module(tmp_path, spec)
+    jobs = [hosts.attention_job(spec, q_len=n, kv_len=1000, seed=n) for n in (150, 2)]
+    jobs += [hosts.strided_job(spec, q_len=400, kv_len=500)] if name == "sinks" else []
+    report = assert_right(tmp_path, jobs, largestBinding=largest, submits=name == "bias")
+    assert largest / 2 < report["largestBound"] <= largest
+    assert (report["submissions"] > 12) == (name == "bias")
 
 
 def test_bad_calls_are_refused_and_record_nothing(tmp_path):

@@ -66,6 +66,8 @@ function readArray(device, entry, given, values) {
   demand(!bytes || offset + bytes <= buffer.size, () =>
     `${name} is ${dtype}${shown(shape)} and needs ${bytes} bytes from offset ${offset}; ` +
     `its buffer has ${buffer.size}.`);
+  demand(entry.alignment || span <= LARGEST_INT, () =>
+    `${name} spans ${span} elements, and tables are indexed in 32 bits.`, "UnsupportedError");
   if (entry.strides) {
     const numbers = [...shape, ...strides];
     [...entry.shape, ...entry.strides].forEach((formula, i) => {
@@ -127,9 +129,7 @@ function demandApart(written, other) {
 }
 
 function derive(manifest, values) {
-  for (const [name, formula] of Object.entries(manifest.derived)) {
-    values[name] = evaluate(formula, values);
-  }
+  evaluateInOrder(manifest.derived, values);
   for (const { holds, message } of manifest.preconditions) {
     demand(evaluate(holds, values), () => {
       const sizes = manifest.sizes.map((name) => `${name} ${values[name]}`);

@@ -142,7 +142,8 @@ function offerOf(device) {
 }
 
 // What a program needs and the device lacks, in words.
-function shortfalls({ requires, passes }, offer) {
+function shortfalls({ requires, passes: first, slices }, offer) {
+  const passes = [...first, ...(slices?.passes ?? [])];
   const features = requires.features.filter((name) => !offer.features.has(name));
   if (features.length) return features.map((name) => `the feature ${name}`);
   const { shared_bytes: shared, subgroup_size: lanes, matrix_size: matrix } = requires;

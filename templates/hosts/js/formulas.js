@@ -29,6 +29,7 @@ const isCount = (value) => Number.isSafeInteger(value) && value >= 0;
 // A zero divisor gives 0, so that it is a precondition that names the fault.
 const OPERATIONS = {
   "+": sum,
+  "-": ([a, b]) => Math.max(a - b, 0),
   "*": product,
   "//": ([a, b]) => b && Math.floor(a / b),
   "%": ([a, b]) => b && a % b,
@@ -48,4 +49,9 @@ function evaluate(formula, values) {
 
 function evaluateAll(formulas, values) {
   return formulas.map((formula) => evaluate(formula, values));
+}
+
+function evaluateInOrder(formulas, values) {
+  for (const [name, formula] of Object.entries(formulas)) values[name] = evaluate(formula, values);
+  return values;
 }

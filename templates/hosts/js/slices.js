@@ -1,0 +1,37 @@
+// ---- Slices: the pieces in which a large call runs ----
+
+// The operations of one slice: well under a display driver's watchdog of 2 s.
+const MAX_WORK = 2 ** 39;
+const WINDOW_ALIGNMENT = 256;
+
+function bytesOf({ shape, dtype }, values) {
+  return roundUp(product(evaluateAll(shape, values)) * ITEM_BYTES[dtype], 4);
+}
+
+function needsSlices(manifest, values, views) {
+  if (!manifest.slices) return false;
+  const sizes = manifest.arrays.map((entry) => views.get(entry.name)?.bytes ?? bytesOf(entry, values));
+  return Math.max(...sizes) > values.max_binding_bytes ||
+    evaluate(manifest.slices.work, values) > values.max_work;
+}
+
+// The part of `view` that a slice binds. Sets the parameter that says where it starts.
+function windowOf(view, { first, count }, values) {
+  const itemBytes = ITEM_BYTES[view.dtype];
+  const [start, length] = evaluateAll([first, count], values).map((size) => size * itemBytes);
+  const skipped = start - (start % WINDOW_ALIGNMENT);
+  values[`${view.name}_base`] = skipped / itemBytes;
+  const end = Math.min(roundUp(start + length, 16), view.bytes);
+  return { ...view, offset: view.offset + skipped, bytes: Math.max(end - skipped, 0) };
+}
+
+function slicesOf({ derived, slices }, given, views) {
+  const whole = evaluateInOrder(slices.derived, { ...given });
+  const rest = Object.fromEntries(Object.entries(derived).filter(([name]) => !(name in slices.each)));
+  return Array.from({ length: evaluate(slices.count, whole) }, (_, slice) => {
+    const values = evaluateInOrder(rest, evaluateInOrder(slices.each, { ...whole, slice }));
+    const windows = Object.entries(slices.windows).map(([name, window]) =>
+      [name, windowOf(views.get(name), window, values)]);
+    return { values, windows, redirects: slices.redirects.filter(({ when }) => evaluate(when, values)) };
+  });
+}
