@@ -107,7 +107,10 @@ def test_damaged_tuning_is_refused(tmp_path, change, message):
     document = json.loads(PAGE_RESULT.read_text())
     document["tuning"] |= change
     (tmp_path / "device.json").write_text(json.dumps(document))
-    assert message in hosts.emit(tmp_path, TUNED, "", "--arch", tmp_path / "device.json", status=2).stderr
+    assert (
+        message
+        in hosts.emit(tmp_path, TUNED, "", "--arch", tmp_path / "device.json", status=2).stderr
+    )
 
 
 @pytest.mark.parametrize(

@@ -221,6 +221,6 @@ def test_the_declarations(tmp_path):
         kernel.encode(device.createCommandEncoder(), { ...arrays, mask: b }, sizes);
     """)
     modules = HERE / "node_modules"
-    flags = ["--noEmit", "--strict", "--target", "es2022", "--moduleResolution", "bundler"]
+    flags = ["--noEmit", "--strict", "--target", "es2022", "--module", "preserve"]
     types = modules / "@webgpu" / "types" / "dist" / "index.d.ts"
     subprocess.run([modules / ".bin" / "tsc", *flags, types, tmp_path / "use.ts"], check=True)
