@@ -46,7 +46,8 @@ def emit(output: Path | None, arch: tuple[str, ...], **flags: Any) -> None:
         request = read_flags(flags)
         click.echo(_program(request, _destinations(request, archs, flags), flags).source, nl=False)
         return
-    requests, contents, notes = read_layer_kinds(flags), {}, []
+    contents: dict[Path, bytes] = {}
+    requests, notes = read_layer_kinds(flags), []
     for kind, request in requests.items():
         name, destinations = _stem(kind, len(requests), flags), _destinations(request, archs, flags)
         written = files_of(_program(request, destinations, flags), output, name)
