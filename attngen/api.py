@@ -12,13 +12,13 @@ from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrow
 from attngen.call import Call, read_call
 from attngen.emission import build_program
 from attngen.errors import InputError
-from attngen.kernel import Kernel, load, run
+from attngen.kernel import Kernel, load_for_shape, run
 from attngen.options import AttentionOptions
 from attngen.placement import device_of, place
 from attngen.program import Program
 from attngen.replay import Replays, signature
 from attngen.schedule import Schedule, as_schedule
-from attngen.selection import schedule_for, shape_of, tuned_schedules
+from attngen.selection import shape_of
 from attngen.spec import Spec, as_spec
 from attngen.state import AttentionState
 
@@ -165,7 +165,7 @@ def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) ->
     wanted = as_schedule(options.get("schedule"))
     home = device_of({**call.arrays, "out": call.out})
     device, limit = place(home, options.get("target"), options.get("arch"))
-    schedule = schedule_for(spec, shape_of(call), wanted, tuned_schedules(spec, device, limit))
-    state, replay = run(load(spec, device, limit, schedule), call, (q, k, v, options.get("out")))
+    launcher = load_for_shape(spec, device, limit, wanted, shape_of(call))
+    state, replay = run(launcher, call, (q, k, v, options.get("out")))
     _replays[lse].keep(key, replay)
     return state

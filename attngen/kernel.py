@@ -1,8 +1,9 @@
 """A compiled kernel, the cache of them, and the launch of a checked call."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,7 +13,7 @@ from attngen.agreement import check_call, check_values
 from attngen.arch import Arch
 from attngen.arrays import DeviceArray, View
 from attngen.call import PER_CALL, Call, read_call
-from attngen.emission import build_program
+from attngen.emission.stored import stored_program
 from attngen.errors import InputError
 from attngen.options import CallOptions
 from attngen.placement import device_of, first_home, leader_of, like, usable_arch
@@ -21,14 +22,37 @@ from attngen.replay import Replay, Replays, signature
 from attngen.runtime.device import Device
 from attngen.runtime.launch import Launcher
 from attngen.schedule import Schedule, leaves_kind_open
-from attngen.selection import Winners, schedule_for, shape_of, tuned_schedules
+from attngen.selection import Shape, Winners, defaults, schedule_for, shape_of, tuned_schedules
 from attngen.spec import Spec
 from attngen.state import AttentionState
 
 
 @lru_cache(maxsize=256)
 def load(spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> Launcher:
-    return Launcher(build_program(spec, usable_arch(device, limit), schedule), device)
+    return Launcher(stored_program(spec, usable_arch(device, limit), schedule), device)
+
+
+@lru_cache(maxsize=64)
+def load_together(
+    spec: Spec, device: Device, limit: Arch | None, schedules: tuple[Schedule, ...]
+) -> dict[Schedule, Launcher]:
+    """NVRTC runs without the interpreter's lock, so this takes little longer than one `load`."""
+    one = partial(load, spec, device, limit)
+    if len(schedules) == 1 or device.arch.target != "cuda":
+        return {schedule: one(schedule) for schedule in schedules}
+    with ThreadPoolExecutor(len(schedules)) as pool:
+        return dict(zip(schedules, pool.map(one, schedules), strict=True))
+
+
+def load_for_shape(
+    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, shape: Shape
+) -> Launcher:
+    """Compiles the default prefill kernels all at once, so that no other length will wait."""
+    winners = tuned_schedules(spec, device, limit)
+    schedule = schedule_for(spec, device, limit, wanted, winners, shape)
+    prefills = defaults(spec, device, limit, wanted).prefills if leaves_kind_open(wanted) else ()
+    together = prefills if schedule in prefills else (schedule,)
+    return load_together(spec, device, limit, together)[schedule]
 
 
 class Kernel:
@@ -41,8 +65,9 @@ class Kernel:
         self._tuned: Winners = {}
         if leaves_kind_open(schedule):
             self._tuned = tuned_schedules(spec, device, limit)
-            schedules += [replace(schedule, decode=True), *self._tuned.values()]
-        self._launchers = {s: load(spec, device, limit, s) for s in schedules}
+            untuned = defaults(spec, device, limit, schedule)
+            schedules = [*untuned.prefills, untuned.decode, *self._tuned.values()]
+        self._launchers = load_together(spec, device, limit, tuple(dict.fromkeys(schedules)))
         self._replays, self._state_replays = Replays(), Replays()
 
     @property
@@ -55,7 +80,7 @@ class Kernel:
 
     @property
     def program(self) -> Program:
-        """The untuned one for many queries, unless the schedule asks for decoding."""
+        """The one that `emit` gives: untuned, and for many queries unless the schedule decodes."""
         return self._launchers[self._wanted].program
 
     @property
@@ -98,20 +123,21 @@ class Kernel:
             )
         if "q_offset" in spec.takes and call.q_offset != "array":
             call.arrays["q_offset"] = _zeros(self._device, call.batch.bit_length())
-        schedule = schedule_for(spec, shape_of(call), self._wanted, self._tuned)
-        launcher = self._launchers[schedule]
+        device, limit, launchers = self._device, self._limit, self._launchers
+        shape = shape_of(call)
+        schedule = schedule_for(self._spec, device, limit, self._wanted, self._tuned, shape)
         if spec is not self._spec and spec != self._spec:
-            launcher = load(spec, self._device, self._limit, schedule)
-        return run(launcher, call, (*qkv, options.get("out")))
+            launchers = load_together(spec, device, limit, tuple(launchers))
+        return run(launchers[schedule], call, (*qkv, options.get("out")))
 
     def __repr__(self) -> str:
         return f"<attngen.Kernel on {self._device.name} ({self.target}): {self.schedule}>"
 
 
 def tuned_kernels(kernel: Kernel) -> list[Kernel]:
-    """One for each stored winner that `kernel` runs at some shapes, which runs it at all."""
-    winners = dict.fromkeys(kernel._tuned.values())
-    return [Kernel(kernel.spec, kernel._device, kernel._limit, winner) for winner in winners]
+    """One for each stored winner or alternative default, which runs it at every shape."""
+    others = [s for s in kernel._launchers if s != kernel._wanted and s.family]
+    return [Kernel(kernel.spec, kernel._device, kernel._limit, schedule) for schedule in others]
 
 
 @cache

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from attngen import tuning_store
 from attngen.arch import Arch
 from attngen.call import Call
 from attngen.errors import Error
 from attngen.families import choose
+from attngen.families.base import Shape as Shape
 from attngen.placement import usable_arch
 from attngen.runtime.device import Device
 from attngen.schedule import Schedule, leaves_kind_open
@@ -22,13 +23,6 @@ DECODE_QUERIES = 16
 _MOST_DECODED = 2**25 - 2**20
 
 Winners = Mapping[Bucket, Schedule]
-
-
-class Shape(NamedTuple):
-    batch: int
-    heads: int
-    q_len: int
-    kv_len: int
 
 
 def shape_of(call: Call) -> Shape:
@@ -55,12 +49,42 @@ def winner_for(spec: Spec, shape: Shape, winners: Winners) -> Schedule | None:
     return None if winner and winner.decode and not has_room_to_decode(spec, shape) else winner
 
 
-def schedule_for(spec: Spec, shape: Shape, wanted: Schedule, winners: Winners) -> Schedule:
+class Defaults:
+    """The schedules among which an untuned call chooses by its shape."""
+
+    def __init__(self, spec: Spec, arch: Arch, wanted: Schedule, multiprocessors: int) -> None:
+        self._spec, self._multiprocessors = spec, multiprocessors
+        self._family, first = choose(spec, arch, wanted)
+        self._plans = {wanted: first}
+        for tiles in self._family.alternatives(spec):
+            schedule = replace(tiles, family=self._family.name, k_rotation=wanted.k_rotation)
+            with contextlib.suppress(Error):
+                if (plan := choose(spec, arch, schedule)[1]) not in self._plans.values():
+                    self._plans[schedule] = plan
+        self.prefills, self.decode = tuple(self._plans), replace(wanted, decode=True)
+
+    def for_shape(self, shape: Shape) -> Schedule:
+        if suits_decoding(self._spec, shape):
+            return self.decode
+        cost, count = self._family.cost, self._multiprocessors
+        return min(self._plans, key=lambda s: cost(self._spec, self._plans[s], shape, count))
+
+
+@lru_cache(maxsize=256)
+def defaults(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -> Defaults:
+    """`wanted` leaves the kind open."""
+    multiprocessors = device.values.get("multiprocessors", 1)
+    return Defaults(spec, usable_arch(device, limit), wanted, multiprocessors)
+
+
+def schedule_for(
+    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, winners: Winners, shape: Shape
+) -> Schedule:
     if not leaves_kind_open(wanted):
         return wanted
     if wanted.k_rotation is None and (winner := winner_for(spec, shape, winners)):
         return winner
-    return replace(wanted, decode=True) if suits_decoding(spec, shape) else wanted
+    return defaults(spec, device, limit, wanted).for_shape(shape)
 
 
 @lru_cache(maxsize=256)

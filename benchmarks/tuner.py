@@ -15,6 +15,8 @@ from benchmarks.compare import Result, compare, dense_pairs, flops_of
 SHAPES = (
     (4, 32, 1, 4096, 64, True),
     (64, 12, 1, 197, 64, False),
+    (1, 12, 1, 197, 64, False),
+    (1, 16, 1, 1370, 128, False),
     (8, 16, 1, 1370, 72, False),
     (1, 28, 7, 3000, 96, True),
     (1, 4, 1, 65536, 128, True),
@@ -25,7 +27,7 @@ POOR = ag.Schedule(family="mma", tile_q=16, tile_kv=16, threads=32)
 def defaults_against_tuned(budget: float = 10) -> Iterator[Result]:
     for case in SHAPES:
         spec, shape = _problem(*case)
-        default = search.default_schedule(spec, open_device("cuda").arch, shape)
+        default = search.default_schedule(spec, open_device("cuda"), None, shape)
         yield _compared(spec, shape, default, _search(spec, shape, budget))
 
 

@@ -11,6 +11,7 @@ from attngen.dtypes import KERNEL_DTYPES
 from attngen.emission.append import build_append_program
 from attngen.emission.merge import build_merge_program
 from attngen.runtime import nvrtc
+from attngen.selection import Defaults
 from tests import specs
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
@@ -68,6 +69,15 @@ def test_default_schedules_do_not_spill(family, sizes, causal):
 @pytest.mark.parametrize(("family", "name"), list(product(ARCHS, COMMON)))
 def test_common_variants_do_not_spill(family, head_dim, name):
     assert_no_spills(report(family, **specs.ALL[name] | {"head_dim": head_dim}))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("name", [name for name in COMMON if name != "paged"])
+def test_defaults_for_other_shapes_do_not_spill(name, head_dim):
+    spec = ag.Spec(**specs.ALL[name] | {"head_dim": head_dim, "dtype": "bfloat16"})
+    for schedule in Defaults(spec, PRESETS["sm_90"], ag.Schedule(), 132).prefills[1:]:
+        assert_no_spills(compiled(ag.emit(spec, arch="sm_90", schedule=schedule), 90))
 
 
 @pytest.mark.wide

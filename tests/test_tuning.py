@@ -17,6 +17,7 @@ from attngen import kernel as kernels
 from attngen.arch import PORTABLE, PRESETS
 from attngen.benchmark import Workload
 from attngen.cli import main
+from attngen.runtime import open_device
 from attngen.runtime.launch import Launcher
 from attngen.selection import Shape, schedule_for, shape_of, winner_for
 from attngen.tuning import search
@@ -97,6 +98,7 @@ def silence(monkeypatch, broken):
         )
 
     monkeypatch.setattr(kernels, "load", load)
+    monkeypatch.setattr(kernels, "load_together", kernels.load_together.__wrapped__)
 
 
 def test_a_candidate_that_writes_nothing_cannot_win(timed, monkeypatch):
@@ -190,12 +192,13 @@ def test_the_tuned_call_falls_in_its_own_bucket(takes, kv_len):
 
 def test_a_decode_winner_does_not_serve_a_call_too_large_to_decode():
     spec, small, large = ag.Spec(head_dim=5), Shape(4097, 32, 9, 1), Shape(8192, 32, 16, 1)
-    winner = search.default_schedule(spec, PORTABLE, small)
+    place = (spec, open_device("wgsl"), PORTABLE)
+    winner = search.default_schedule(*place, small)
     winners = {tuning_store.bucket_of(*large): winner}
     assert winner.decode
-    assert schedule_for(spec, small, ag.Schedule(), winners) == winner
-    assert schedule_for(spec, large, ag.Schedule(), winners) == ag.Schedule()
-    tried = [search.default_schedule(spec, PORTABLE, large)]
+    assert schedule_for(*place, ag.Schedule(), winners, small) == winner
+    assert schedule_for(*place, ag.Schedule(), winners, large) == ag.Schedule()
+    tried = [search.default_schedule(*place, large)]
     assert not any(s.decode for s in tried + search.candidates(spec, PORTABLE, large))
 
 

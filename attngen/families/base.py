@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from attngen.arch import Arch
 from attngen.errors import UnsupportedError
@@ -17,6 +17,13 @@ SHARED_FEATURES = frozenset(
     | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
     | {"rope", "q_positions", "kv_positions", "rope_tables", "page_table"}
 )
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +94,14 @@ class Family(ABC):
     @abstractmethod
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
         """Derive everything from `schedule`, or raise UnsupportedError with the reason."""
+
+    def alternatives(self, spec: Spec) -> Iterator[Schedule]:
+        """Schedules that beat the default at some shapes. Any that cannot run is passed over."""
+        return iter(())
+
+    def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
+        """An estimate of the time, good only for choosing among the default and those."""
+        return 0
 
 
 def require(condition: object, reason: str) -> None:

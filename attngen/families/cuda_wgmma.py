@@ -1,11 +1,20 @@
 """CUDA sm_90: warp-specialised wgmma, fed by TMA, on a persistent grid."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from attngen.arch import Arch
-from attngen.families.base import SHARED_FEATURES, Family, Plan, require, require_fit
+from attngen.families.base import (
+    SHARED_FEATURES,
+    Family,
+    Plan,
+    Shape,
+    ceil_div,
+    require,
+    require_fit,
+)
 from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
 from attngen.lowering import lower
 from attngen.schedule import Schedule
@@ -17,6 +26,11 @@ _REGISTERS = {1: (56, 256), 2: (40, 232), 3: (32, 160)}
 _OVERHEAD_REGISTERS = 28
 _BARRIER_BYTES = 256
 _MOST_STAGES = 4
+# Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
+_TILE_COST, _STEP_COST = 96, 16
+_ROW_COSTS = {64: 1.56, 128: 2.0}
+# A third warpgroup hides exponentials, so it pays most on small heads: the cost up to each size.
+_TALL_COSTS = {80: 2.62, 96: 2.81, 256: 2.9}
 
 
 @dataclass(frozen=True)
@@ -45,16 +59,44 @@ class CudaWgmma(Family):
     k_rotations = ("prepass",)
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        lowered = lower(spec)
-        custom = lowered.score is not None or lowered.bounds.opaque
+        lowered, custom = lower(spec), _is_custom(spec)
         # Small heads are bound by exponentials, and a third warpgroup hides more of them. But a
         # taller tile also wastes more along a mask's edge.
         tall = max(spec.head_dim, value_dim(spec)) <= 96 and "q_idx" not in lowered.mask.reads
         heights = (192, 128) if tall and not custom else (128,)
         for tile_q in [max(wanted.threads // 2 - 64, 1)] if wanted.threads else heights:
             for tile_kv in (128, 96, 64, 48, 32):
-                if wanted.tile_kv or _fragment_registers(spec, tile_kv) <= 176 - 8 * custom:
+                if wanted.tile_kv or _is_roomy(spec, tile_kv):
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
+
+    def alternatives(self, spec: Spec) -> Iterator[Schedule]:
+        # Short tiles fill the device when there are few rows, and narrow ones pad short rows less.
+        yield from (Schedule(tile_q=64), Schedule(tile_q=128))
+        for tile_kv in (112, 80):
+            if _is_roomy(spec, tile_kv):
+                yield Schedule(tile_q=128, tile_kv=tile_kv)
+        # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
+        plain = replace(spec, mask_mod=None, window=None)
+        if not _is_custom(spec) and any(
+            lower(spec).mask is lower(replace(plain, causal=causal)).mask
+            for causal in (False, True)
+        ):
+            yield Schedule(tile_q=192)
+
+    def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
+        def tile_cost(keys: float) -> float:
+            return _TILE_COST + keys / plan.tile_kv * (plan.tile_kv + _STEP_COST)
+
+        dim = max(spec.head_dim, value_dim(spec))
+        rate = _ROW_COSTS.get(plan.tile_q) or min(c for d, c in _TALL_COSTS.items() if dim <= d)
+        q_tiles = ceil_div(shape.q_len, plan.tile_q)
+        waves = shape.batch * shape.heads * q_tiles / multiprocessors
+        longest = tile_cost(_padded(shape.kv_len, plan.tile_kv))
+        if "q_idx" not in lower(spec).mask.reads or not q_tiles:
+            return rate * math.ceil(waves) * longest
+        # As if causal. Long tiles go first, so the short ones even out the last wave.
+        mean = _mean_causal_keys(plan, shape, q_tiles)
+        return rate * max(longest, waves * tile_cost(mean))
 
     def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
         require_tensor_core_spec(spec)
@@ -99,6 +141,30 @@ class CudaWgmma(Family):
                 clears_v_tail="kv_lens" in spec.takes or is_packed(spec),
             ),
         )
+
+
+def _is_custom(spec: Spec) -> bool:
+    """Whether the variant needs registers of its own."""
+    return lower(spec).score is not None or lower(spec).bounds.opaque
+
+
+def _is_roomy(spec: Spec, tile_kv: int) -> bool:
+    """Whether two consumers have registers to spare."""
+    return _fragment_registers(spec, tile_kv) <= 176 - 8 * _is_custom(spec)
+
+
+def _mean_causal_keys(plan: Plan, shape: Shape, q_tiles: int) -> float:
+    """The keys, padding included, that a tile of queries visits."""
+    before = shape.kv_len - shape.q_len
+    if q_tiles > 16:
+        padding = (plan.tile_kv - math.gcd(plan.tile_q, plan.tile_kv)) / 2
+        return max(before + plan.tile_q * (q_tiles + 1) / 2, 0) + padding
+    ends = (before + min(i * plan.tile_q, shape.q_len) for i in range(1, q_tiles + 1))
+    return sum(_padded(max(end, 0), plan.tile_kv) for end in ends) / q_tiles
+
+
+def _padded(keys: int, tile_kv: int) -> int:
+    return ceil_div(keys, tile_kv) * tile_kv
 
 
 def _fragment_registers(spec: Spec, tile_kv: int) -> int:

@@ -1,14 +1,11 @@
 """Compile CUDA source to a cubin, and keep cubins on disk. Needs no driver."""
 
-import contextlib
-import hashlib
 import re
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from attngen import files
+from attngen.disk_cache import Slot
 from attngen.errors import DeviceError
 
 INSTALL_HINT = (
@@ -66,26 +63,17 @@ def compile_source(source: str, chip: str) -> Compiled:
 
 
 def cached_cubin(source: str, chip: str) -> bytes:
-    """A damaged file, a foreign one or a read-only folder costs a compilation, and no more."""
-    key, path = _cache_place(source, chip)
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        seal, cubin = stored[:32], stored[32:]
-        if seal == hashlib.sha256(key + cubin).digest():
-            return cubin
-    return compile_into_cache(source, chip).cubin
+    return _slot(source, chip).read() or compile_into_cache(source, chip).cubin
 
 
 def compile_into_cache(source: str, chip: str) -> Compiled:
-    (key, path), compiled = _cache_place(source, chip), compile_source(source, chip)
-    with contextlib.suppress(OSError):
-        files.write_whole(path, hashlib.sha256(key + compiled.cubin).digest() + compiled.cubin)
+    compiled = compile_source(source, chip)
+    _slot(source, chip).write(compiled.cubin)
     return compiled
 
 
-def _cache_place(source: str, chip: str) -> tuple[bytes, Path]:
-    key = hashlib.sha256(repr((source, _options(chip), version())).encode()).digest()
-    return key, files.cache_dir() / "cubins" / f"{key.hex()}.bin"
+def _slot(source: str, chip: str) -> Slot:
+    return Slot("cubins", source, _options(chip), version())
 
 
 def _options(chip: str) -> list[str]:

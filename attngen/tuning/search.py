@@ -21,7 +21,7 @@ from attngen.kernel import Kernel
 from attngen.placement import usable_arch
 from attngen.runtime.device import Device
 from attngen.schedule import Schedule, chosen_fields
-from attngen.selection import DECODE_QUERIES, Shape, has_room_to_decode, suits_decoding
+from attngen.selection import DECODE_QUERIES, Shape, defaults, has_room_to_decode
 from attngen.spec import Spec
 from attngen.verification import verify
 
@@ -43,8 +43,9 @@ class Trial:
     is_checked: bool = False
 
 
-def default_schedule(spec: Spec, arch: Arch, shape: Shape) -> Schedule:
-    return schedule_of(*choose(spec, arch, Schedule(decode=suits_decoding(spec, shape))))
+def default_schedule(spec: Spec, device: Device, limit: Arch | None, shape: Shape) -> Schedule:
+    chosen = defaults(spec, device, limit, Schedule()).for_shape(shape)
+    return schedule_of(*choose(spec, usable_arch(device, limit), chosen))
 
 
 def candidates(spec: Spec, arch: Arch, shape: Shape) -> list[Schedule]:
@@ -101,7 +102,7 @@ class Search:
         self, show: Callable[[str], None], incumbent: Schedule | None = None
     ) -> tuple[Trial, Trial]:
         """The default's trial and the winner's. `incumbent` is tried whatever the budget."""
-        default = Trial(default_schedule(self._spec, self._arch, self._shape))
+        default = Trial(default_schedule(self._spec, self._device, self._limit, self._shape))
         default.kernel = Kernel(self._spec, self._device, self._limit, default.schedule)
         self.trials.append(default)
         self._measure(default, math.inf)
