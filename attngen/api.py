@@ -17,6 +17,7 @@ from attngen.options import AttentionOptions
 from attngen.placement import device_of, place
 from attngen.program import Program
 from attngen.replay import Replays, signature
+from attngen.runtime.device import Device
 from attngen.schedule import Schedule, as_schedule
 from attngen.selection import shape_of
 from attngen.spec import Spec, as_spec
@@ -110,18 +111,22 @@ def compile(
     return Kernel(spec, *place(None, target, arch), schedule)
 
 
-def to_device(array: Any, *, target: str | None = None) -> DeviceArray:
+def to_device(array: Any, *, target: str | None = None, arch: ArchChoice = None) -> DeviceArray:
     """Copy `array` to the device of `target`, where it stays between calls.
 
-    Integers are held in 32 bits, and float64 becomes float32.
+    Integers are held in 32 bits, and float64 becomes float32. `arch` matters for "dawn-matrix",
+    which runs on a device of its own.
     """
+    return resident(array, place(None, target, arch)[0])
+
+
+def resident(array: Any, device: Device) -> DeviceArray:
     host = to_host(view_of("array", array))
     dtype, kind = host.dtype.name, dtypes.table_dtype(host.dtype.name)
     if kind is None:
         raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
     if dtype not in dtypes.KERNEL_DTYPES:
         host = narrowed("array", host)
-    device, _ = place(None, target, None)
     view = device.memory("ours").empty(host.shape, host.dtype.name)
     device.write(view, np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C"))
     view.limits = integer_limits(host_view(host))

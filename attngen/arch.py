@@ -67,7 +67,11 @@ _DESKTOP = replace(
     subgroup_size=32,
 )
 _DAWN_MATRIX = replace(
-    _DESKTOP, name="dawn-matrix", features=(*_DESKTOP.features, SUBGROUP_MATRIX), matrix_size=16
+    _DESKTOP,
+    name="dawn-matrix",
+    features=(*_DESKTOP.features, SUBGROUP_MATRIX),
+    shared_bytes=49152,
+    matrix_size=16,
 )
 # The KiB of shared memory that a block may have.
 _CHIPS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from attngen import checks, oracle
-from attngen.api import to_device
+from attngen.api import resident
 from attngen.call import read_call
 from attngen.errors import InputError, UnsupportedError
 from attngen.kernel import Kernel
-from attngen.runtime import open_device
+from attngen.runtime.device import Device
 from attngen.samples import Sample, make_sample
 from attngen.selection import Shape
 from attngen.spec import Spec, value_dim
@@ -36,24 +36,24 @@ class Workload:
     """One call's arrays, for any kernel of the spec."""
 
     def __init__(
-        self, spec: Spec, target: str, shape: Shape, inputs: Mapping[str, Any] | None
+        self, spec: Spec, device: Device, shape: Shape, inputs: Mapping[str, Any] | None
     ) -> None:
         sample = _sample(spec, shape, inputs)
 
-        def resident(value: Any) -> Any:
+        def moved(value: Any) -> Any:
             if isinstance(value, dict):
-                return {name: resident(item) for name, item in value.items()}
+                return {name: moved(item) for name, item in value.items()}
             if isinstance(value, tuple):
-                return tuple(map(resident, value))
-            return value if isinstance(value, str | int) else to_device(value, target=target)
+                return tuple(map(moved, value))
+            return value if isinstance(value, str | int) else resident(value, device)
 
-        self._spec, self._device = spec, open_device(target)
+        self._spec, self._device = spec, device
         self._call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
         self._arrays, self._options = (
-            resident((sample.q, sample.k, sample.v)),
-            resident(sample.options),
+            moved((sample.q, sample.k, sample.v)),
+            moved(sample.options),
         )
-        self._out = resident(np.zeros(self._call.out_shape, sample.q.dtype))
+        self._out = moved(np.zeros(self._call.out_shape, sample.q.dtype))
 
     @property
     def flops(self) -> int:

@@ -134,6 +134,10 @@ class Kernel:
         return f"<attngen.Kernel on {self._device.name} ({self.target}): {self.schedule}>"
 
 
+def device_of_kernel(kernel: Kernel) -> Device:
+    return kernel._device
+
+
 def tuned_kernels(kernel: Kernel) -> list[Kernel]:
     """One for each stored winner or alternative default, which runs it at every shape."""
     others = [s for s in kernel._launchers if s != kernel._wanted and s.family]

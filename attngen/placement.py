@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from attngen import checks
-from attngen.arch import TARGETS, Arch, ArchChoice, resolve_arch
+from attngen.arch import SUBGROUP_MATRIX, TARGETS, Arch, ArchChoice, resolve_arch
 from attngen.arrays import TARGET_OF_HOME, DeviceArray, View, as_torch, is_torch, to_host
 from attngen.errors import InputError
-from attngen.runtime import default_target, open_device
+from attngen.runtime import default_target, open_device, open_matrix_device
 from attngen.runtime.device import Device
 
 
@@ -34,6 +34,13 @@ def place(home: Device | None, target: str | None, arch: ArchChoice) -> tuple[De
             "Leave target out, or pass host arrays."
         )
     limit = None if arch is None else resolve_arch(arch, home.arch.target if home else target)
+    if limit and SUBGROUP_MATRIX in limit.features:
+        if home not in (None, device := open_matrix_device()):
+            raise InputError(
+                f"arch {arch!r} runs on Dawn, and the arrays are on another device. "
+                "Pass that arch to to_device too."
+            )
+        return device, limit
     return home or open_device(limit.target if limit else target or default_target()), limit
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from attngen import checks
-from attngen.api import to_device
+from attngen.api import resident
 from attngen.arrays import Array
 from attngen.call import read_call
 from attngen.errors import InputError, UnsupportedError
-from attngen.kernel import Kernel, tuned_kernels
+from attngen.kernel import Kernel, device_of_kernel, tuned_kernels
 from attngen.samples import Sample, make_sample
 from attngen.spec import traced_functions
 from attngen.tolerance import expect
@@ -122,7 +122,7 @@ def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool 
 
     def launch() -> list[Array]:
         # The output starts as NaN, so that an element which is never written shows.
-        out = to_device(np.full(call.out_shape, np.nan, sample.q.dtype), target=kernel.target)
+        out = resident(np.full(call.out_shape, np.nan, sample.q.dtype), device_of_kernel(kernel))
         if "lse" in kernel.spec.takes:
             state = kernel.state(sample.q, sample.k, sample.v, out=out, **sample.options)
             return [out.numpy(), state.lse.numpy()]

@@ -54,7 +54,7 @@ def _search(spec: ag.Spec, shape: Shape, budget: float) -> ag.Schedule:
 
 
 def _compared(spec: ag.Spec, shape: Shape, ours: ag.Schedule, peer: ag.Schedule) -> Result:
-    workload = Workload(spec, "cuda", shape, None)
+    workload = Workload(spec, open_device("cuda"), shape, None)
     kernels = [ag.compile(spec, target="cuda", schedule=schedule) for schedule in (ours, peer)]
     name = f"{shape.batch} × {shape.heads} × {shape.q_len:,}, d{spec.head_dim}"
     name += " causal" * spec.causal

@@ -14,10 +14,11 @@ import numpy as np
 
 import attngen as ag
 from attngen import variants
-from attngen.runtime import open_device
+from attngen.placement import place
 from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
 
 CHAIN, REPEATS = 17, 7
+DTYPES = ("float32", "float16")
 # batch, heads, KV heads, length, head_dim, causal
 SHAPES = (
     (8, 12, 12, 1024, 64, False),
@@ -28,10 +29,10 @@ SHAPES = (
 )
 
 
-def against_onnx(arch: str | None = None) -> Iterator[Result]:
+def against_onnx(arch: str | None = None, dtypes: tuple[str, ...] = DTYPES) -> Iterator[Result]:
     from benchmarks import onnx_webgpu  # noqa: PLC0415
 
-    for dtype, shape in product(("float32", "float16"), SHAPES):
+    for dtype, shape in product(dtypes, SHAPES):
         arrays, causal = inputs(shape, dtype), shape[-1]
         single, long = (onnx_webgpu.chain(*arrays, causal, length) for length in (1, CHAIN))
         check(single(), *arrays, causal=causal)
@@ -42,6 +43,10 @@ def against_onnx(arch: str | None = None) -> Iterator[Result]:
 
 def portable_against_onnx() -> Iterator[Result]:
     return against_onnx("portable")
+
+
+def matrix_against_onnx() -> Iterator[Result]:
+    return against_onnx("dawn-matrix", ("float16",))
 
 
 def score_functions() -> Iterator[Result]:
@@ -56,7 +61,7 @@ def with_rope() -> Iterator[Result]:
 
 def against_plain(features: Callable[[int], dict[str, dict[str, Any]]]) -> Iterator[Result]:
     """Each feature against attngen's own kernel without it."""
-    for dtype, shape in product(("float32", "float16"), SHAPES):
+    for dtype, shape in product(DTYPES, SHAPES):
         arrays, causal = inputs(shape, dtype), shape[-1]
         plain = attngen_timer(arrays, causal=causal)
         for label, options in features(shape[1]).items():
@@ -82,10 +87,11 @@ def flops(shape: tuple[int, ...]) -> int:
 
 
 def attngen_timer(arrays: list[Any], **options: Any) -> Timer:
-    q, k, v, out = (ag.to_device(x, target="wgsl") for x in (*arrays, arrays[0]))
+    arch = options.get("arch")
+    q, k, v, out = (ag.to_device(x, target="wgsl", arch=arch) for x in (*arrays, arrays[0]))
     call = partial(ag.attention, q, k, v, layout="bshd", out=out, **options)
     check(call().numpy(), *arrays, **options)
-    return partial(open_device("wgsl").seconds, call, REPEATS)
+    return partial(place(None, "wgsl", arch)[0].seconds, call, REPEATS)
 
 
 def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Timer:

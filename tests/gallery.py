@@ -27,6 +27,7 @@ KERNELS = {
     "desktop_llama": (LLAMA, "desktop"),
     "desktop_streaming": (variants.streaming, "desktop"),
     "desktop_alibi": (variants.alibi, "desktop"),
+    "dawn_matrix_llama": (replace(LLAMA, dtype="float16"), "dawn-matrix"),
     "sm_75_vit": (VIT, "sm_75"),
     "sm_80_float32": (ag.Spec(causal=True), "sm_80"),
     "sm_80_llama": (LLAMA, "sm_80"),

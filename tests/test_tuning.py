@@ -186,7 +186,7 @@ def test_verify_checks_the_stored_winners(timed, monkeypatch):
 @pytest.mark.parametrize("takes", [("kv_lens", "page_table"), ("cu_seqlens_q", "cu_seqlens_kv")])
 def test_the_tuned_call_falls_in_its_own_bucket(takes, kv_len):
     spec, shape = ag.Spec(head_dim=4, layout="bshd", takes=takes), Shape(3, 2, 1, kv_len)
-    call = Workload(spec, "wgsl", shape, None)._call
+    call = Workload(spec, open_device("wgsl"), shape, None)._call
     assert winner_for(spec, shape_of(call), {tuning_store.bucket_of(*shape): FAST}) == FAST
 
 

@@ -13,6 +13,7 @@ from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
 from attngen.cli.npz import read_npz
 from attngen.cli.request import read_flags, shape_from, stored_winner
 from attngen.errors import InputError
+from attngen.kernel import device_of_kernel
 from attngen.schedule import leaves_kind_open
 from attngen.selection import suits_decoding
 
@@ -97,7 +98,7 @@ def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> Non
         schedule = (None if schedule.k_rotation else stored_winner(request, flags)) or untuned
     kernel = api.compile(spec, **request.placement | {"schedule": schedule})
     click.echo(repr(kernel), err=True)
-    workload = Workload(spec, kernel.target, shape, tables)
+    workload = Workload(spec, device_of_kernel(kernel), shape, tables)
     if not (verification.verify(kernel, inputs=tables) and workload.is_right(kernel)):
         click.echo("The kernel's output is wrong, so it was not timed.", err=True)
         raise SystemExit(EXIT_CHECK_FAILED)

@@ -123,7 +123,7 @@ class Subject:
         return api.attention_state(q, k, v, **options, **self.placement())
 
     def to_device(self, array: Any) -> DeviceArray:
-        return api.to_device(array, target=self.target)
+        return api.to_device(array, target=self.target, arch=self.arch)
 
     def _require_call(self, q: Any, k: Any, v: Any, options: dict[str, Any], *, lse: bool) -> None:
         if not self.takes(api.describe(q, k, v, options, lse=lse)[0]):

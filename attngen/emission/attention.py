@@ -26,6 +26,7 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
             "features": list(plan.features),
             "shared_bytes": plan.shared_bytes,
             "subgroup_size": plan.subgroup_size,
+            **({"matrix_size": plan.matrix_size} if plan.matrix_size else {}),
         },
     }
     arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)

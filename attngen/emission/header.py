@@ -49,7 +49,10 @@ def launch_lines(manifest: Record) -> list[str]:
         lines.append(
             'A call too large for one launch runs in slices: see "slices" in the manifest.'
         )
-    if lanes := manifest["requires"]["subgroup_size"]:
+    lanes, matrix = manifest["requires"]["subgroup_size"], manifest["requires"].get("matrix_size")
+    if matrix:
+        lines.append(f"It needs {matrix} x {matrix} matrices, on subgroups of exactly {lanes}.")
+    elif lanes:
         lines.append(f"Subgroups must hold {lanes} or more consecutive invocations.")
     return lines
 

@@ -11,6 +11,7 @@ from attngen.families.cuda_general import CudaGeneral
 from attngen.families.cuda_mma import CudaMma, CudaTuringMma
 from attngen.families.cuda_wgmma import CudaWgmma
 from attngen.families.wgsl_decode import WgslDecode, WgslSubgroupDecode
+from attngen.families.wgsl_matrix import WgslMatrix
 from attngen.families.wgsl_tiled import WgslSubgroup, WgslTiled
 from attngen.lowering import lower
 from attngen.schedule import Schedule, chosen_fields
@@ -18,7 +19,8 @@ from attngen.spec import Spec, is_paged
 
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
 FAMILIES: tuple[Family, ...] = (
-    *(WgslSubgroup(), WgslTiled(), CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
+    *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
+    *(CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
 

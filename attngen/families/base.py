@@ -59,6 +59,7 @@ class Plan:
     features: tuple[str, ...] = ()
     """Those of the arch's features that the kernel uses."""
     subgroup_size: int = 0
+    matrix_size: int = 0
     fast_tanh: bool = False
     persistent: bool = False
     """Whether one block a multiprocessor draws tiles from a counter."""

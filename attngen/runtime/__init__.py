@@ -20,6 +20,13 @@ def open_device(target: str, which: Any = None) -> Device:
     return which or open_webgpu()
 
 
+def open_matrix_device() -> Device:
+    """The WGSL device that can launch subgroup matrices, if the GPU has them."""
+    from attngen.runtime.adapters import open_dawn  # noqa: PLC0415
+
+    return open_dawn()
+
+
 @cache
 def default_target() -> str:
     """CUDA if it works, else WGSL."""

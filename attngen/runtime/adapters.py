@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,6 +13,8 @@ import wgpu
 from attngen.arch import PORTABLE, Arch
 from attngen.errors import DeviceError
 from attngen.runtime import cpu_driver
+from attngen.runtime.dawn import start_dawn
+from attngen.runtime.dawn_link import DAWN
 from attngen.runtime.webgpu import WebGpuDevice
 from attngen.runtime.webgpu_launch import device_errors
 
@@ -58,7 +60,28 @@ _opening = threading.Lock()
 def open_webgpu() -> WebGpuDevice:
     """The best sound adapter whose name holds the text in ATTNGEN_ADAPTER, if that is set."""
     with _opening:
-        return _best(os.environ.get("ATTNGEN_ADAPTER", ""))
+        return _dawn() if _dawn_is_wanted() else _best(os.environ.get("ATTNGEN_ADAPTER", ""))
+
+
+def _dawn_is_wanted() -> bool:
+    return os.environ.get("ATTNGEN_ADAPTER", "").lower() == DAWN.lower()
+
+
+def open_dawn() -> WebGpuDevice:
+    with _opening:
+        return _dawn()
+
+
+@cache
+def _dawn() -> WebGpuDevice:
+    handle = start_dawn()
+    device = WebGpuDevice(handle, _arch_of(handle.limits, **handle.subgroups()))
+    if handle.adapter.info["adapter_type"] == "CPU":
+        try:
+            _check_loops(device)
+        except DeviceError as error:
+            raise DeviceError(f"Dawn's adapter, {device.name}, is refused: {error}") from error
+    return device
 
 
 @cache
@@ -77,6 +100,9 @@ def _best(wanted: str) -> WebGpuDevice:
 
 def survey(wanted: str = "") -> Iterator[tuple[str, WebGpuDevice | DeviceError]]:
     """Each adapter's name with its device, or with why it is refused. Best first."""
+    if _dawn_is_wanted():
+        yield DAWN, _dawn()
+        return
     cpu_driver.activate()
     adapters = wgpu.gpu.enumerate_adapters_sync()
     for adapter in sorted(adapters, key=_rank):
@@ -108,17 +134,19 @@ def open_adapter(adapter: Any, *, defaults_only: bool = False) -> WebGpuDevice:
         )
     except RuntimeError as error:
         raise DeviceError(f"it cannot be opened: {error}") from error
-    sizes = {name: limits[limit] for name, limit in _LIMITS.items()}
-    sizes["max_threads"] = min(sizes["max_threads"], limits["max-compute-workgroup-size-x"])
-    device = WebGpuDevice(
-        handle, Arch(name="DEVICE.json", target="wgsl", features=tuple(features), **sizes)
-    )
+    device = WebGpuDevice(handle, _arch_of(limits, features=tuple(features)))
     with device_errors("testing the adapter"):
         if adapter.info["adapter_type"] == "CPU":
             _check_loops(device)
         if "subgroups" in features:
             device.arch = replace(device.arch, subgroup_size=_lane_width(device))
     return device
+
+
+def _arch_of(limits: Mapping[str, int], **offers: Any) -> Arch:
+    offers |= {name: limits[limit] for name, limit in _LIMITS.items()}
+    offers["max_threads"] = min(offers["max_threads"], limits["max-compute-workgroup-size-x"])
+    return Arch(name="DEVICE.json", target="wgsl", **offers)
 
 
 def _check_loops(device: WebGpuDevice) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import ctypes.util
 import os
 import sys
 from functools import cache
@@ -28,15 +29,31 @@ def activate() -> None:
     """Add the installed driver, if any, to those that Vulkan finds. Must precede wgpu's start."""
     if not _marker().exists():
         return
-    # Every release of the loader searches these folders, and the system's drivers stay in view.
-    searched = os.environ.get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share"
-    os.environ["XDG_DATA_DIRS"] = f"{searched}:{prefix() / 'share'}"
+    os.environ["XDG_DATA_DIRS"] = _data_folders()
     for loader in (_LOADER, str(prefix() / "lib" / _LOADER)):
         try:
             ctypes.CDLL(loader)
         except OSError:
             continue
         return
+
+
+def child_environment() -> dict[str, str]:
+    """What `activate` does, for a process that is to be started."""
+    if not _marker().exists():
+        return {}
+    variables = {"XDG_DATA_DIRS": _data_folders()}
+    # The installed loader's folder also holds libraries that would hide the system's.
+    if not ctypes.util.find_library("vulkan"):
+        searched = os.environ.get("LD_LIBRARY_PATH")
+        variables["LD_LIBRARY_PATH"] = ":".join(filter(None, (searched, str(prefix() / "lib"))))
+    return variables
+
+
+def _data_folders() -> str:
+    """Every release of the loader searches these, and the system's drivers stay in view."""
+    searched = (os.environ.get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share").split(":")
+    return ":".join(dict.fromkeys([*searched, str(prefix() / "share")]))
 
 
 def install() -> None:

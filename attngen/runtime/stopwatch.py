@@ -6,6 +6,7 @@ import numpy as np
 import wgpu
 
 from attngen.arrays import Array
+from attngen.runtime.dawn_link import Remote
 
 
 class Stopwatch:
@@ -24,9 +25,6 @@ class Stopwatch:
 
     def seconds(self) -> Array:
         """How long each pass took."""
-        # wgpu-py has no public way to ask for the length of a tick, which is 1 ns only on NVIDIA.
-        from wgpu.backends.wgpu_native._ffi import lib  # noqa: PLC0415
-
         handle, alignment = self._handle, 256
         usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
         results = handle.create_buffer(size=alignment * max(len(self._queries), 1), usage=usage)
@@ -37,5 +35,13 @@ class Stopwatch:
         ticks = np.frombuffer(handle.queue.read_buffer(results), np.int64).reshape(
             -1, alignment // 8
         )
-        tick_seconds: float = lib.wgpuQueueGetTimestampPeriod(handle.queue._internal) / 1e9
-        return (ticks[:, 1] - ticks[:, 0]) * tick_seconds
+        return (ticks[:, 1] - ticks[:, 0]) * _tick_nanoseconds(handle) / 1e9
+
+
+def _tick_nanoseconds(handle: Any) -> float:
+    """Dawn converts ticks itself. wgpu's are 1 ns only on NVIDIA, and it hides their length."""
+    if isinstance(handle, Remote):
+        return 1
+    from wgpu.backends.wgpu_native._ffi import lib  # noqa: PLC0415
+
+    return float(lib.wgpuQueueGetTimestampPeriod(handle.queue._internal))

@@ -13,6 +13,7 @@ import wgpu
 
 from attngen.errors import DeviceError, UnsupportedError
 from attngen.program import Program, Record
+from attngen.runtime.dawn_link import Remote
 from attngen.runtime.device import Grid, Launch, Scratch
 from attngen.runtime.slices import Window, array_bytes, needs_slices, padded, slices_of
 from attngen.runtime.webgpu_buffers import HostBuffer, Visit
@@ -97,7 +98,9 @@ class _Piece(NamedTuple):
 class WebGpuExecutable:
     def __init__(self, device: Any, program: Program) -> None:
         self._device, self._manifest = device, program.manifest
-        source = re.sub(r"(?m)^enable subgroups;", "", program.source)
+        source = program.source
+        if not isinstance(device.handle, Remote):
+            source = re.sub(r"(?m)^enable subgroups;", "", source)
         self._module = device.handle.create_shader_module(code=source)
         self._passes = [_Pass(device.handle, self._module, p) for p in program.manifest["passes"]]
         self._shared = {names for p in self._passes for names in p.arrays.values() if names[1:]}

@@ -89,7 +89,7 @@ class Search:
         self._deadline, self._end = start + _SEARCH_SHARE * budget, start + budget
         self._spec, self._device, self._limit, self._inputs = spec, device, limit, inputs
         self._arch, self._shape = usable_arch(device, limit), shape
-        self._workload = Workload(spec, device.arch.target, shape, inputs)
+        self._workload = Workload(spec, device, shape, inputs)
         self._candidates = candidates(spec, self._arch, shape)
         self.trials: list[Trial] = []
 

@@ -251,6 +251,15 @@ fn score_of(tile: Tile, row: Row, column: Column, dot_product: f32) -> f32 {
   return dot_product * p.scale;
 }
 
+fn key_score(tile: Tile, row: Row, kv_idx: i32, dot_product: f32) -> f32 {
+  let score = score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
+  return score;
+}
+
+fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
+  return select(HIDDEN, score, is_visible(tile, row, column_terms(tile, row, kv_idx)));
+}
+
 // No row of the tile sees a key from `kv_first` up to the one returned.
 fn earliest_key(tile: Tile, kv_first: i32) -> i32 {
   return select(tile.kv_len, kv_first, kv_first <= min(tile.q_last, tile.kv_len - 1));
@@ -566,15 +575,6 @@ fn add_outer(s: Slice, w: Rows, x: vec4f) -> Slice {
 
 fn scaled(s: Slice, factors: Rows) -> Slice {
   return Slice(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
-}
-
-fn key_score(tile: Tile, row: Row, kv_idx: i32, dot_product: f32) -> f32 {
-  let score = score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
-  return score;
-}
-
-fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
-  return select(HIDDEN, score, is_visible(tile, row, column_terms(tile, row, kv_idx)));
 }
 
 // ---- Splitting the keys ----

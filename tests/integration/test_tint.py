@@ -45,6 +45,17 @@ def test_variants():
     assert complaints(sources) == {}
 
 
+def test_variants_on_matrices_of_16():
+    programs = {
+        f"{name}, {dim}": ag.emit(
+            ag.Spec(**{"head_dim": dim} | fields | {"dtype": "float16"}), arch="dawn-matrix"
+        )
+        for (name, fields), dim in product(specs.ALL.items(), (64, 200))
+    }
+    assert {program.manifest["schedule"]["family"] for program in programs.values()} == {"matrix"}
+    assert complaints({name: program.source for name, program in programs.items()}) == {}
+
+
 def test_append_and_merge():
     sources, takes = {}, ("kv_lens", "page_table", "cu_seqlens_q", "q_lens", "q_positions")
     for name, dtype, dim in product(("portable", "desktop"), KERNEL_DTYPES, (64, 6)):

@@ -2,9 +2,10 @@
 import { readFileSync, writeFileSync } from "node:fs";
 import { create } from "webgpu";
 
-const gpu = create(["backend=null"]);
+const gpu = create(["backend=null", "enable-dawn-features=allow_unsafe_apis"]);
 const adapter = await gpu.requestAdapter();
-const device = await adapter.requestDevice({ requiredFeatures: ["shader-f16", "subgroups"] });
+const requiredFeatures = ["shader-f16", "subgroups", "chromium-experimental-subgroup-matrix"];
+const device = await adapter.requestDevice({ requiredFeatures });
 
 const results = {};
 for (const [name, code] of Object.entries(JSON.parse(readFileSync(0, "utf8")))) {
