@@ -121,7 +121,9 @@ def softcap_of_large_scores(subject: Subject, score: float) -> None:
 
 @case()
 def nan_in_a_visible_key_is_not_hidden(subject: Subject) -> None:
-    assert_values(scalar_attention(subject, [1], [1, np.nan, 2], [1, 2, 3]), [np.nan])
+    q, k, v = (column(subject, values) for values in ([1], [1, np.nan, 2], [1, 2, 3]))
+    for result in subject.attention_state(q, k, v):
+        np.testing.assert_array_equal(result, np.nan)
 
 
 @case()
@@ -136,10 +138,8 @@ def group_and_batch_indexing(subject: Subject) -> None:
 
 @case(shape={"batch": (65_537, 1), "heads": (1, 65_537)})
 def grid_beyond_one_axis(subject: Subject, shape: tuple[int, ...]) -> None:
-    v, smallest = (
-        normal(*shape, 1, subject.head_dim, dtype=subject.dtype),
-        dict(tile_q=1, tile_kv=1),
-    )
+    v = normal(*shape, 1, subject.head_dim, dtype=subject.dtype)
+    smallest = dict(tile_q=1, tile_kv=1)
     # Whole tiles for each of so many rows would keep a CPU driver busy for minutes.
     shrinks = subject.target == "wgsl" and subject.takes(subject.spec(), **smallest)
     np.testing.assert_array_equal(subject.compile(smallest if shrinks else {})(0 * v, v, v), v)
