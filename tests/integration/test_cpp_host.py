@@ -43,7 +43,7 @@ def capability():
 
 
 def gpu_runs(arch):
-    return capability() == 90 if arch == "sm_90" else capability() >= 80
+    return capability() == 90 if arch == "sm_90" else capability() >= int(arch.removeprefix("sm_"))
 
 
 def stated_flags(header):
@@ -107,6 +107,17 @@ def test_programs_of_several_passes(tmp_path, name, arch):
     hosts.emit(tmp_path, spec, f"--host cpp --arch {arch}")
     calls = attention_calls(spec, arch, hosts.attention_jobs(spec))
     assert_right(tmp_path, calls, arch, stated_flags(tmp_path / "attention.cuh"))
+
+
+def test_float32_with_tables_of_several_ranks(tmp_path):
+    def score_mod(score, b, h, q_idx, kv_idx, *, gain, grid):
+        return np.maximum(gain * score, -9) + grid[h, (q_idx - kv_idx) // 3 % 7] + 2 ** (h % 2)
+
+    inputs = {"gain": ag.Input("float32", 0), "grid": ag.Input("float32", 2)}
+    spec = ag.Spec(head_dim=10, score_mod=score_mod, inputs=inputs, **specs.ALL["rope from tables"])
+    hosts.emit(tmp_path, spec, "--host cpp --arch sm_75")
+    calls = attention_calls(spec, "sm_75", hosts.attention_jobs(spec))
+    assert_right(tmp_path, calls, "sm_75", stated_flags(tmp_path / "attention.cuh"))
 
 
 def test_three_headers_in_one_file_and_bad_calls(tmp_path):
