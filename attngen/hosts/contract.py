@@ -92,8 +92,9 @@ def _table_conditions(manifest: Record, arrays: dict[str, Record]) -> Iterator[C
         elif name in ("rope_cos", "rope_sin"):
             spec = manifest["spec"]
             pairs = (spec["rope"]["dim"] or spec["head_dim"] - spec["rope"]["dim_offset"]) // 2
+            rows = ["<=", 1, shape[0]] if name == "rope_cos" else ["==", shape[0], "rope_cos_size0"]
             yield (
-                ["min", shape[0], ["==", shape[0], "rope_cos_size0"], ["==", shape[1], pairs]],
+                ["min", rows, ["==", shape[1], pairs]],
                 f"rope_cos and rope_sin must both have the shape [positions, {pairs}]",
             )
         elif name.startswith("in_") and shape:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
+from attngen.arch import SUBGROUP_MATRIX
 from attngen.hosts import javascript
 from attngen.hosts.bundles import bundles_for
 from attngen.hosts.destinations import read_destination
@@ -92,6 +93,24 @@ def test_many_calls_before_one_submit(tmp_path, name, is_plain):
     write_module(tmp_path, spec, device_file(tmp_path))
     report = assert_right(tmp_path, hosts.attention_jobs(spec), plain=is_plain)
     assert report["arch"] == ("portable" if is_plain else "narrow.json")
+
+
+def test_subgroup_matrices_are_picked_at_the_devices_own_size(tmp_path):
+    """The CPU driver has 8 lanes and matrices of 8, and NVIDIA's GPUs have 32 and 16."""
+    spec = ag.Spec(head_dim=16, dtype="float16", causal=True, rope=specs.HALF, takes=("lse",))
+    features = [*NARROW["features"], SUBGROUP_MATRIX]
+    eight = device_file(tmp_path, "eight.json", features=features, subgroup_size=8, matrix_size=8)
+    bundles = write_module(tmp_path, spec, "dawn-matrix", eight, decode=False)
+    needs = [bundle.programs[0][1].manifest["requires"] for bundle in bundles]
+    assert [requires.get("matrix_size") for requires in needs] == [16, 8, None]
+    jobs = [*hosts.attention_jobs(spec), hosts.strided_job(spec), hosts.keyless_job(spec)]
+    assert assert_right(tmp_path, jobs)["arch"] in ("dawn-matrix", "eight.json")
+    large = hosts.attention_job(spec, q_len=150, kv_len=1000)
+    assert_right(tmp_path, [large], largestBinding=24 * 1024)
+    # With the widths swapped, only its matrices speak against the other bundle.
+    needs[0]["subgroup_size"], needs[1]["subgroup_size"] = 8, 32
+    (tmp_path / "attention.js").write_text(javascript.module_source(bundles))
+    assert run(tmp_path)["arch"] == "portable"
 
 
 def test_views_options_and_empty_calls_inside_an_open_pass(tmp_path):

@@ -113,14 +113,15 @@ async function subgroupWidth(device) {
   return { lanes, lanesAreExact: lanes === most };
 }
 
-async function survey(device) {
+async function survey(device, info) {
   // Old releases of Mesa's llvmpipe end every loop after 65,535 rounds, without a word.
   const [, rounds] = await runProbe(device, COUNTING, Uint32Array.of(LOOP_ROUNDS, 0, 0));
   demand(rounds === LOOP_ROUNDS, () =>
     `This device counted to ${rounds} of ${LOOP_ROUNDS}, so its results cannot be trusted.`,
     "DeviceError");
   const { limits } = device;
-  const matrixSizes = [...(device.adapterInfo?.subgroupMatrixConfigs ?? [])]
+  const configs = [...(info?.subgroupMatrixConfigs ?? [])];
+  const matrixSizes = configs
     .filter((c) => c.componentType === "f16" && c.resultComponentType === "f32")
     .filter((c) => c.M === c.N && c.N === c.K)
     .map((c) => c.M);
@@ -130,14 +131,16 @@ async function survey(device) {
     threads: Math.min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX),
     storageBuffers: limits.maxStorageBuffersPerShaderStage,
     matrixSizes,
+    // Dawn lists them on the adapter alone. It still refuses a pipeline whose size it lacks.
+    listsMatrices: configs.length > 0,
     ...(await subgroupWidth(device)),
   };
 }
 
 const surveys = new WeakMap();
 
-function offerOf(device) {
-  if (!surveys.has(device)) surveys.set(device, survey(device));
+function offerOf(device, info = device.adapterInfo) {
+  if (!surveys.has(device)) surveys.set(device, survey(device, info));
   return surveys.get(device);
 }
 
@@ -156,6 +159,7 @@ function shortfalls({ requires, passes: first, slices }, offer) {
     matrix
       ? !(offer.lanesAreExact && offer.lanes === lanes) && `subgroups of exactly ${lanes}`
       : lanes > offer.lanes && `subgroups of ${lanes}`,
-    matrix && !offer.matrixSizes.includes(matrix) && `subgroup matrices of size ${matrix}`,
+    matrix && offer.listsMatrices && !offer.matrixSizes.includes(matrix) &&
+      `subgroup matrices of size ${matrix}`,
   ].filter(Boolean);
 }

@@ -4,11 +4,11 @@ const KERNEL_FEATURES = ["shader-f16", "subgroups", SUBGROUP_MATRIX];
 // A smaller gain over the schedule in use is noise.
 const WORTHWHILE = 1.02;
 
-async function openDevice() {
+async function findAdapter() {
   demand(navigator.gpu, () => "This browser has no WebGPU, or the page is not on https or localhost.");
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   demand(adapter, () => "This browser offers no WebGPU adapter.");
-  return adapter.requestDevice(descriptorFor(adapter, [...KERNEL_FEATURES, "timestamp-query"]));
+  return adapter;
 }
 
 // An entry of a device file.
@@ -100,8 +100,10 @@ function showVerdict(trials, checks, described) {
 // Bundled and default schedules run at once, and their neighbours when the visitor asks.
 async function runAll(data) {
   const trials = data.candidates;
-  const device = await openDevice();
-  const offer = await offerOf(device);
+  const adapter = await findAdapter();
+  const features = [...KERNEL_FEATURES, "timestamp-query"];
+  const device = await adapter.requestDevice(descriptorFor(adapter, features));
+  const offer = await offerOf(device, adapter.info);
   for (const trial of trials) trial.lacks = shortfalls(trial.manifest, offer).join(", ");
   const bundle = inOrderFor(device, data.bundles).find(({ candidates }) =>
     candidates.every((index) => !trials[index].lacks));
