@@ -98,9 +98,13 @@ def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
     q, k, v, functions, tables, mask, bias, sinks, q_offset = arguments[:9]
     from_end, causal, left, right, softcap, scale, by_token, lse = arguments[9:]
     # Each keyword costs host time, so those that are absent are left out.
-    options: dict[str, Any] = {"out": _new_output(q, v, by_token), "scale": scale}
+    options: dict[str, Any] = {}
+    if by_token or not q.is_cuda:
+        options["out"] = _new_output(q, v, by_token)
     if not q.is_cuda:
         options["target"] = "wgsl"
+    if scale is not None:
+        options["scale"] = scale
     if causal:
         options["causal"] = True
     if left is not None or right is not None:
