@@ -53,7 +53,7 @@ class Captures:
         if kind is float:
             return float.hex(value)  # Tells 0.0 from -0.0.
         if kind in _TENSORS:
-            return self._tensor(value, name)
+            return self._tensor(value, name, depth)
         if depth < _DEEPEST:
             if kind is FunctionType:
                 return self._function(value, _UNBOUND, depth + 1)
@@ -75,13 +75,14 @@ class Captures:
         self.is_sure = False
         return None
 
-    def _tensor(self, tensor: Any, name: str) -> Hashable:
+    def _tensor(self, tensor: Any, name: str, depth: int) -> Hashable:
         for place, other in enumerate(self.tensors):
             if other is tensor:
                 return place
         self.tensors.append(tensor)
         self.names.append(name)
-        return tensor.dtype, tensor.shape, tensor.device
+        attributes = self._key(vars(tensor), name, depth + 1) if vars(tensor) else None
+        return tensor.dtype, tensor.shape, tensor.device, attributes
 
     def _method(self, method: Any, depth: int) -> Hashable:
         function = getattr(method, "__func__", None)

@@ -1,5 +1,6 @@
 """From FlexAttention functions to the operator's `functions` and `tables`, once for each."""
 
+import json
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
@@ -9,7 +10,7 @@ import torch
 
 from attngen.expr.node import Node, make, rewrite, walk
 from attngen.expr.trace import Traced
-from attngen.spec import ELEMENT_TYPES, Input, Spec
+from attngen.spec import ELEMENT_TYPES, Input, Spec, spec_record
 from attngen.torch.captures import Captures
 from attngen.torch.numbers import with_changing_numbers_lifted
 from attngen.torch.ops import Tensor
@@ -115,7 +116,8 @@ def _fields(nodes: Mapping[str, Node]) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _as_json(nodes: tuple[tuple[str, Node], ...]) -> str:
-    return Spec(**_fields(dict(nodes))).to_json()
+    """On one line, since Inductor quotes an operator's arguments in comments of its own code."""
+    return json.dumps(spec_record(Spec(**_fields(dict(nodes)))), separators=(",", ":"))
 
 
 def _as_tensor(number: Any, device: Any) -> Tensor:

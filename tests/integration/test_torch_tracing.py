@@ -183,15 +183,21 @@ def test_what_is_read_out_of_sight_is_never_stale(traces):
         lambda s, b, h, q, k: s * array[0],
         lambda s, b, h, q, k: s / tensor.item(),
         lambda s, b, h, q, k: s + (1 if tensor[0] > 3 else 2),
+        lambda s, b, h, q, k: s * tensor.reach,
         imports,
     ]
     for score_mod in score_mods:
         found = []
         for number in (3, 5):
-            layer.reach = array[0] = tensor[0] = LINEAR.reach = number
+            layer.reach = array[0] = tensor[0] = tensor.reach = LINEAR.reach = number
             text, tables = traces(score_mod)
             found.append((text, [table.tolist() for table in tables]))
         assert found[0] != found[1]
+
+
+def test_the_operators_text_is_one_line(traces):
+    """Inductor's CUDA code quotes it in a comment."""
+    assert "\n" not in traces(Layer())[0]
 
 
 def test_a_tensor_computed_inside_follows_its_source(traces):
