@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngen import checks, dtypes
-from attngen.errors import InputError, UnsupportedError
+from attngen.errors import DeviceError, InputError, UnsupportedError
 
 Array = NDArray[Any]
 TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
@@ -177,11 +177,14 @@ def as_torch(array: Array) -> Any:
 
 def to_host(view: View) -> Array:
     """The values of `view`, read back from its device if need be."""
-    if view.home == "torch":
-        view = _torch_view("array", view.data.detach().cpu())
-    if view.home == "cupy":
-        return np.asarray(view.data.get())
-    return np.asarray(view.data if view.home == "host" else view.device.download(view))
+    if view.home in ("host", "wgsl"):
+        return np.asarray(view.data if view.home == "host" else view.device.download(view))
+    # Launches do not wait, so this is where the loss of a device comes to light.
+    try:
+        host = view.data.detach().cpu() if view.home == "torch" else view.data.get()
+    except (RuntimeError, MemoryError) as error:
+        raise DeviceError(f"CUDA device {view.device} failed: {error}") from error
+    return np.asarray(view_of("array", host).data)
 
 
 def without_repeats(view: View) -> View:

@@ -32,3 +32,7 @@ def device_like(usual, work=2**39, limits=None):
 def use(monkeypatch, device):
     monkeypatch.setattr("attngen.placement.open_device", lambda *which: device)
     return device
+
+
+def is_cpu(device):
+    return device.arch.target == "wgsl" and device.handle.adapter.info["adapter_type"] == "CPU"

@@ -42,7 +42,10 @@ def open_cuda(ordinal: int | None) -> "CudaDevice":
     """The GPU with this ordinal, or CuPy's current one."""
     if ordinal is None:
         cuda_device_count()
-        ordinal = cupy.cuda.runtime.getDevice()
+        try:
+            ordinal = cupy.cuda.runtime.getDevice()
+        except RuntimeError as error:
+            raise DeviceError(f"CUDA failed: {error}") from error
     with _opening:
         return _open(ordinal)
 

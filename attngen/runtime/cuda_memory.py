@@ -162,7 +162,9 @@ class TorchMemory(CudaMemory):
     def upload(self, array: Array) -> View:
         view = self.empty(array.shape, array.dtype.name)
         # A copy, since torch warns of read-only arrays and refuses negative strides.
-        view.data.copy_(as_torch(np.array(array, dtypes.numpy_dtype(view.dtype), order="C")))
+        host = as_torch(np.array(array, dtypes.numpy_dtype(view.dtype), order="C"))
+        with OnDevice(self.ordinal):
+            view.data.copy_(host)
         return view
 
     def _own(self, view: View) -> Any:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ class WebGpuDevice:
             "max_work": _MOST_DISCRETE_WORK if is_discrete else _MOST_WORK,
         }
         self._timing, self._last_timed = threading.local(), -math.inf
-        self._pipeline = cache(self._compile_utility)
+        self._pipeline = lru_cache(maxsize=16)(self._compile_utility)
         self.launching = threading.Lock()
         self._scratch: dict[str, Any] = {}
 
@@ -233,7 +233,8 @@ class WebGpuDevice:
                 call()
         finally:
             self._timing.stopwatch = None
-        calls = stopwatch.seconds().reshape(repeats, -1).sum(axis=1)
+        with device_errors("timing a kernel"):
+            calls = stopwatch.seconds().reshape(repeats, -1).sum(axis=1)
         self._last_timed = time.perf_counter()
         return float(np.median(calls))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import wgpu
 
-from attngen.errors import DeviceError, UnsupportedError
+from attngen.errors import DeviceError, Error, UnsupportedError
 from attngen.program import Program, Record
 from attngen.runtime.dawn_link import Remote
 from attngen.runtime.device import Grid, Launch, Scratch
@@ -30,7 +30,10 @@ _Pools = dict[tuple[str, ...], list[int]]
 def device_errors(doing: str) -> Iterator[None]:
     try:
         yield
-    except (wgpu.GPUError, wgpu.GPUPipelineError) as error:
+    except Error:
+        raise
+    # A read that is under way when the device is lost ends in a RuntimeError.
+    except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError, MemoryError) as error:
         raise DeviceError(f"WebGPU failed while {doing}: {error}") from error
 
 

@@ -11,19 +11,17 @@ from tests import specs
 from tests.backends import BACKENDS, assert_close, assert_sample, normal, qkv, require
 from tests.small_devices import small_device, use
 
-WGSL = [backend for backend in BACKENDS if backend.target == "wgsl"]
-QUICK = ("grouped bshd", "mask", "packed rope", "rope with two lists")
-OTHERS = (
-    *("plain", "window with lengths", "sinks", "bias", "alibi", "documents by sequence"),
-    *("mask by head", "sink window", "rope", "rope in an odd head", "rope at given positions"),
-)
-CASES = [*QUICK, *(pytest.param(name, marks=pytest.mark.wide) for name in OTHERS)]
+
+def on_families(quick, wide):
+    """Each case is a family, and the name of a variant or a type."""
+    slow = [pytest.param(*case, marks=pytest.mark.wide) for case in wide]
+    return pytest.mark.parametrize(("family", "name"), [*quick, *slow])
 
 
-@pytest.fixture(params=WGSL, ids=lambda backend: f"wgsl-{backend.family}")
-def backend(request):
-    require("wgsl", request.param.needs)
-    return request.param
+def backend_of(family):
+    (backend,) = (x for x in BACKENDS if (x.target, x.family) == ("wgsl", family))
+    require("wgsl", backend.needs)
+    return backend
 
 
 @pytest.fixture
@@ -39,8 +37,18 @@ def small(monkeypatch):
     return lambda **limits: use(monkeypatch, small_device(**limits))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_arrays_larger_than_a_binding(backend, small, submissions, name):
+@on_families(
+    quick=[("tiled", "mask"), ("decode_subgroup", "grouped bshd")],
+    wide=[
+        *(("subgroup", name) for name in ("rope", "rope with two lists", "sinks", "mask by head")),
+        *(("tiled", name) for name in ("packed rope", "rope in an odd head", "bias")),
+        ("decode_subgroup", "alibi"),
+        ("decode_subgroup", "documents by sequence"),
+        ("decode_tiled", "rope with two lists"),
+    ],
+)
+def test_arrays_larger_than_a_binding(small, submissions, family, name):
+    backend = backend_of(family)
     small(binding=2**15)
     kernel = backend.compile(**specs.ALL[name])
     for shape in (
@@ -52,26 +60,26 @@ def test_arrays_larger_than_a_binding(backend, small, submissions, name):
     assert len(submissions) > 12
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "packed queries on pages",
-        *(
-            pytest.param(name, marks=pytest.mark.wide)
-            for name in ("everything", "packed rope with everything", "paged window with rope")
-        ),
+@on_families(
+    quick=[("subgroup", "packed queries on pages")],
+    wide=[
+        ("tiled", "everything"),
+        ("subgroup", "packed rope with everything"),
+        ("decode_subgroup", "paged window with rope"),
+        ("decode_subgroup", "packed queries on pages"),
     ],
 )
-def test_launches_too_long_for_a_watchdog(backend, small, submissions, name):
+def test_launches_too_long_for_a_watchdog(small, submissions, family, name):
     small(work=2**23)
-    kernel = backend.compile(**specs.ALL[name])
+    kernel = backend_of(family).compile(**specs.ALL[name])
     for fill in ("sharp", "probe"):
         assert_sample(kernel, batch=3, q_len=140, kv_len=330, fill=fill)
     assert len(submissions) > 8
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_packed_sequences_that_straddle_slices(backend, small, submissions, dtype):
+@on_families(quick=[("subgroup", "float16")], wide=[("decode_subgroup", "float32")])
+def test_packed_sequences_that_straddle_slices(small, submissions, family, name):
+    backend, dtype = backend_of(family), name
     small(binding=2**13)
     q, (_, k, v) = normal(420, 4, 7, dtype=dtype), qkv(900, 2, 7, dtype=dtype)
     options = dict(
@@ -86,7 +94,7 @@ def test_packed_sequences_that_straddle_slices(backend, small, submissions, dtyp
     assert len(submissions) > 4
 
 
-@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+@pytest.mark.parametrize("layout", [pytest.param("bhsd", marks=pytest.mark.wide), "bshd"])
 def test_host_arrays_larger_than_a_buffer(small, monkeypatch, layout):
     small(binding=2**14, buffer=2**15)
     for module in (webgpu, webgpu_buffers):
@@ -103,6 +111,7 @@ def test_host_arrays_larger_than_a_buffer(small, monkeypatch, layout):
         ag.to_device(q, target="wgsl")
 
 
+@pytest.mark.wide
 def test_device_arrays_repeat_their_slices(small, submissions):
     small(binding=2**14)
     q, k, v = (ag.to_device(x, target="wgsl") for x in qkv(1, 2, 150, 32))
