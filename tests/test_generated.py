@@ -1,10 +1,10 @@
-"""generated/ holds what the compiler emits today."""
+"""generated/ and the support table show what the compiler does today."""
 
 import difflib
 
 import pytest
 
-from tests import gallery
+from tests import gallery, support_page
 
 
 def test_golden_files(tmp_path):
@@ -20,3 +20,7 @@ def test_golden_files(tmp_path):
         pytest.fail(
             "\n".join([*diff, "", "If this is meant, run `make generated`."]), pytrace=False
         )
+
+
+def test_the_support_page():
+    assert support_page.PATH.read_text("utf-8") == support_page.page(), "run `make generated`"
