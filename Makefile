@@ -56,3 +56,4 @@ test-gpu: $(VENV)/installed
 
 generated: $(VENV)/installed
 	$(BIN)/python -m tests.gallery
+	$(BIN)/python -m tests.support_page

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from attngen.families.base import Split, ceil_div, require
-from attngen.families.teams import Teams, slices
+from attngen.families.teams import Teams, patches
 from attngen.formula import Formula
 from attngen.schedule import Schedule
 from attngen.spec import Spec
@@ -66,9 +66,9 @@ def decode_teams(spec: Spec, schedule: Schedule, reach: int, *, longest_step: in
     )
     require(threads % lanes == 0, "threads must be a multiple of lanes")
     # A step holds all its keys and values in registers.
-    longest = max(min(longest_step, 8 * longest_step // sum(slices(spec, lanes))), 1)
+    longest = max(min(longest_step, 8 * longest_step // sum(patches(spec, lanes))), 1)
     step_keys = max(keys for keys in range(1, longest + 1) if tile_kv % keys == 0)
-    return Teams(lanes, _team_rows(spec, lanes), *slices(spec, lanes), 1, step_keys)
+    return Teams(lanes, _team_rows(spec, lanes), *patches(spec, lanes), 1, step_keys)
 
 
 def _team_rows(spec: Spec, lanes: int) -> int:
@@ -77,4 +77,4 @@ def _team_rows(spec: Spec, lanes: int) -> int:
 
 
 def _registers(spec: Spec, lanes: int, rows: int) -> int:
-    return 4 * rows * sum(slices(spec, lanes))
+    return 4 * rows * sum(patches(spec, lanes))

@@ -1,6 +1,6 @@
 """How kernels without tensor cores lay rows over threads.
 
-A team of `lanes` threads shares `rows` query rows. Each lane keeps a 1 / lanes slice of all those
+A team of `lanes` threads shares `rows` query rows. Each lane keeps 1 / lanes of all those
 rows' Q and output in registers, so every K or V value that it reads feeds `rows` multiply-adds.
 Each lane also owns the softmax of one of the rows.
 """
@@ -30,9 +30,9 @@ _PREFETCH_BUDGET = 8
 class Teams:
     lanes: int
     rows: int
-    k_slices: int
+    k_patches: int
     """Four-element pieces of a query or key in each lane."""
-    v_slices: int
+    v_patches: int
     spread: int
     """Distance between a team's threads. At 2, neighbours read the same address, which doubles
     the rate of 16-byte shared-memory loads on NVIDIA GPUs."""
@@ -41,7 +41,7 @@ class Teams:
 
     @property
     def vectors_per_key(self) -> int:
-        return (self.k_slices + self.v_slices) * self.lanes
+        return (self.k_patches + self.v_patches) * self.lanes
 
 
 def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) -> Teams:
@@ -57,7 +57,7 @@ def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) ->
     return Teams(
         lanes,
         rows,
-        *slices(spec, lanes),
+        *patches(spec, lanes),
         spread=2 if 1 < lanes <= reach // 2 and threads % (2 * lanes) == 0 else 1,
         step_keys=max(keys for keys in range(1, longest_step + 1) if tile_kv % keys == 0),
     )
@@ -70,7 +70,7 @@ def team_schedules(
 
     def cost(shape: tuple[int, int]) -> tuple[int, bool, int, int]:
         lanes, rows = shape
-        registers = 4 * rows * sum(slices(spec, lanes))
+        registers = 4 * rows * sum(patches(spec, lanes))
         idle_lanes = lanes > ceil_div(max(spec.head_dim, value_dim(spec)), 4)
         return max(registers - _REGISTER_BUDGET, 0), idle_lanes, abs(rows - best_rows), lanes
 
@@ -79,11 +79,11 @@ def team_schedules(
     for lanes, rows in sorted(shapes, key=cost):
         tile_q = wanted.tile_q or max((wanted.threads or threads) * rows // lanes, 1)
         count = wanted.threads or min(max(tile_q * lanes // rows, 1), 4096)
-        most_keys = _PREFETCH_BUDGET * count // (sum(slices(spec, lanes)) * lanes)
+        most_keys = _PREFETCH_BUDGET * count // (sum(patches(spec, lanes)) * lanes)
         for tile_kv in (32, 16, 8, 4, 2, 1):
             if tile_kv <= max(most_keys, 4):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=count, lanes=lanes)
 
 
-def slices(spec: Spec, lanes: int) -> tuple[int, int]:
+def patches(spec: Spec, lanes: int) -> tuple[int, int]:
     return ceil_div(spec.head_dim, 4 * lanes), ceil_div(value_dim(spec), 4 * lanes)

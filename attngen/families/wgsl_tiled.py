@@ -69,7 +69,7 @@ class WgslTiled(Family):
             exchange = "none" if teams.lanes == 1 else "subgroup" if self.needs else "memory"
             arrays = [
                 tile_kv * teams.lanes * 4 * staged_size * n
-                for n in (teams.k_slices, teams.v_slices)
+                for n in (teams.k_patches, teams.v_patches)
             ]
             if exchange == "memory":
                 arrays += [
@@ -82,7 +82,7 @@ class WgslTiled(Family):
                 break
         require_fit(arch, threads, shared_bytes)
         fetches = [
-            ceil_div(tile_kv * n * teams.lanes, threads) for n in (teams.k_slices, teams.v_slices)
+            ceil_div(tile_kv * n * teams.lanes, threads) for n in (teams.k_patches, teams.v_patches)
         ]
         require(
             sum(fetches) <= _MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"

@@ -213,15 +213,15 @@ DEVICE float load_v(const Params& p, const Tile& tile, int key, int column) {
 
 // ---- Teams ----
 //
-// A team of LANES threads shares ROWS query rows. Each lane keeps a slice of all those rows' Q and
+// A team of LANES threads shares ROWS query rows. Each lane keeps patches of all those rows' Q and
 // output in registers, and owns the softmax of one row. Lane l keeps row l ^ r in its slot r, so
 // the team exchanges scores and weights by plain xor shuffles.
 
 constexpr int LANES = 4;
 constexpr int ROWS = 4;
 constexpr int SPREAD = 2;  // distance between a team's threads
-constexpr int K_SLICES = 4;
-constexpr int V_SLICES = 4;
+constexpr int K_PATCHES = 4;
+constexpr int V_PATCHES = 4;
 constexpr int TEAM_KEYS = 4;
 
 DEVICE float from_lane(float value, int lane_xor) {
@@ -230,12 +230,15 @@ DEVICE float from_lane(float value, int lane_xor) {
 
 struct Team {
   const int lane = threadIdx.x / SPREAD % LANES;
-  float q[ROWS][4 * K_SLICES], o[ROWS][4 * V_SLICES] = {};
-  float top = MINUS_INFINITY, sum = 0.0f;  // of the row that this lane owns
+  float q[ROWS][4 * K_PATCHES], o[ROWS][4 * V_PATCHES] = {};
+  float top, sum = 0.0f;  // of the row that this lane owns
+
+  // nvcc shows initializers to the host compiler, which lacks the intrinsic.
+  DEVICE Team() { top = MINUS_INFINITY; }
 
   DEVICE int column_of(int i) const { return 4 * (i / 4 * LANES + lane) + i % 4; }
 
-  // Takes in TEAM_KEYS keys. k_quad(j, i) and v_quad(j, i) give this lane's slice i of key j, and
+  // Takes in TEAM_KEYS keys. k_quad(j, i) and v_quad(j, i) give this lane's patch i of key j, and
   // score(j, dot_product) is minus infinity for a hidden one.
   template <typename K, typename V, typename Score>
   DEVICE void attend(K k_quad, V v_quad, Score score) {
@@ -245,7 +248,7 @@ struct Team {
     for (int j = 0; j < TEAM_KEYS; ++j) {
       float partial[ROWS] = {}, dot_product = 0.0f;
       #pragma unroll
-      for (int i = 0; i < K_SLICES; ++i) {
+      for (int i = 0; i < K_PATCHES; ++i) {
         const float4 k = k_quad(j, i);
         #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
@@ -270,7 +273,7 @@ struct Team {
       for (int r = 0; r < ROWS; ++r) {
         const float factor = from_lane(rescale, r);
         #pragma unroll
-        for (int i = 0; i < 4 * V_SLICES; ++i) o[r][i] *= factor;
+        for (int i = 0; i < 4 * V_PATCHES; ++i) o[r][i] *= factor;
       }
     }
 
@@ -283,7 +286,7 @@ struct Team {
       #pragma unroll
       for (int r = 0; r < ROWS; ++r) weights[r] = from_lane(weight, r);
       #pragma unroll
-      for (int i = 0; i < V_SLICES; ++i) {
+      for (int i = 0; i < V_PATCHES; ++i) {
         const float4 v = v_quad(j, i);
         #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
@@ -312,7 +315,7 @@ DEVICE void stage(float4* tile, int keys, Load load) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ Params p) {
   extern __shared__ float4 k_tile[];
-  float4* v_tile = k_tile + TILE_KV * K_SLICES * LANES;
+  float4* v_tile = k_tile + TILE_KV * K_PATCHES * LANES;
   const Tile tile = locate(p, work_at(p, blockIdx.x));
   Team team;
   const int rank = threadIdx.x / (SPREAD * LANES) * SPREAD + threadIdx.x % SPREAD;
@@ -321,7 +324,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   for (int r = 0; r < ROWS; ++r) {
     const bool live = tile.q_first + (own_row ^ r) <= tile.q_last;
     #pragma unroll
-    for (int i = 0; i < 4 * K_SLICES; ++i) {
+    for (int i = 0; i < 4 * K_PATCHES; ++i) {
       const int column = team.column_of(i);
       team.q[r][i] = live && column < HEAD_DIM ? load_q(p, tile, own_row ^ r, column) : 0.0f;
     }
@@ -332,9 +335,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
        kv_first = next_tile(p, tile, kv_first + TILE_KV)) {
     const int keys = tile.kv_len - kv_first;
     __syncthreads();
-    stage<HEAD_DIM, 4 * K_SLICES * LANES>(
+    stage<HEAD_DIM, 4 * K_PATCHES * LANES>(
         k_tile, keys, [&](int key, int column) { return load_k(p, tile, kv_first + key, column); });
-    stage<V_HEAD_DIM, 4 * V_SLICES * LANES>(
+    stage<V_HEAD_DIM, 4 * V_PATCHES * LANES>(
         v_tile, keys, [&](int key, int column) { return load_v(p, tile, kv_first + key, column); });
     __syncthreads();
     const bool shows_all = shows_every_pair(p, tile, kv_first);
@@ -342,8 +345,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
     #pragma unroll 1
     for (int first = 0; first < TILE_KV; first += TEAM_KEYS) {
       team.attend(
-          [&](int j, int i) { return k_tile[((first + j) * K_SLICES + i) * LANES + team.lane]; },
-          [&](int j, int i) { return v_tile[((first + j) * V_SLICES + i) * LANES + team.lane]; },
+          [&](int j, int i) { return k_tile[((first + j) * K_PATCHES + i) * LANES + team.lane]; },
+          [&](int j, int i) { return v_tile[((first + j) * V_PATCHES + i) * LANES + team.lane]; },
           [&](int j, float dot_product) {
             const Column column = column_terms(p, tile, row, kv_first + first + j);
             const float score = score_of(p, tile, row, column, dot_product);
@@ -358,7 +361,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
     const float factor = from_lane(own_factor, r);
     Element* out = out_row(p, tile, own_row ^ r);
     #pragma unroll
-    for (int i = 0; i < 4 * V_SLICES; ++i) {
+    for (int i = 0; i < 4 * V_PATCHES; ++i) {
       if ((own_row ^ r) < tile.rows && team.column_of(i) < V_HEAD_DIM) {
         out[team.column_of(i)] = narrow(factor == 0.0f ? 0.0f : team.o[r][i] * factor);
       }

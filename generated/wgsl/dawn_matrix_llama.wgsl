@@ -181,7 +181,9 @@ fn locate_in(work: Work, region: Region) -> Tile {
 
 // The softmax weight of `score` in a row whose maximum is about `top`.
 fn weight(score: f32, top: f32) -> f32 {
-  return select(exp(score - top), 0.0, score - top < -100.0);
+  let gap = score - top;
+  // A NaN fails both tests and is passed on, which exp and log do not do on every driver.
+  return select(select(gap, 0.0, gap < -100.0), exp(gap), gap >= -100.0);
 }
 
 // Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
@@ -228,8 +230,7 @@ fn score_of(tile: Tile, row: Row, column: Column, dot_product: f32) -> f32 {
 }
 
 fn key_score(tile: Tile, row: Row, kv_idx: i32, dot_product: f32) -> f32 {
-  let score = score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
-  return score;
+  return score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
 }
 
 fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
@@ -298,90 +299,6 @@ fn store_out(tile: Tile, row: i32, quad: i32, sums: vec4f, factor: f32) {
     carry_quad(tile, row, 1 + quad, values);
   } else {
     write_out(tile, row, quad, values);
-  }
-}
-
-// ---- Slices of a large call ----
-//
-// An array's binding then starts at its element NAME_base. Offsets may wrap on their way there.
-// If the keys are sliced, `out` is bound to `carry`, and join_slices writes the results.
-
-const CARRY_THREADS = 128;
-const CARRY_VALUES = (V_HEAD_DIM + 3) / 4;
-// A row's state is (top, sum, 1 if it is padding), then its weighted sum of values. Each row has
-// that of this slice's keys, then that of all earlier ones.
-const CARRY_QUADS = 1 + CARRY_VALUES;
-
-fn keys_are_sliced() -> bool {
-  return p.first_key > 0 || p.end_key < p.kv_len;
-}
-
-// A slice holds whole groups of heads, or a single head.
-fn slice_kv_heads() -> i32 {
-  return (p.slice_heads + Q_HEADS_PER_KV - 1) / Q_HEADS_PER_KV;
-}
-
-// A row's number among all those of the slice.
-fn slice_row(tile: Tile, row: i32) -> i32 {
-  let head = (tile.array_batch - p.first_batch) * p.slice_heads + tile.h - p.first_head;
-  return head * p.slice_rows + tile.q_start + row - p.first_row;
-}
-
-// A tile of the one row with this number, which is enough to write its results.
-fn tile_of_row(number: i32, is_padding: bool) -> Tile {
-  var tile = Tile();
-  tile.array_batch = p.first_batch + number / p.slice_rows / p.slice_heads;
-  tile.h = p.first_head + number / p.slice_rows % p.slice_heads;
-  tile.q_start = p.first_row + number % p.slice_rows;
-  tile.rows = 1;
-  tile.q_last = -i32(is_padding);
-  return tile;
-}
-
-fn carry_quad(tile: Tile, row: i32, quad: i32, x: vec4f) {
-  let at = slice_row(tile, row) * 2 * CARRY_QUADS + quad;
-  out[2 * at] = bitcast<vec2u>(x.xy);
-  out[2 * at + 1] = bitcast<vec2u>(x.zw);
-}
-
-fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
-  let is_padding = tile.q_first + row > tile.q_last;
-  if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
-  return f32(!(sum == 0.0 || is_padding));
-}
-
-// A thread takes one quad of a row.
-@compute @workgroup_size(CARRY_THREADS)
-fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let group_rows = CARRY_THREADS / CARRY_VALUES;
-  let member = i32(thread) / CARRY_VALUES;
-  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
-  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
-  let quad = i32(thread) % CARRY_VALUES;
-  let own = min(number, last) * 2 * CARRY_QUADS;
-  let earlier = own + CARRY_QUADS;
-
-  var state = carry[own];
-  var values = carry[own + 1 + quad];
-  if (p.first_key > 0) {
-    let before = carry[earlier];
-    let top = max(state.x, before.x);
-    let a = weight(before.x, top);
-    let b = weight(state.x, top);
-    state = vec4f(top, a * before.y + b * state.y, state.zw);
-    values = a * carry[earlier + 1 + quad] + b * values;
-  }
-  // The whole row has read its earlier state before one thread replaces it.
-  storageBarrier();
-  if (member >= group_rows || number > last) { return; }
-
-  if (p.end_key < p.kv_len) {
-    if (quad == 0) { carry[earlier] = state; }
-    carry[earlier + 1 + quad] = values;
-  } else {
-    let tile = tile_of_row(number, state.z != 0.0);
-    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
-    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
   }
 }
 
@@ -604,7 +521,7 @@ fn masked_quad(tile: Tile, row: Row, key: i32, s: vec4f) -> vec4f {
 }
 
 fn quad_weights(s: vec4f, top: f32) -> vec4f {
-  return vec4f(weight(s.x, top), weight(s.y, top), weight(s.z, top), weight(s.w, top));
+  return select(exp(s - top), vec4f(), s - top < vec4f(-100.0));
 }
 
 // Turns this lane's scores in a strip into weights. Returns whether the output needs rescaling.
@@ -756,4 +673,88 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup: u
   store_block(subgroup, 0, 0, sums[0][6]);
   store_block(subgroup, 0, 1, sums[0][7]);
   store_columns(tile, lane, 6);
+}
+
+// ---- Slices of a large call ----
+//
+// An array's binding then starts at its element NAME_base. Offsets may wrap on their way there.
+// If the keys are sliced, `out` is bound to `carry`, and join_slices writes the results.
+
+const CARRY_THREADS = 128;
+const CARRY_VALUES = (V_HEAD_DIM + 3) / 4;
+// A row's state is (top, sum, 1 if it is padding), then its weighted sum of values. Each row has
+// that of this slice's keys, then that of all earlier ones.
+const CARRY_QUADS = 1 + CARRY_VALUES;
+
+fn keys_are_sliced() -> bool {
+  return p.first_key > 0 || p.end_key < p.kv_len;
+}
+
+// A slice holds whole groups of heads, or a single head.
+fn slice_kv_heads() -> i32 {
+  return (p.slice_heads + Q_HEADS_PER_KV - 1) / Q_HEADS_PER_KV;
+}
+
+// A row's number among all those of the slice.
+fn slice_row(tile: Tile, row: i32) -> i32 {
+  let head = (tile.array_batch - p.first_batch) * p.slice_heads + tile.h - p.first_head;
+  return head * p.slice_rows + tile.q_start + row - p.first_row;
+}
+
+// A tile of the one row with this number, which is enough to write its results.
+fn tile_of_row(number: i32, is_padding: bool) -> Tile {
+  var tile = Tile();
+  tile.array_batch = p.first_batch + number / p.slice_rows / p.slice_heads;
+  tile.h = p.first_head + number / p.slice_rows % p.slice_heads;
+  tile.q_start = p.first_row + number % p.slice_rows;
+  tile.rows = 1;
+  tile.q_last = -i32(is_padding);
+  return tile;
+}
+
+fn carry_quad(tile: Tile, row: i32, quad: i32, x: vec4f) {
+  let at = slice_row(tile, row) * 2 * CARRY_QUADS + quad;
+  out[2 * at] = bitcast<vec2u>(x.xy);
+  out[2 * at + 1] = bitcast<vec2u>(x.zw);
+}
+
+fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
+  let is_padding = tile.q_first + row > tile.q_last;
+  if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
+  return f32(!(sum == 0.0 || is_padding));
+}
+
+// A thread takes one quad of a row.
+@compute @workgroup_size(CARRY_THREADS)
+fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let group_rows = CARRY_THREADS / CARRY_VALUES;
+  let member = i32(thread) / CARRY_VALUES;
+  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
+  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
+  let quad = i32(thread) % CARRY_VALUES;
+  let own = min(number, last) * 2 * CARRY_QUADS;
+  let earlier = own + CARRY_QUADS;
+
+  var state = carry[own];
+  var values = carry[own + 1 + quad];
+  if (p.first_key > 0) {
+    let before = carry[earlier];
+    let top = max(state.x, before.x);
+    let a = weight(before.x, top);
+    let b = weight(state.x, top);
+    state = vec4f(top, a * before.y + b * state.y, state.zw);
+    values = a * carry[earlier + 1 + quad] + b * values;
+  }
+  // The whole row has read its earlier state before one thread replaces it.
+  storageBarrier();
+  if (member >= group_rows || number > last) { return; }
+
+  if (p.end_key < p.kv_len) {
+    if (quad == 0) { carry[earlier] = state; }
+    carry[earlier + 1 + quad] = values;
+  } else {
+    let tile = tile_of_row(number, state.z != 0.0);
+    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
+    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
+  }
 }

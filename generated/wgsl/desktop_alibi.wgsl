@@ -187,7 +187,9 @@ fn locate_in(work: Work, region: Region) -> Tile {
 
 // The softmax weight of `score` in a row whose maximum is about `top`.
 fn weight(score: f32, top: f32) -> f32 {
-  return select(exp(score - top), 0.0, score - top < -100.0);
+  let gap = score - top;
+  // A NaN fails both tests and is passed on, which exp and log do not do on every driver.
+  return select(select(gap, 0.0, gap < -100.0), exp(gap), gap >= -100.0);
 }
 
 // Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
@@ -316,6 +318,247 @@ fn store_out(tile: Tile, row: i32, quad: i32, sums: vec4f, factor: f32) {
   }
 }
 
+// ---- Teams ----
+//
+// A team of LANES threads shares ROWS query rows. Each lane keeps patches of all those rows' Q and
+// output in registers, and owns the softmax of one row. Lane l keeps row l ^ r in its slot r, so a
+// slot's owner is always the same xor away.
+
+const LANES = 8;
+const ROWS = 4;
+const SPREAD = 2;  // distance between a team's threads
+const K_PATCHES = 4;
+const V_PATCHES = 4;
+const STEP_KEYS = 8;
+
+// A row's maximum may lag by this much, which spares most rescaling of the output.
+const LAG = 6.0;
+
+alias Rows = vec4f;  // one value for each slot
+alias Patch = array<Rows, 4>;  // four columns of those rows
+
+// The dot product of the row that this lane owns, from every lane's partial sums.
+fn team_sum(partial: Rows) -> f32 {
+  var sum = partial[0];
+  sum += subgroupShuffleXor(partial[1], 1u * SPREAD);
+  sum += subgroupShuffleXor(partial[2], 2u * SPREAD);
+  sum += subgroupShuffleXor(partial[3], 3u * SPREAD);
+  sum += subgroupShuffleXor(sum, 4u * SPREAD);
+  return sum;
+}
+
+// Each row's value, from the lane that owns the row.
+fn team_gather(own: f32) -> Rows {
+  return Rows(own,
+              subgroupShuffleXor(own, 1u * SPREAD),
+              subgroupShuffleXor(own, 2u * SPREAD),
+              subgroupShuffleXor(own, 3u * SPREAD));
+}
+
+// Only constants index these, which keeps them in registers.
+var<private> queries: array<Patch, K_PATCHES>;
+var<private> sums: array<Patch, V_PATCHES>;
+
+fn as_patch(r0: vec4f, r1: vec4f, r2: vec4f, r3: vec4f) -> Patch {
+  return Patch(Rows(r0.x, r1.x, r2.x, r3.x),
+               Rows(r0.y, r1.y, r2.y, r3.y),
+               Rows(r0.z, r1.z, r2.z, r3.z),
+               Rows(r0.w, r1.w, r2.w, r3.w));
+}
+
+fn add_dot(sum: Rows, s: Patch, x: vec4f) -> Rows {
+  return fma(s[3], Rows(x.w), fma(s[2], Rows(x.z), fma(s[1], Rows(x.y), fma(s[0], Rows(x.x), sum))));
+}
+
+fn add_outer(s: Patch, w: Rows, x: vec4f) -> Patch {
+  return Patch(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
+               fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
+}
+
+fn scaled(s: Patch, factors: Rows) -> Patch {
+  return Patch(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
+}
+
+// ---- The kernel ----
+
+const STEPS = TILE_KV / STEP_KEYS;
+
+var<workgroup> k_tile: array<array<array<array<vec4f, LANES>, K_PATCHES>, STEP_KEYS>, STEPS>;
+var<private> next_k: array<Quad, 4>;
+
+fn fetch_k(tile: Tile, kv_first: i32, index: u32) -> Quad {
+  let key = min(index / (K_PATCHES * LANES), TILE_KV - 1);
+  return load_k(tile, kv_first + i32(key), i32(index % (K_PATCHES * LANES)));
+}
+
+fn stage_k(index: u32, x: Quad) {
+  let key = index / (K_PATCHES * LANES);
+  if (key < TILE_KV) {
+    k_tile[key / STEP_KEYS][key % STEP_KEYS][index / LANES % K_PATCHES][index % LANES] = widen(x);
+  }
+}
+
+var<workgroup> v_tile: array<array<array<array<vec4f, LANES>, V_PATCHES>, STEP_KEYS>, STEPS>;
+var<private> next_v: array<Quad, 4>;
+
+fn fetch_v(tile: Tile, kv_first: i32, index: u32) -> Quad {
+  let key = min(index / (V_PATCHES * LANES), TILE_KV - 1);
+  return load_v(tile, kv_first + i32(key), i32(index % (V_PATCHES * LANES)));
+}
+
+fn stage_v(index: u32, x: Quad) {
+  let key = index / (V_PATCHES * LANES);
+  if (key < TILE_KV) {
+    v_tile[key / STEP_KEYS][key % STEP_KEYS][index / LANES % V_PATCHES][index % LANES] = widen(x);
+  }
+}
+
+// The next tile waits in registers, so that its loads overlap with the work on this one.
+fn fetch_tile(tile: Tile, kv_first: i32, thread: u32) {
+  next_k[0] = fetch_k(tile, kv_first, thread + 0 * THREADS);
+  next_k[1] = fetch_k(tile, kv_first, thread + 1 * THREADS);
+  next_k[2] = fetch_k(tile, kv_first, thread + 2 * THREADS);
+  next_k[3] = fetch_k(tile, kv_first, thread + 3 * THREADS);
+  next_v[0] = fetch_v(tile, kv_first, thread + 0 * THREADS);
+  next_v[1] = fetch_v(tile, kv_first, thread + 1 * THREADS);
+  next_v[2] = fetch_v(tile, kv_first, thread + 2 * THREADS);
+  next_v[3] = fetch_v(tile, kv_first, thread + 3 * THREADS);
+}
+
+fn stage_tile(thread: u32) {
+  stage_k(thread + 0 * THREADS, next_k[0]);
+  stage_k(thread + 1 * THREADS, next_k[1]);
+  stage_k(thread + 2 * THREADS, next_k[2]);
+  stage_k(thread + 3 * THREADS, next_k[3]);
+  stage_v(thread + 0 * THREADS, next_v[0]);
+  stage_v(thread + 1 * THREADS, next_v[1]);
+  stage_v(thread + 2 * THREADS, next_v[2]);
+  stage_v(thread + 3 * THREADS, next_v[3]);
+}
+
+fn load_query_patch(tile: Tile, own_row: i32, quad: i32) -> Patch {
+  let r0 = widen(load_q(tile, own_row ^ 0, quad));
+  let r1 = widen(load_q(tile, own_row ^ 1, quad));
+  let r2 = widen(load_q(tile, own_row ^ 2, quad));
+  let r3 = widen(load_q(tile, own_row ^ 3, quad));
+  return as_patch(r0, r1, r2, r3);
+}
+
+fn store_patch(tile: Tile, own_row: i32, quad: i32, s: Patch, factors: Rows) {
+  store_out(tile, own_row ^ 0, quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]), factors[0]);
+  store_out(tile, own_row ^ 1, quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]), factors[1]);
+  store_out(tile, own_row ^ 2, quad, vec4f(s[0][2], s[1][2], s[2][2], s[3][2]), factors[2]);
+  store_out(tile, own_row ^ 3, quad, vec4f(s[0][3], s[1][3], s[2][3], s[3][3]), factors[3]);
+}
+
+// This lane's share of one key's dot product with each row.
+fn partial_dots(part: i32, key: i32, lane: u32) -> Rows {
+  var sum = Rows();
+  sum = add_dot(sum, queries[0], k_tile[part][key][0][lane]);
+  sum = add_dot(sum, queries[1], k_tile[part][key][1][lane]);
+  sum = add_dot(sum, queries[2], k_tile[part][key][2][lane]);
+  sum = add_dot(sum, queries[3], k_tile[part][key][3][lane]);
+  return sum;
+}
+
+fn add_value(part: i32, key: i32, lane: u32, weights: Rows) {
+  sums[0] = add_outer(sums[0], weights, v_tile[part][key][0][lane]);
+  sums[1] = add_outer(sums[1], weights, v_tile[part][key][1][lane]);
+  sums[2] = add_outer(sums[2], weights, v_tile[part][key][2][lane]);
+  sums[3] = add_outer(sums[3], weights, v_tile[part][key][3][lane]);
+}
+
+@compute @workgroup_size(THREADS)
+fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let index = i32(id.y * GRID_WIDTH + id.x);
+  if (index >= p.work_count) { return; }
+  let tile = locate(work_at(index));
+  let lane = thread / SPREAD % LANES;
+  let team = thread / (SPREAD * LANES) * SPREAD + thread % SPREAD;
+  let own_row = i32(team * ROWS + lane % ROWS);
+  let row = row_terms(tile, tile.q_first + own_row);
+  queries[0] = load_query_patch(tile, own_row, 0 * LANES + i32(lane));
+  queries[1] = load_query_patch(tile, own_row, 1 * LANES + i32(lane));
+  queries[2] = load_query_patch(tile, own_row, 2 * LANES + i32(lane));
+  queries[3] = load_query_patch(tile, own_row, 3 * LANES + i32(lane));
+  var top = LOWEST_SCORE;
+  var sum = 0.0;
+
+  var kv_first = next_tile(tile, 0);
+  fetch_tile(tile, kv_first, thread);
+  while (kv_first < tile.kv_len) {
+    workgroupBarrier();
+    stage_tile(thread);
+    workgroupBarrier();
+    let upcoming = next_tile(tile, kv_first + TILE_KV);
+    fetch_tile(tile, upcoming, thread);
+    let shows_all = shows_every_pair(tile, kv_first);
+
+    for (var part = 0; part < STEPS; part++) {
+      let key = kv_first + part * STEP_KEYS;
+      // Scores: each lane's partial dot products go to the row's owner.
+      var s0 = key_score(tile, row, key + 0, team_sum(partial_dots(part, 0, lane)));
+      var s1 = key_score(tile, row, key + 1, team_sum(partial_dots(part, 1, lane)));
+      var s2 = key_score(tile, row, key + 2, team_sum(partial_dots(part, 2, lane)));
+      var s3 = key_score(tile, row, key + 3, team_sum(partial_dots(part, 3, lane)));
+      var s4 = key_score(tile, row, key + 4, team_sum(partial_dots(part, 4, lane)));
+      var s5 = key_score(tile, row, key + 5, team_sum(partial_dots(part, 5, lane)));
+      var s6 = key_score(tile, row, key + 6, team_sum(partial_dots(part, 6, lane)));
+      var s7 = key_score(tile, row, key + 7, team_sum(partial_dots(part, 7, lane)));
+      if (!shows_all) {
+        s0 = masked(tile, row, key + 0, s0);
+        s1 = masked(tile, row, key + 1, s1);
+        s2 = masked(tile, row, key + 2, s2);
+        s3 = masked(tile, row, key + 3, s3);
+        s4 = masked(tile, row, key + 4, s4);
+        s5 = masked(tile, row, key + 5, s5);
+        s6 = masked(tile, row, key + 6, s6);
+        s7 = masked(tile, row, key + 7, s7);
+      }
+
+      // Softmax: when the maximum grows, what has been summed so far shrinks to match.
+      let highest = max(max(max(max(max(max(max(s0, s1), s2), s3), s4), s5), s6), s7);
+      let new_top = select(top, highest, highest - top > LAG);
+      let rescale = select(1.0, weight(top, new_top), new_top != top);
+      top = new_top;
+      let w0 = weight(s0, top);
+      let w1 = weight(s1, top);
+      let w2 = weight(s2, top);
+      let w3 = weight(s3, top);
+      let w4 = weight(s4, top);
+      let w5 = weight(s5, top);
+      let w6 = weight(s6, top);
+      let w7 = weight(s7, top);
+      sum = sum * rescale + (w0 + w1 + w2 + w3 + w4 + w5 + w6 + w7);
+      let factors = team_gather(rescale);
+      if (any(factors != Rows(1.0))) {
+        sums[0] = scaled(sums[0], factors);
+        sums[1] = scaled(sums[1], factors);
+        sums[2] = scaled(sums[2], factors);
+        sums[3] = scaled(sums[3], factors);
+      }
+
+      // Weighted sum of values: each owner's weights go to the whole team.
+      add_value(part, 0, lane, team_gather(w0));
+      add_value(part, 1, lane, team_gather(w1));
+      add_value(part, 2, lane, team_gather(w2));
+      add_value(part, 3, lane, team_gather(w3));
+      add_value(part, 4, lane, team_gather(w4));
+      add_value(part, 5, lane, team_gather(w5));
+      add_value(part, 6, lane, team_gather(w6));
+      add_value(part, 7, lane, team_gather(w7));
+    }
+    kv_first = upcoming;
+  }
+
+  let factor = finish_row(tile, own_row, top, sum, lane < ROWS);
+  let factors = team_gather(factor);
+  store_patch(tile, own_row, 0 * LANES + i32(lane), sums[0], factors);
+  store_patch(tile, own_row, 1 * LANES + i32(lane), sums[1], factors);
+  store_patch(tile, own_row, 2 * LANES + i32(lane), sums[2], factors);
+  store_patch(tile, own_row, 3 * LANES + i32(lane), sums[3], factors);
+}
+
 // ---- Slices of a large call ----
 //
 // An array's binding then starts at its element NAME_base. Offsets may wrap on their way there.
@@ -398,245 +641,4 @@ fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index
     let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
     write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
   }
-}
-
-// ---- Teams ----
-//
-// A team of LANES threads shares ROWS query rows. Each lane keeps a slice of all those rows' Q and
-// output in registers, and owns the softmax of one row. Lane l keeps row l ^ r in its slot r, so a
-// slot's owner is always the same xor away.
-
-const LANES = 8;
-const ROWS = 4;
-const SPREAD = 2;  // distance between a team's threads
-const K_SLICES = 4;
-const V_SLICES = 4;
-const STEP_KEYS = 8;
-
-// A row's maximum may lag by this much, which spares most rescaling of the output.
-const LAG = 6.0;
-
-alias Rows = vec4f;  // one value for each slot
-alias Slice = array<Rows, 4>;  // four columns of those rows
-
-// The dot product of the row that this lane owns, from every lane's partial sums.
-fn team_sum(partial: Rows) -> f32 {
-  var sum = partial[0];
-  sum += subgroupShuffleXor(partial[1], 1u * SPREAD);
-  sum += subgroupShuffleXor(partial[2], 2u * SPREAD);
-  sum += subgroupShuffleXor(partial[3], 3u * SPREAD);
-  sum += subgroupShuffleXor(sum, 4u * SPREAD);
-  return sum;
-}
-
-// Each row's value, from the lane that owns the row.
-fn team_gather(own: f32) -> Rows {
-  return Rows(own,
-              subgroupShuffleXor(own, 1u * SPREAD),
-              subgroupShuffleXor(own, 2u * SPREAD),
-              subgroupShuffleXor(own, 3u * SPREAD));
-}
-
-// Only constants index these, which keeps them in registers.
-var<private> queries: array<Slice, K_SLICES>;
-var<private> sums: array<Slice, V_SLICES>;
-
-fn as_slice(r0: vec4f, r1: vec4f, r2: vec4f, r3: vec4f) -> Slice {
-  return Slice(Rows(r0.x, r1.x, r2.x, r3.x),
-               Rows(r0.y, r1.y, r2.y, r3.y),
-               Rows(r0.z, r1.z, r2.z, r3.z),
-               Rows(r0.w, r1.w, r2.w, r3.w));
-}
-
-fn add_dot(sum: Rows, s: Slice, x: vec4f) -> Rows {
-  return fma(s[3], Rows(x.w), fma(s[2], Rows(x.z), fma(s[1], Rows(x.y), fma(s[0], Rows(x.x), sum))));
-}
-
-fn add_outer(s: Slice, w: Rows, x: vec4f) -> Slice {
-  return Slice(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
-               fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
-}
-
-fn scaled(s: Slice, factors: Rows) -> Slice {
-  return Slice(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
-}
-
-// ---- The kernel ----
-
-const STEPS = TILE_KV / STEP_KEYS;
-
-var<workgroup> k_tile: array<array<array<array<vec4f, LANES>, K_SLICES>, STEP_KEYS>, STEPS>;
-var<private> next_k: array<Quad, 4>;
-
-fn fetch_k(tile: Tile, kv_first: i32, index: u32) -> Quad {
-  let key = min(index / (K_SLICES * LANES), TILE_KV - 1);
-  return load_k(tile, kv_first + i32(key), i32(index % (K_SLICES * LANES)));
-}
-
-fn stage_k(index: u32, x: Quad) {
-  let key = index / (K_SLICES * LANES);
-  if (key < TILE_KV) {
-    k_tile[key / STEP_KEYS][key % STEP_KEYS][index / LANES % K_SLICES][index % LANES] = widen(x);
-  }
-}
-
-var<workgroup> v_tile: array<array<array<array<vec4f, LANES>, V_SLICES>, STEP_KEYS>, STEPS>;
-var<private> next_v: array<Quad, 4>;
-
-fn fetch_v(tile: Tile, kv_first: i32, index: u32) -> Quad {
-  let key = min(index / (V_SLICES * LANES), TILE_KV - 1);
-  return load_v(tile, kv_first + i32(key), i32(index % (V_SLICES * LANES)));
-}
-
-fn stage_v(index: u32, x: Quad) {
-  let key = index / (V_SLICES * LANES);
-  if (key < TILE_KV) {
-    v_tile[key / STEP_KEYS][key % STEP_KEYS][index / LANES % V_SLICES][index % LANES] = widen(x);
-  }
-}
-
-// The next tile waits in registers, so that its loads overlap with the work on this one.
-fn fetch_tile(tile: Tile, kv_first: i32, thread: u32) {
-  next_k[0] = fetch_k(tile, kv_first, thread + 0 * THREADS);
-  next_k[1] = fetch_k(tile, kv_first, thread + 1 * THREADS);
-  next_k[2] = fetch_k(tile, kv_first, thread + 2 * THREADS);
-  next_k[3] = fetch_k(tile, kv_first, thread + 3 * THREADS);
-  next_v[0] = fetch_v(tile, kv_first, thread + 0 * THREADS);
-  next_v[1] = fetch_v(tile, kv_first, thread + 1 * THREADS);
-  next_v[2] = fetch_v(tile, kv_first, thread + 2 * THREADS);
-  next_v[3] = fetch_v(tile, kv_first, thread + 3 * THREADS);
-}
-
-fn stage_tile(thread: u32) {
-  stage_k(thread + 0 * THREADS, next_k[0]);
-  stage_k(thread + 1 * THREADS, next_k[1]);
-  stage_k(thread + 2 * THREADS, next_k[2]);
-  stage_k(thread + 3 * THREADS, next_k[3]);
-  stage_v(thread + 0 * THREADS, next_v[0]);
-  stage_v(thread + 1 * THREADS, next_v[1]);
-  stage_v(thread + 2 * THREADS, next_v[2]);
-  stage_v(thread + 3 * THREADS, next_v[3]);
-}
-
-fn load_query_slice(tile: Tile, own_row: i32, quad: i32) -> Slice {
-  let r0 = widen(load_q(tile, own_row ^ 0, quad));
-  let r1 = widen(load_q(tile, own_row ^ 1, quad));
-  let r2 = widen(load_q(tile, own_row ^ 2, quad));
-  let r3 = widen(load_q(tile, own_row ^ 3, quad));
-  return as_slice(r0, r1, r2, r3);
-}
-
-fn store_slice(tile: Tile, own_row: i32, quad: i32, s: Slice, factors: Rows) {
-  store_out(tile, own_row ^ 0, quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]), factors[0]);
-  store_out(tile, own_row ^ 1, quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]), factors[1]);
-  store_out(tile, own_row ^ 2, quad, vec4f(s[0][2], s[1][2], s[2][2], s[3][2]), factors[2]);
-  store_out(tile, own_row ^ 3, quad, vec4f(s[0][3], s[1][3], s[2][3], s[3][3]), factors[3]);
-}
-
-// This lane's share of one key's dot product with each row.
-fn partial_dots(part: i32, key: i32, lane: u32) -> Rows {
-  var sum = Rows();
-  sum = add_dot(sum, queries[0], k_tile[part][key][0][lane]);
-  sum = add_dot(sum, queries[1], k_tile[part][key][1][lane]);
-  sum = add_dot(sum, queries[2], k_tile[part][key][2][lane]);
-  sum = add_dot(sum, queries[3], k_tile[part][key][3][lane]);
-  return sum;
-}
-
-fn add_value(part: i32, key: i32, lane: u32, weights: Rows) {
-  sums[0] = add_outer(sums[0], weights, v_tile[part][key][0][lane]);
-  sums[1] = add_outer(sums[1], weights, v_tile[part][key][1][lane]);
-  sums[2] = add_outer(sums[2], weights, v_tile[part][key][2][lane]);
-  sums[3] = add_outer(sums[3], weights, v_tile[part][key][3][lane]);
-}
-
-@compute @workgroup_size(THREADS)
-fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let index = i32(id.y * GRID_WIDTH + id.x);
-  if (index >= p.work_count) { return; }
-  let tile = locate(work_at(index));
-  let lane = thread / SPREAD % LANES;
-  let team = thread / (SPREAD * LANES) * SPREAD + thread % SPREAD;
-  let own_row = i32(team * ROWS + lane % ROWS);
-  let row = row_terms(tile, tile.q_first + own_row);
-  queries[0] = load_query_slice(tile, own_row, 0 * LANES + i32(lane));
-  queries[1] = load_query_slice(tile, own_row, 1 * LANES + i32(lane));
-  queries[2] = load_query_slice(tile, own_row, 2 * LANES + i32(lane));
-  queries[3] = load_query_slice(tile, own_row, 3 * LANES + i32(lane));
-  var top = LOWEST_SCORE;
-  var sum = 0.0;
-
-  var kv_first = next_tile(tile, 0);
-  fetch_tile(tile, kv_first, thread);
-  while (kv_first < tile.kv_len) {
-    workgroupBarrier();
-    stage_tile(thread);
-    workgroupBarrier();
-    let upcoming = next_tile(tile, kv_first + TILE_KV);
-    fetch_tile(tile, upcoming, thread);
-    let shows_all = shows_every_pair(tile, kv_first);
-
-    for (var part = 0; part < STEPS; part++) {
-      let key = kv_first + part * STEP_KEYS;
-      // Scores: each lane's partial dot products go to the row's owner.
-      var s0 = key_score(tile, row, key + 0, team_sum(partial_dots(part, 0, lane)));
-      var s1 = key_score(tile, row, key + 1, team_sum(partial_dots(part, 1, lane)));
-      var s2 = key_score(tile, row, key + 2, team_sum(partial_dots(part, 2, lane)));
-      var s3 = key_score(tile, row, key + 3, team_sum(partial_dots(part, 3, lane)));
-      var s4 = key_score(tile, row, key + 4, team_sum(partial_dots(part, 4, lane)));
-      var s5 = key_score(tile, row, key + 5, team_sum(partial_dots(part, 5, lane)));
-      var s6 = key_score(tile, row, key + 6, team_sum(partial_dots(part, 6, lane)));
-      var s7 = key_score(tile, row, key + 7, team_sum(partial_dots(part, 7, lane)));
-      if (!shows_all) {
-        s0 = masked(tile, row, key + 0, s0);
-        s1 = masked(tile, row, key + 1, s1);
-        s2 = masked(tile, row, key + 2, s2);
-        s3 = masked(tile, row, key + 3, s3);
-        s4 = masked(tile, row, key + 4, s4);
-        s5 = masked(tile, row, key + 5, s5);
-        s6 = masked(tile, row, key + 6, s6);
-        s7 = masked(tile, row, key + 7, s7);
-      }
-
-      // Softmax: when the maximum grows, what has been summed so far shrinks to match.
-      let highest = max(max(max(max(max(max(max(s0, s1), s2), s3), s4), s5), s6), s7);
-      let new_top = select(top, highest, highest - top > LAG);
-      let rescale = select(1.0, weight(top, new_top), new_top != top);
-      top = new_top;
-      let w0 = weight(s0, top);
-      let w1 = weight(s1, top);
-      let w2 = weight(s2, top);
-      let w3 = weight(s3, top);
-      let w4 = weight(s4, top);
-      let w5 = weight(s5, top);
-      let w6 = weight(s6, top);
-      let w7 = weight(s7, top);
-      sum = sum * rescale + (w0 + w1 + w2 + w3 + w4 + w5 + w6 + w7);
-      let factors = team_gather(rescale);
-      if (any(factors != Rows(1.0))) {
-        sums[0] = scaled(sums[0], factors);
-        sums[1] = scaled(sums[1], factors);
-        sums[2] = scaled(sums[2], factors);
-        sums[3] = scaled(sums[3], factors);
-      }
-
-      // Weighted sum of values: each owner's weights go to the whole team.
-      add_value(part, 0, lane, team_gather(w0));
-      add_value(part, 1, lane, team_gather(w1));
-      add_value(part, 2, lane, team_gather(w2));
-      add_value(part, 3, lane, team_gather(w3));
-      add_value(part, 4, lane, team_gather(w4));
-      add_value(part, 5, lane, team_gather(w5));
-      add_value(part, 6, lane, team_gather(w6));
-      add_value(part, 7, lane, team_gather(w7));
-    }
-    kv_first = upcoming;
-  }
-
-  let factor = finish_row(tile, own_row, top, sum, lane < ROWS);
-  let factors = team_gather(factor);
-  store_slice(tile, own_row, 0 * LANES + i32(lane), sums[0], factors);
-  store_slice(tile, own_row, 1 * LANES + i32(lane), sums[1], factors);
-  store_slice(tile, own_row, 2 * LANES + i32(lane), sums[2], factors);
-  store_slice(tile, own_row, 3 * LANES + i32(lane), sums[3], factors);
 }

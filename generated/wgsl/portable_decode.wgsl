@@ -192,7 +192,9 @@ fn locate_in(work: Work, region: Region) -> Tile {
 
 // The softmax weight of `score` in a row whose maximum is about `top`.
 fn weight(score: f32, top: f32) -> f32 {
-  return select(exp(score - top), 0.0, score - top < -100.0);
+  let gap = score - top;
+  // A NaN fails both tests and is passed on, which exp and log do not do on every driver.
+  return select(select(gap, 0.0, gap < -100.0), exp(gap), gap >= -100.0);
 }
 
 // Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
@@ -239,8 +241,7 @@ fn score_of(tile: Tile, row: Row, column: Column, dot_product: f32) -> f32 {
 }
 
 fn key_score(tile: Tile, row: Row, kv_idx: i32, dot_product: f32) -> f32 {
-  let score = score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
-  return score;
+  return score_of(tile, row, column_terms(tile, row, kv_idx), dot_product);
 }
 
 fn masked(tile: Tile, row: Row, kv_idx: i32, score: f32) -> f32 {
@@ -312,108 +313,24 @@ fn store_out(tile: Tile, row: i32, quad: i32, sums: vec4f, factor: f32) {
   }
 }
 
-// ---- Slices of a large call ----
-//
-// An array's binding then starts at its element NAME_base. Offsets may wrap on their way there.
-// If the keys are sliced, `out` is bound to `carry`, and join_slices writes the results.
-
-const CARRY_THREADS = 128;
-const CARRY_VALUES = (V_HEAD_DIM + 3) / 4;
-// A row's state is (top, sum, 1 if it is padding), then its weighted sum of values. Each row has
-// that of this slice's keys, then that of all earlier ones.
-const CARRY_QUADS = 1 + CARRY_VALUES;
-
-fn keys_are_sliced() -> bool {
-  return p.first_key > 0 || p.end_key < p.kv_len;
-}
-
-// A slice holds whole groups of heads, or a single head.
-fn slice_kv_heads() -> i32 {
-  return (p.slice_heads + Q_HEADS_PER_KV - 1) / Q_HEADS_PER_KV;
-}
-
-// A row's number among all those of the slice.
-fn slice_row(tile: Tile, row: i32) -> i32 {
-  let head = (tile.array_batch - p.first_batch) * p.slice_heads + tile.h - p.first_head;
-  return head * p.slice_rows + tile.q_start + row - p.first_row;
-}
-
-// A tile of the one row with this number, which is enough to write its results.
-fn tile_of_row(number: i32, is_padding: bool) -> Tile {
-  var tile = Tile();
-  tile.array_batch = p.first_batch + number / p.slice_rows / p.slice_heads;
-  tile.h = p.first_head + number / p.slice_rows % p.slice_heads;
-  tile.q_start = p.first_row + number % p.slice_rows;
-  tile.rows = 1;
-  tile.q_last = -i32(is_padding);
-  return tile;
-}
-
-fn carry_quad(tile: Tile, row: i32, quad: i32, x: vec4f) {
-  let at = slice_row(tile, row) * 2 * CARRY_QUADS + quad;
-  out[2 * at] = bitcast<vec2u>(x.xy);
-  out[2 * at + 1] = bitcast<vec2u>(x.zw);
-}
-
-fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
-  let is_padding = tile.q_first + row > tile.q_last;
-  if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
-  return f32(!(sum == 0.0 || is_padding));
-}
-
-// A thread takes one quad of a row.
-@compute @workgroup_size(CARRY_THREADS)
-fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let group_rows = CARRY_THREADS / CARRY_VALUES;
-  let member = i32(thread) / CARRY_VALUES;
-  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
-  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
-  let quad = i32(thread) % CARRY_VALUES;
-  let own = min(number, last) * 2 * CARRY_QUADS;
-  let earlier = own + CARRY_QUADS;
-
-  var state = carry[own];
-  var values = carry[own + 1 + quad];
-  if (p.first_key > 0) {
-    let before = carry[earlier];
-    let top = max(state.x, before.x);
-    let a = weight(before.x, top);
-    let b = weight(state.x, top);
-    state = vec4f(top, a * before.y + b * state.y, state.zw);
-    values = a * carry[earlier + 1 + quad] + b * values;
-  }
-  // The whole row has read its earlier state before one thread replaces it.
-  storageBarrier();
-  if (member >= group_rows || number > last) { return; }
-
-  if (p.end_key < p.kv_len) {
-    if (quad == 0) { carry[earlier] = state; }
-    carry[earlier + 1 + quad] = values;
-  } else {
-    let tile = tile_of_row(number, state.z != 0.0);
-    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
-    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
-  }
-}
-
 // ---- Teams ----
 //
-// A team of LANES threads shares ROWS query rows. Each lane keeps a slice of all those rows' Q and
+// A team of LANES threads shares ROWS query rows. Each lane keeps patches of all those rows' Q and
 // output in registers, and owns the softmax of one row. Lane l keeps row l ^ r in its slot r, so a
 // slot's owner is always the same xor away.
 
 const LANES = 8;
 const ROWS = 4;
 const SPREAD = 1;  // distance between a team's threads
-const K_SLICES = 2;
-const V_SLICES = 2;
+const K_PATCHES = 2;
+const V_PATCHES = 2;
 const STEP_KEYS = 4;
 
 // A row's maximum may lag by this much, which spares most rescaling of the output.
 const LAG = 6.0;
 
 alias Rows = vec4f;  // one value for each slot
-alias Slice = array<Rows, 4>;  // four columns of those rows
+alias Patch = array<Rows, 4>;  // four columns of those rows
 
 // Mailboxes: one for each key of a step, and for weights one more that carries row factors.
 var<workgroup> posted_partials: array<array<array<f32, THREADS>, ROWS>, STEP_KEYS>;
@@ -448,27 +365,27 @@ fn team_gather(thread: u32, key: i32, own: f32) -> Rows {
 }
 
 // Only constants index these, which keeps them in registers.
-var<private> queries: array<Slice, K_SLICES>;
-var<private> sums: array<Slice, V_SLICES>;
+var<private> queries: array<Patch, K_PATCHES>;
+var<private> sums: array<Patch, V_PATCHES>;
 
-fn as_slice(r0: vec4f, r1: vec4f, r2: vec4f, r3: vec4f) -> Slice {
-  return Slice(Rows(r0.x, r1.x, r2.x, r3.x),
+fn as_patch(r0: vec4f, r1: vec4f, r2: vec4f, r3: vec4f) -> Patch {
+  return Patch(Rows(r0.x, r1.x, r2.x, r3.x),
                Rows(r0.y, r1.y, r2.y, r3.y),
                Rows(r0.z, r1.z, r2.z, r3.z),
                Rows(r0.w, r1.w, r2.w, r3.w));
 }
 
-fn add_dot(sum: Rows, s: Slice, x: vec4f) -> Rows {
+fn add_dot(sum: Rows, s: Patch, x: vec4f) -> Rows {
   return fma(s[3], Rows(x.w), fma(s[2], Rows(x.z), fma(s[1], Rows(x.y), fma(s[0], Rows(x.x), sum))));
 }
 
-fn add_outer(s: Slice, w: Rows, x: vec4f) -> Slice {
-  return Slice(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
+fn add_outer(s: Patch, w: Rows, x: vec4f) -> Patch {
+  return Patch(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
                fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
 }
 
-fn scaled(s: Slice, factors: Rows) -> Slice {
-  return Slice(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
+fn scaled(s: Patch, factors: Rows) -> Patch {
+  return Patch(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
 }
 
 // ---- Splitting the keys ----
@@ -607,7 +524,7 @@ fn merge(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) loca
 
 // ---- The kernel ----
 
-fn load_query_slice(share: Share, own_row: i32, quad: i32) -> Slice {
+fn load_query_patch(share: Share, own_row: i32, quad: i32) -> Patch {
   let row0 = min(own_row ^ 0, share.rows - 1);
   let r0 = widen(load_q(head_of(share, row0), row0 / share.heads, quad));
   let row1 = min(own_row ^ 1, share.rows - 1);
@@ -616,13 +533,13 @@ fn load_query_slice(share: Share, own_row: i32, quad: i32) -> Slice {
   let r2 = widen(load_q(head_of(share, row2), row2 / share.heads, quad));
   let row3 = min(own_row ^ 3, share.rows - 1);
   let r3 = widen(load_q(head_of(share, row3), row3 / share.heads, quad));
-  return as_slice(r0, r1, r2, r3);
+  return as_patch(r0, r1, r2, r3);
 }
 
-// This lane's slices of one key and its value.
+// This lane's patches of one key and its value.
 struct Entry {
-  k: array<Quad, K_SLICES>,
-  v: array<Quad, V_SLICES>,
+  k: array<Quad, K_PATCHES>,
+  v: array<Quad, V_PATCHES>,
 }
 
 fn load_entry(tile: Tile, key: i32, lane: i32) -> Entry {
@@ -644,7 +561,7 @@ fn add_value(entry: Entry, weights: Rows) {
   sums[1] = add_outer(sums[1], weights, widen(entry.v[1]));
 }
 
-fn store_slice(share: Share, own_row: i32, part: i32, quad: i32, s: Slice) {
+fn store_patch(share: Share, own_row: i32, part: i32, quad: i32, s: Patch) {
   store_partial(share, own_row ^ 0, part, 1 + quad, vec4f(s[0][0], s[1][0], s[2][0], s[3][0]));
   store_partial(share, own_row ^ 1, part, 1 + quad, vec4f(s[0][1], s[1][1], s[2][1], s[3][1]));
   store_partial(share, own_row ^ 2, part, 1 + quad, vec4f(s[0][2], s[1][2], s[2][2], s[3][2]));
@@ -665,8 +582,8 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   let own_row = i32(thread / LANES) % share.row_groups * ROWS + lane % ROWS;
   let head = head_of(share, own_row);
   let row = row_terms(head, tile.q_first + own_row / share.heads);
-  queries[0] = load_query_slice(share, own_row, 0 * LANES + lane);
-  queries[1] = load_query_slice(share, own_row, 1 * LANES + lane);
+  queries[0] = load_query_patch(share, own_row, 0 * LANES + lane);
+  queries[1] = load_query_patch(share, own_row, 1 * LANES + lane);
   var top = LOWEST_SCORE;
   var sum = 0.0;
 
@@ -729,6 +646,90 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   if (lane < ROWS) {
     store_partial(share, own_row, part, 0, vec4f(top, sum, f32(share.splits * share.parts), 0.0));
   }
-  store_slice(share, own_row, part, 0 * LANES + lane, sums[0]);
-  store_slice(share, own_row, part, 1 * LANES + lane, sums[1]);
+  store_patch(share, own_row, part, 0 * LANES + lane, sums[0]);
+  store_patch(share, own_row, part, 1 * LANES + lane, sums[1]);
+}
+
+// ---- Slices of a large call ----
+//
+// An array's binding then starts at its element NAME_base. Offsets may wrap on their way there.
+// If the keys are sliced, `out` is bound to `carry`, and join_slices writes the results.
+
+const CARRY_THREADS = 128;
+const CARRY_VALUES = (V_HEAD_DIM + 3) / 4;
+// A row's state is (top, sum, 1 if it is padding), then its weighted sum of values. Each row has
+// that of this slice's keys, then that of all earlier ones.
+const CARRY_QUADS = 1 + CARRY_VALUES;
+
+fn keys_are_sliced() -> bool {
+  return p.first_key > 0 || p.end_key < p.kv_len;
+}
+
+// A slice holds whole groups of heads, or a single head.
+fn slice_kv_heads() -> i32 {
+  return (p.slice_heads + Q_HEADS_PER_KV - 1) / Q_HEADS_PER_KV;
+}
+
+// A row's number among all those of the slice.
+fn slice_row(tile: Tile, row: i32) -> i32 {
+  let head = (tile.array_batch - p.first_batch) * p.slice_heads + tile.h - p.first_head;
+  return head * p.slice_rows + tile.q_start + row - p.first_row;
+}
+
+// A tile of the one row with this number, which is enough to write its results.
+fn tile_of_row(number: i32, is_padding: bool) -> Tile {
+  var tile = Tile();
+  tile.array_batch = p.first_batch + number / p.slice_rows / p.slice_heads;
+  tile.h = p.first_head + number / p.slice_rows % p.slice_heads;
+  tile.q_start = p.first_row + number % p.slice_rows;
+  tile.rows = 1;
+  tile.q_last = -i32(is_padding);
+  return tile;
+}
+
+fn carry_quad(tile: Tile, row: i32, quad: i32, x: vec4f) {
+  let at = slice_row(tile, row) * 2 * CARRY_QUADS + quad;
+  out[2 * at] = bitcast<vec2u>(x.xy);
+  out[2 * at + 1] = bitcast<vec2u>(x.zw);
+}
+
+fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
+  let is_padding = tile.q_first + row > tile.q_last;
+  if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
+  return f32(!(sum == 0.0 || is_padding));
+}
+
+// A thread takes one quad of a row.
+@compute @workgroup_size(CARRY_THREADS)
+fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let group_rows = CARRY_THREADS / CARRY_VALUES;
+  let member = i32(thread) / CARRY_VALUES;
+  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
+  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
+  let quad = i32(thread) % CARRY_VALUES;
+  let own = min(number, last) * 2 * CARRY_QUADS;
+  let earlier = own + CARRY_QUADS;
+
+  var state = carry[own];
+  var values = carry[own + 1 + quad];
+  if (p.first_key > 0) {
+    let before = carry[earlier];
+    let top = max(state.x, before.x);
+    let a = weight(before.x, top);
+    let b = weight(state.x, top);
+    state = vec4f(top, a * before.y + b * state.y, state.zw);
+    values = a * carry[earlier + 1 + quad] + b * values;
+  }
+  // The whole row has read its earlier state before one thread replaces it.
+  storageBarrier();
+  if (member >= group_rows || number > last) { return; }
+
+  if (p.end_key < p.kv_len) {
+    if (quad == 0) { carry[earlier] = state; }
+    carry[earlier + 1 + quad] = values;
+  } else {
+    let tile = tile_of_row(number, state.z != 0.0);
+    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
+    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
+  }
 }

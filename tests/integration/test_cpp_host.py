@@ -14,7 +14,7 @@ import pytest
 import attngen as ag
 from attngen import formula
 from attngen.hosts.bundles import decode_formula
-from tests import hosts, specs
+from tests import gallery, hosts, specs
 from tests.backends import assert_close, qkv
 from tests.integration import cpp_programs
 
@@ -77,6 +77,13 @@ def attention_calls(spec, arch, jobs):
         return ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=decode)).manifest
 
     return [("attention", job, manifest(job)) for job in jobs]
+
+
+@pytest.mark.parametrize("path", sorted(gallery.FOLDER.glob("cuda/*.cu")), ids=lambda p: p.stem)
+def test_bare_source_builds_too(tmp_path, path):
+    chip = path.stem[:5].replace("90", "90a")
+    target = f"-gencode=arch={chip.replace('sm', 'compute')},code={chip}"
+    cpp_programs.nvcc(tmp_path, target, "-diag-suppress=177", "-c", path, "-o", "kernel.o")
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
