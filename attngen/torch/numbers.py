@@ -33,7 +33,7 @@ def with_changing_numbers_lifted(
         for node in walk(*nodes.values())
         if node.op == "const" and node.type != "bool" and math.isfinite(node.value)
     ]
-    form = tuple(_lifted(nodes, constants, first_place).items())
+    form = (first_place, *_lifted(nodes, constants, first_place).items())
     if len(_seen) >= _MOST_FORMS:
         _seen.clear()
     specialised, changing = _seen.setdefault(form, ([], set()))

@@ -216,6 +216,13 @@ def test_one_tensor_under_two_names_is_not_taken_for_two(traces):
     assert [len(traces(make(*pair))[1]) for pair in ((x, x), (x, y), (y, y))] == [1, 2, 1]
 
 
+def test_a_changing_number_is_not_taken_for_a_tensor_in_its_place(traces):
+    traces(lambda s, b, h, q, k: s * ONE)
+    for factor in (0.5, 1.5, 2.5, 3.5):
+        _, tables = traces(lambda s, b, h, q, k, factor=factor: s * factor)
+    assert [table.item() for table in tables] == [3.5]
+
+
 def test_numbers_that_could_overflow_stay_in_sight_of_the_check(traces):
     for factor in range(1000, 1006):
         _, tables = traces(lambda s, b, h, q, k, factor=factor: s + (q * factor) % 7)
