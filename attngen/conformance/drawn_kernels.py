@@ -15,7 +15,7 @@ from attngen.errors import UnsupportedError
 from attngen.families import choose
 from attngen.rope import STYLES, Rope
 from attngen.schedule import K_ROTATIONS, Schedule
-from attngen.spec import LAYOUTS, Input, Spec, value_dim
+from attngen.spec import LAYOUTS, MAX_HEAD_DIM, Input, Spec, value_dim
 
 Fields = dict[str, Any]
 
@@ -32,6 +32,8 @@ _ODD_KNOBS = dict(
 # In a thread of a team: floats of Q and output, and elements of a staged tile. Both are unrolled,
 # and a driver takes minutes to compile many more.
 _MOST_REGISTERS, _MOST_STAGED = 256, 48
+# Likewise for a head size, where a CPU driver spells out each product of subgroup matrices.
+_LARGEST_EMULATED = 40
 _ATTEMPTS = 10_000
 
 
@@ -47,7 +49,8 @@ def draw_kernel(subject: Subject, rng: random.Random) -> tuple[Spec, str | None,
         raise UnsupportedError(f"{subject.name} refused {_ATTEMPTS} random specs in a row.")
 
     # Sizes come first, since they are refused most often and cost the least to draw.
-    plain = served(lambda: _sizes(rng))
+    largest = _LARGEST_EMULATED if arch.matrix_size and subject.is_software else MAX_HEAD_DIM
+    plain = served(lambda: _sizes(rng, largest))
     spec = served(lambda: replace(plain, **_features(rng, plain.head_dim)))
     return spec, arch_name, _schedule(subject, rng, spec, arch)
 
@@ -74,10 +77,11 @@ def _serves(spec: Spec, arch: Arch, schedule: Schedule) -> bool:
     return rows * width <= _MOST_REGISTERS * plan.lanes and staged <= _MOST_STAGED * plan.threads
 
 
-def _sizes(rng: random.Random) -> Spec:
+def _sizes(rng: random.Random, largest: int) -> Spec:
     def size() -> int:
         eights, small, any_size = 8 * rng.randint(1, 32), rng.randint(1, 40), rng.randint(1, 512)
-        return rng.choices([rng.choice(_MODEL_SIZES), eights, small, any_size], (4, 2, 5, 1))[0]
+        (drawn,) = rng.choices([rng.choice(_MODEL_SIZES), eights, small, any_size], (4, 2, 5, 1))
+        return drawn if drawn <= largest else size()
 
     return Spec(
         head_dim=size(),
