@@ -17,7 +17,6 @@ EVERY_FAMILY = ["faults/nan_in_a_visible_key_is_not_hidden", "faults/softcap_of_
 SHARES = {
     "tiled": [
         "faults/lowest_float_as_a_bias",
-        "custom/extreme_literals_and_negative_division",
         "rope/far_positions_are_as_exact_as_near_ones",
     ],
     "subgroup": [
@@ -33,6 +32,7 @@ SHARES = {
         "faults/float16_scores_do_not_overflow",
     ],
     "decode_subgroup": [
+        "custom/extreme_literals_and_negative_division",
         "faults/garbage_in_a_part_filled_page",
         "faults/only_the_last_key_is_visible",
         "schedules/repeats_are_bit_equal/causal",
