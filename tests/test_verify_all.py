@@ -4,6 +4,7 @@ import getpass
 import json
 import multiprocessing
 import os
+import random
 import shlex
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from attngen.arch import PRESETS
 from attngen.cli import conformance, main
 from attngen.conformance import subject as subjects
 from attngen.conformance.differential import draw
+from attngen.conformance.drawn_kernels import draw_kernel
 from attngen.conformance.report import anonymous
 from attngen.conformance.subject import SUBJECTS
 from attngen.conformance.tasks import Outcome, Task, attempt, select
@@ -162,15 +164,16 @@ def test_a_seed_gives_one_draw(hopper):
 
 @pytest.mark.wide
 def test_draws_reach_every_feature(hopper):
-    draws = [draw(subject, seed) for subject in hopper for seed in range(16)]
-    specs, usual = [d.spec for d in draws], vars(ag.Spec())
+    rng, usual = random.Random(0), vars(ag.Spec())
+    specs, arches, schedules = zip(*(draw_kernel(s, rng) for s in hopper * 60), strict=True)
     assert {name for s in specs for name, x in vars(s).items() if x != usual[name]} == set(usual)
     assert {name for spec in specs for name in spec.takes} == set(TAKES)
     assert {type(s.rope.scaling) for s in specs if s.rope} == {*KINDS.values(), type(None)}
-    knobs = {name for d in draws for name, x in vars(d.schedule).items() if x}
+    knobs = {name for schedule in schedules for name, x in vars(schedule).items() if x}
     assert knobs == vars(ag.Schedule()).keys() - {"decode"}
-    assert {"sm_75", "sm_80", "sm_90", None} <= {d.arch for d in draws}
-    assert any(0 in sample.q.shape for d in draws for sample, _ in d.samples)
+    assert {"sm_75", "sm_80", "sm_90", None} <= set(arches)
+    samples = (sample for seed in range(100) for sample, _ in draw(hopper[0], seed).samples)
+    assert any(0 in sample.q.shape for sample in samples)
 
 
 @pytest.mark.wide
