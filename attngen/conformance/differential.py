@@ -75,8 +75,10 @@ def run_draw(subject: Subject, seed: int) -> None:
 def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
     """Each call is made twice: from host arrays, and from strided ones on the device."""
     spec, rng = drawn.spec, random.Random(seed)
-    kernel = api.compile(spec, target=subject.target, arch=drawn.arch, schedule=drawn.schedule)
     for sample, label in drawn.samples:
+        # The program is compiled once. But a kernel replays a launch for DeviceArrays of shapes
+        # that it has seen, since none has strides of its own except those that are framed here.
+        kernel = api.compile(spec, target=subject.target, arch=drawn.arch, schedule=drawn.schedule)
         call = _call(spec, sample)
         blank = np.full(call.out_shape, np.nan, sample.q.dtype)
         qkv, out = [sample.q, sample.k, sample.v], subject.to_device(blank)
