@@ -33,6 +33,7 @@ SUITES = {
     "cuda-torch-host-time": Suite("cuda_torch.host_time", "PyTorch", "µs"),
     "wgsl-prefill": Suite("wgsl_prefill.against_onnx", "ONNX Runtime"),
     "wgsl-prefill-portable": Suite("wgsl_prefill.portable_against_onnx", "ONNX Runtime"),
+    "wgsl-matrix": Suite("wgsl_prefill.matrix_against_onnx", "ONNX Runtime"),
     "wgsl-score-functions": Suite("wgsl_prefill.score_functions", "plain attngen"),
     "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
     "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),

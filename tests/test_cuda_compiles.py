@@ -121,6 +121,13 @@ def test_append_and_merge(dtype, capability):
         assert_no_spills(compiled(build_merge_program(arch, a, dtype, out), capability))
 
 
+def test_the_widest_values_of_a_tall_tile():
+    tall = dict(arch="sm_90", schedule=ag.Schedule(family="wgmma", tile_q=192))
+    assert "registers" in compiled(ag.emit(ag.Spec(head_dim=192, dtype="float16"), **tall), 90)
+    with pytest.raises(ag.UnsupportedError, match="up to 192 columns"):
+        ag.emit(ag.Spec(head_dim=200, dtype="float16"), **tall)
+
+
 def test_a_compiler_error_carries_the_log():
     with pytest.raises(ag.DeviceError, match="no_such_name"):
         nvrtc.compile_source("int x = no_such_name;", "sm_80")

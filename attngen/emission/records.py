@@ -27,7 +27,7 @@ class Pass:
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing:
-    """How a WGSL call that is too large runs in slices. docs/limits.md explains the terms."""
+    """How a WGSL call that is too large runs in slices. docs/manifest.md explains the terms."""
 
     whole: dict[str, Formula]
     """The parameters that place a slice, as they are for a call that runs in one piece."""

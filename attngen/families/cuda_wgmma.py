@@ -30,7 +30,7 @@ _MOST_STAGES = 4
 _TILE_COST, _STEP_COST = 96, 16
 _ROW_COSTS = {64: 1.56, 128: 2.0}
 # A third warpgroup hides exponentials, so it pays most on small heads: the cost up to each size.
-_TALL_COSTS = {80: 2.62, 96: 2.81, 256: 2.9}
+_TALL_COSTS = {80: 2.62, 96: 2.81, 128: 2.9}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class CudaWgmma(Family):
         lowered, custom = lower(spec), _is_custom(spec)
         # Small heads are bound by exponentials, and a third warpgroup hides more of them. But a
         # taller tile also wastes more along a mask's edge.
-        tall = max(spec.head_dim, value_dim(spec)) <= 96 and "q_idx" not in lowered.mask.reads
+        tall = _head_size(spec) <= 96 and "q_idx" not in lowered.mask.reads
         heights = (192, 128) if tall and not custom else (128,)
         for tile_q in [max(wanted.threads // 2 - 64, 1)] if wanted.threads else heights:
             for tile_kv in (128, 96, 64, 48, 32):
@@ -77,17 +77,16 @@ class CudaWgmma(Family):
                 yield Schedule(tile_q=128, tile_kv=tile_kv)
         # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
         plain = replace(spec, mask_mod=None, window=None)
-        if not _is_custom(spec) and any(
-            lower(spec).mask is lower(replace(plain, causal=causal)).mask
-            for causal in (False, True)
-        ):
+        masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
+        is_small = _head_size(spec) <= max(_TALL_COSTS)
+        if is_small and not _is_custom(spec) and any(lower(spec).mask is mask for mask in masks):
             yield Schedule(tile_q=192)
 
     def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
         def tile_cost(keys: float) -> float:
             return _TILE_COST + keys / plan.tile_kv * (plan.tile_kv + _STEP_COST)
 
-        dim = max(spec.head_dim, value_dim(spec))
+        dim = _head_size(spec)
         rate = _ROW_COSTS.get(plan.tile_q) or min(c for d, c in _TALL_COSTS.items() if dim <= d)
         q_tiles = ceil_div(shape.q_len, plan.tile_q)
         waves = shape.batch * shape.heads * q_tiles / multiprocessors
@@ -105,6 +104,10 @@ class CudaWgmma(Family):
         require(tile_kv % 16 == 0 and tile_kv <= 256, "tile_kv must be a multiple of 16, up to 256")
         require(2 <= stages <= _MOST_STAGES, f"stages must be from 2 to {_MOST_STAGES}")
         consumers = tile_q // 64
+        # ptxas holds each instruction to the registers that a thread starts with.
+        require(
+            consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
+        )
         producer_registers, consumer_registers = _REGISTERS[consumers]
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
         require(
@@ -141,6 +144,10 @@ class CudaWgmma(Family):
                 clears_v_tail="kv_lens" in spec.takes or is_packed(spec),
             ),
         )
+
+
+def _head_size(spec: Spec) -> int:
+    return max(spec.head_dim, value_dim(spec))
 
 
 def _is_custom(spec: Spec) -> bool:

@@ -1,4 +1,4 @@
-"""Follow a manifest's "slices": the pieces in which a large WGSL call runs. See docs/limits.md."""
+"""Follow a manifest's "slices": the pieces in which a large call runs. See docs/manifest.md."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -278,10 +278,11 @@ struct Team {
     }
 
     // Weighted sum of values: each owner's weights go to the whole team.
+    float step_sum = 0.0f;
     #pragma unroll
     for (int j = 0; j < TEAM_KEYS; ++j) {
       const float weight = s[j] == MINUS_INFINITY ? 0.0f : __expf(s[j] - top);
-      sum += weight;
+      step_sum += weight;
       float weights[ROWS];
       #pragma unroll
       for (int r = 0; r < ROWS; ++r) weights[r] = from_lane(weight, r);
@@ -298,6 +299,8 @@ struct Team {
         }
       }
     }
+    // One at a time, equal weights would all be rounded the same way.
+    sum += step_sum;
   }
 };
 
