@@ -9,17 +9,18 @@ from attngen import checks, dtypes, oracle
 from attngen.agreement import check_values, spec_for
 from attngen.arch import ArchChoice, resolve_arch
 from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrowed, to_host, view_of
-from attngen.call import Call, read_call
+from attngen.call import Call, read_call, shape_of
 from attngen.emission import build_program
 from attngen.errors import InputError
-from attngen.kernel import Kernel, load_for_shape, run
+from attngen.kernel import Kernel
+from attngen.kernel.loading import load_for_shape
+from attngen.kernel.running import run
 from attngen.options import AttentionOptions
 from attngen.placement import device_of, place
 from attngen.program import Program
 from attngen.replay import Replays, signature
 from attngen.runtime.device import Device
 from attngen.schedule import Schedule, as_schedule
-from attngen.selection import shape_of
 from attngen.spec import Spec, as_spec
 from attngen.state import AttentionState
 

@@ -8,12 +8,11 @@ import numpy as np
 
 from attngen import checks, oracle
 from attngen.api import resident
-from attngen.call import read_call
+from attngen.call import Shape, read_call
 from attngen.errors import InputError, UnsupportedError
 from attngen.kernel import Kernel
 from attngen.runtime.device import Device
 from attngen.samples import Sample, make_sample
-from attngen.selection import Shape
 from attngen.spec import Spec, value_dim
 from attngen.tolerance import SpotCheck
 

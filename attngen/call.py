@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +66,25 @@ class Call:
     @property
     def lse_shape(self) -> tuple[int, ...]:
         return (*self.arrays["q"].shape[:-3], self.heads, self.q_len)
+
+
+class Shape(NamedTuple):
+    """The sizes by which a schedule is chosen."""
+
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+
+
+def shape_of(call: Call) -> Shape:
+    """Packed sequences count by their mean length."""
+    batch = max(call.batch, 1)
+    q_len, kv_len = (
+        -(-length // batch) if f"cu_seqlens_{side}" in call.arrays else length
+        for side, length in (("q", call.q_len), ("kv", call.kv_len))
+    )
+    return Shape(batch, call.heads, q_len, kv_len)
 
 
 def read_call(q: Any, k: Any, v: Any, layout: str, options: Mapping[str, Any]) -> Call:

@@ -8,13 +8,12 @@ from typing import Any
 
 from attngen import tuning_store
 from attngen.arch import Arch
-from attngen.call import Call
+from attngen.call import Shape as Shape
 from attngen.errors import Error
 from attngen.families import choose
-from attngen.families.base import Shape as Shape
 from attngen.placement import usable_arch
 from attngen.runtime.device import Device
-from attngen.schedule import Schedule, leaves_kind_open
+from attngen.schedule import Schedule, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, value_dim
 from attngen.tuning_store import Bucket
 
@@ -23,16 +22,6 @@ DECODE_QUERIES = 16
 _MOST_DECODED = 2**25 - 2**20
 
 Winners = Mapping[Bucket, Schedule]
-
-
-def shape_of(call: Call) -> Shape:
-    """Packed sequences count by their mean length."""
-    batch = max(call.batch, 1)
-    q_len, kv_len = (
-        -(-length // batch) if f"cu_seqlens_{side}" in call.arrays else length
-        for side, length in (("q", call.q_len), ("kv", call.kv_len))
-    )
-    return Shape(batch, call.heads, q_len, kv_len)
 
 
 def has_room_to_decode(spec: Spec, shape: Shape) -> bool:
@@ -77,14 +66,18 @@ def defaults(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -
     return Defaults(spec, usable_arch(device, limit), wanted, multiprocessors)
 
 
-def schedule_for(
-    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, winners: Winners, shape: Shape
+def default_for(
+    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, shape: Shape
 ) -> Schedule:
+    """What a call runs when no winner serves it."""
     if not leaves_kind_open(wanted):
         return wanted
-    if wanted.k_rotation is None and (winner := winner_for(spec, shape, winners)):
-        return winner
     return defaults(spec, device, limit, wanted).for_shape(shape)
+
+
+def winners_for(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -> Winners:
+    """A caller who sets any field of the schedule gets none."""
+    return {} if chosen_fields(wanted) else tuned_schedules(spec, device, limit)
 
 
 @lru_cache(maxsize=256)

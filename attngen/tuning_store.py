@@ -50,6 +50,7 @@ class Entry:
 
 # Results that could not be written still serve this process.
 _unsaved: dict[Path, Entry] = {}
+_MOST_UNSAVED = 1024
 
 
 def bucket_of(batch: int, heads: int, q_len: int, kv_len: int) -> Bucket:
@@ -91,11 +92,13 @@ def problems() -> Iterator[InputError]:
 def save(entry: Entry) -> OSError | None:
     """Returns what went wrong, if the entry could not be written."""
     path = _path(entry)
+    _unsaved.pop(path, None)
     try:
         files.write_whole(path, as_document([entry]))
-        _unsaved.pop(path, None)
     except OSError as error:
         _unsaved[path] = entry
+        for oldest in list(_unsaved)[:-_MOST_UNSAVED]:
+            _unsaved.pop(oldest, None)
         return error
     finally:
         _winners_in.cache_clear()

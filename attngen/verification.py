@@ -12,7 +12,7 @@ from attngen.api import resident
 from attngen.arrays import Array
 from attngen.call import read_call
 from attngen.errors import InputError, UnsupportedError
-from attngen.kernel import Kernel, device_of_kernel, tuned_kernels
+from attngen.kernel import Kernel, device_of_kernel, pinned_alternatives
 from attngen.samples import Sample, make_sample
 from attngen.spec import traced_functions
 from attngen.tolerance import expect
@@ -78,10 +78,10 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
             f"verify takes what attngen.compile returns; found {checks.shown(kernel)}."
         )
     results = _run_checks(kernel, inputs)
-    for number, tuned in enumerate(tuned_kernels(kernel), 1):
+    for other in pinned_alternatives(kernel):
+        label = "{family} {tile_q} x {tile_kv}".format_map(vars(other.schedule))
         results += [
-            replace(check, name=f"tuned {number}: {check.name}")
-            for check in _run_checks(tuned, inputs)
+            replace(check, name=f"{label}: {check.name}") for check in _run_checks(other, inputs)
         ]
     return Report(tuple(results))
 

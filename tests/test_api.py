@@ -9,12 +9,12 @@ import pytest
 import wgpu
 
 import attngen as ag
-from attngen import kernel as kernels
+from attngen.kernel import loading
 from attngen.runtime import open_device
 from attngen.runtime.adapters import open_adapter
-from attngen.runtime.launch import Launcher
 from tests import specs
 from tests.backends import assert_close, assert_verified, qkv
+from tests.substitutes import substitute
 
 
 def test_lengths_scale_and_tables_never_recompile(target):
@@ -25,9 +25,9 @@ def test_lengths_scale_and_tables_never_recompile(target):
         assert_close(ag.attention(q, k, v, **options, target=target), q, k, v, **options)
 
     call(3, 0.5)
-    compiled = kernels.load.cache_info().misses
+    compiled = loading.load.cache_info().misses
     call(9, 0.25)
-    assert kernels.load.cache_info().misses == compiled
+    assert loading.load.cache_info().misses == compiled
 
 
 def test_a_function_sees_what_it_captures_now(target):
@@ -71,7 +71,7 @@ def test_specs_are_values():
 def test_a_saved_program_launches_from_its_files_alone(target, tmp_path, monkeypatch):
     spec = ag.Spec(**specs.ALL["everything"], dtype="float16")
     saved = ag.Program.load(ag.compile(spec, target=target).program.save(tmp_path))
-    monkeypatch.setattr(kernels, "load", lambda spec, device, *_: Launcher(saved, device))
+    substitute(monkeypatch, lambda *_: saved)
     reread = ag.Spec.from_json(next(tmp_path.glob("*.json")).read_text())
     assert_verified(ag.compile(reread, target=target))
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import kernel as kernels
-from attngen.runtime.launch import Launcher
 from tests.backends import assert_close, assert_verified, qkv
+from tests.substitutes import substitute
 
 FAULTS = {
     "window off by one": ("q_idx - 40", "q_idx - 41"),
@@ -28,7 +27,7 @@ def test_planted_faults_are_caught(monkeypatch, fault, dtype):
     program = ag.emit(spec)
     assert FAULTS[fault][0] in program.source
     broken = ag.Program(program.source.replace(*FAULTS[fault]), program.manifest)
-    monkeypatch.setattr(kernels, "load", lambda spec, device, *_: Launcher(broken, device))
+    substitute(monkeypatch, lambda *_: broken)
     report = ag.verify(ag.compile(spec, target="wgsl"))
     assert not report.ok
     assert "FAIL" in str(report)
@@ -73,7 +72,7 @@ def test_a_huge_bias_does_not_widen_the_tolerance(huge):
 
 def test_verify_reaches_later_heads(monkeypatch):
     wrong = ag.emit(ag.Spec(head_dim=8, score_mod=ag.variants.alibi(8)))
-    monkeypatch.setattr(kernels, "load", lambda spec, device, *_: Launcher(wrong, device))
+    substitute(monkeypatch, lambda *_: wrong)
     assert not ag.verify(
         ag.compile(ag.Spec(head_dim=8, score_mod=ag.variants.alibi(12)), target="wgsl")
     )

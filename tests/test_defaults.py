@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import kernel
 from attngen.arch import PORTABLE, PRESETS
+from attngen.call import Shape
 from attngen.emission import stored
 from attngen.families import choose
-from attngen.selection import Defaults, Shape
+from attngen.kernel import loading
+from attngen.selection import Defaults
 from tests.backends import assert_close, qkv, require
 
 HOPPER = PRESETS["sm_90"]
@@ -48,7 +49,7 @@ def test_no_prefill_length_compiles_after_the_first():
         arrays = qkv(1, heads, length, 48, dtype="float16")
         out = ag.attention(*arrays, causal=True, target="cuda")
         assert_close(out[:, :1], *(x[:, :1] for x in arrays), causal=True)
-        misses.append(kernel.load.cache_info().misses)
+        misses.append(loading.load.cache_info().misses)
     assert np.ptp(misses) == 0
 
 

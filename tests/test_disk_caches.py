@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import attngen as ag
-from attngen import tuning_store
+from attngen import disk_cache, tuning_store
 from attngen.arch import PORTABLE
 from attngen.runtime import nvrtc
 from tests.test_cli import attngen
@@ -110,6 +111,30 @@ def test_a_read_only_folder_still_serves_what_it_holds(monkeypatch):
     assert nvrtc.cached_cubin(source(1), "sm_80") != cubin
     monkeypatch.delattr(nvrtc, "compile_source")
     assert nvrtc.cached_cubin(source(0), "sm_80") == cubin
+
+
+def test_only_the_latest_unsaved_results_are_held(monkeypatch):
+    refuse_writes(monkeypatch)
+    monkeypatch.setattr(tuning_store, "_MOST_UNSAVED", 2)
+    for number in (0, 1, 0, 2):
+        tuning_store.save(entry(number))
+    assert tuning_store.entries() == [entry(0), entry(2)]
+
+
+def test_a_full_folder_loses_what_was_used_longest_ago(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MOST_FOLDER_BYTES", 3500)
+    slots = [disk_cache.Slot("programs", number) for number in range(4)]
+    for second, slot in enumerate(slots[:3], 1):
+        slot.write(bytes(1000))
+        os.utime(slot._path, (second, second))
+    foreign, draft = cache / "programs" / "mine.bin", cache / "programs" / f".{'0' * 32}.tmp"
+    for path in (foreign, draft):
+        path.write_bytes(bytes(1000))
+        os.utime(path, (0, 0))
+    slots[0].read()
+    slots[3].write(bytes(1000))
+    assert [slot.read() is not None for slot in slots] == [True, False, True, True]
+    assert (foreign.exists(), draft.exists()) == (True, False)
 
 
 def test_a_new_driver_or_compiler_misses_and_loses_nothing(cache, monkeypatch):

@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 
 import attngen as ag
-from attngen import kernel as kernels
 from attngen import tuning_store
 from attngen.cli import main
 from attngen.options import AttentionOptions, CallOptions
-from attngen.runtime.launch import Launcher
 from tests.backends import assert_verified
+from tests.substitutes import substitute
 
 PROMISED = Path(__file__).with_name("promised")
 # Users get these from functions, and never make one.
@@ -67,7 +66,7 @@ def test_public_surface():
 def test_stored_programs_still_launch(path, monkeypatch):
     program = ag.Program.load(path)
     spec = ag.Spec.from_json(Path(f"{path}.json").read_text())
-    monkeypatch.setattr(kernels, "load", lambda spec, device, *_: Launcher(program, device))
+    substitute(monkeypatch, lambda *_: program)
     assert_verified(ag.compile(spec, target="wgsl"))
 
 

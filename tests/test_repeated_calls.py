@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import kernel as kernels
+from attngen.kernel import loading
 from attngen.runtime import webgpu_launch
 from attngen.runtime.launch import Launcher
 from tests.backends import assert_close, qkv
@@ -73,11 +73,11 @@ def test_functions_whose_captures_change(target, monkeypatch, long_ways):
 
 def test_decoding_is_chosen_by_the_call_and_never_compiled_late(target, long_ways):
     kernel = ag.compile(ag.Spec(head_dim=12), target=target)
-    compiled = kernels.load.cache_info().misses
+    compiled = loading.load.cache_info().misses
     for length in (1, 16, 17):
         kernel(*qkv(1, length, 12))
     assert [x.program.manifest["schedule"].get("decode") for x in long_ways] == [True, True, None]
-    assert kernels.load.cache_info().misses == compiled
+    assert loading.load.cache_info().misses == compiled
 
 
 def test_bind_groups_are_reused_and_hold_no_dropped_array(monkeypatch):

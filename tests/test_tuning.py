@@ -13,15 +13,16 @@ from click.testing import CliRunner
 
 import attngen as ag
 from attngen import api, tuning_store
-from attngen import kernel as kernels
 from attngen.arch import PORTABLE, PRESETS
 from attngen.benchmark import Workload
+from attngen.call import Shape, shape_of
 from attngen.cli import main
 from attngen.runtime import open_device
 from attngen.runtime.launch import Launcher
-from attngen.selection import Shape, schedule_for, shape_of, winner_for
+from attngen.selection import Defaults, default_for, tuning_key, winner_for
 from attngen.tuning import search
 from tests.backends import assert_close, qkv
+from tests.substitutes import substitute
 
 SPEC, SHAPE = ag.Spec(head_dim=4, causal=True), dict(batch=1, heads=2, q_len=40, kv_len=40)
 FLAGS = "--head-dim 4 --causal --heads 2 --q-len 40 --target wgsl --arch portable"
@@ -87,18 +88,72 @@ def test_the_winner_is_stored_and_used_in_its_bucket(timed, monkeypatch):
     assert ag.emit(SPEC).manifest["schedule"] != used[0].manifest["schedule"]
 
 
-def silence(monkeypatch, broken):
-    """Makes the kernel of one schedule write nothing."""
+def silence(monkeypatch, broken, takes=()):
+    """Makes the kernel of one schedule write nothing, for specs that take these."""
 
-    def load(spec, device, limit, schedule):
+    def program_for(spec, schedule):
         program = ag.emit(spec, schedule=schedule)
         source = program.source.replace("if (row >= tile.rows", "if (row >= 0")
-        return Launcher(
-            ag.Program(source, program.manifest) if schedule == broken else program, device
-        )
+        is_broken = schedule == broken and spec.takes == takes
+        return ag.Program(source, program.manifest) if is_broken else program
 
-    monkeypatch.setattr(kernels, "load", load)
-    monkeypatch.setattr(kernels, "load_together", kernels.load_together.__wrapped__)
+    substitute(monkeypatch, program_for)
+
+
+def spoil(monkeypatch, broken, takes=()):
+    """Makes the source of one schedule fail to compile, for specs that take these."""
+
+    def program_for(spec, schedule):
+        program = ag.emit(spec, schedule=schedule)
+        is_broken = schedule == broken and spec.takes == takes
+        return ag.Program("no shader", program.manifest) if is_broken else program
+
+    substitute(monkeypatch, program_for)
+
+
+@pytest.mark.parametrize("damage", [silence, pytest.param(spoil, marks=pytest.mark.wide)])
+def test_a_winner_must_be_right_with_the_log_sum_exp_too(timed, monkeypatch, damage):
+    damage(monkeypatch, FASTEST, takes=("lse",))
+    default = ag.compile(SPEC, **PLACE).schedule
+    # FAST wins only if it came first, and so was checked as a leader.
+    assert tune() in (FAST, default)
+
+
+def store_winner(schedule):
+    key = tuning_key(SPEC, open_device("wgsl"), PORTABLE)
+    tuning_store.save(tuning_store.Entry(key, tuning_store.bucket_of(**SHAPE), schedule, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("takes", "call"),
+    [
+        ((), lambda *arrays: ag.compile(SPEC, **PLACE)(*arrays)),
+        ((), lambda *arrays: ag.attention(*arrays, causal=True, **PLACE)),
+        (("lse",), lambda *arrays: ag.compile(SPEC, **PLACE).state(*arrays).out),
+    ],
+    ids=["compile", "attention", "state"],
+)
+def test_the_default_stands_in_for_a_winner_that_cannot_be_loaded(monkeypatch, takes, call):
+    store_winner(FASTEST)
+    spoil(monkeypatch, FASTEST, takes)
+    q, k, v = qkv(2, 40, 4)
+    with pytest.warns(UserWarning, match="tile_kv=8.* the default runs in its place"):
+        assert_close(call(q, k, v), q, k, v, causal=True)
+
+
+def test_a_schedule_that_was_asked_for_has_no_stand_in(monkeypatch):
+    store_winner(FASTEST)
+    spoil(monkeypatch, FASTEST)
+    with pytest.raises(ag.DeviceError):
+        ag.compile(SPEC, **PLACE, schedule=FASTEST)
+
+
+def test_bench_times_what_a_call_would_run(timed, monkeypatch):
+    monkeypatch.setattr(Defaults, "for_shape", lambda *_: FAST)
+    attngen(f"bench {FLAGS}")
+    store_winner(FASTEST)
+    attngen(f"bench {FLAGS}")
+    assert timed == [FAST, FASTEST]
 
 
 def test_a_candidate_that_writes_nothing_cannot_win(timed, monkeypatch):
@@ -177,7 +232,7 @@ def test_verify_checks_the_stored_winners(timed, monkeypatch):
     tune()
     silence(monkeypatch, FASTEST)
     report = ag.verify(ag.compile(SPEC, **PLACE))
-    tuned = [check for check in report.checks if check.name.startswith("tuned")]
+    tuned = [check for check in report.checks if check.name.startswith("tiled 32 x 8")]
     assert tuned
     assert not any(check.ok for check in tuned)
 
@@ -196,8 +251,9 @@ def test_a_decode_winner_does_not_serve_a_call_too_large_to_decode():
     winner = search.default_schedule(*place, small)
     winners = {tuning_store.bucket_of(*large): winner}
     assert winner.decode
-    assert schedule_for(*place, ag.Schedule(), winners, small) == winner
-    assert schedule_for(*place, ag.Schedule(), winners, large) == ag.Schedule()
+    assert winner_for(spec, small, winners) == winner
+    assert winner_for(spec, large, winners) is None
+    assert default_for(*place, ag.Schedule(), large) == ag.Schedule()
     tried = [search.default_schedule(*place, large)]
     assert not any(s.decode for s in tried + search.candidates(spec, PORTABLE, large))
 

@@ -8,12 +8,12 @@ import click
 
 from attngen.errors import Error, InputError
 
-EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 2, 3
+EXIT_CHECK_FAILED, EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 1, 2, 3
 _MODULES = {
     "emit": "emit",
-    "verify": "kernels",
-    "bench": "kernels",
-    "run": "arrays",
+    "verify": "verify",
+    "bench": "bench",
+    "run": "run",
     "mask": "mask",
     "autotune": "tuning",
     "tuned": "tuning",

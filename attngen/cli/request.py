@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from attngen import checks, files
+from attngen.call import Shape
 from attngen.configs import from_config, layer_kinds
 from attngen.errors import Error, InputError
 from attngen.placement import place
 from attngen.rope import Rope
 from attngen.schedule import Schedule
-from attngen.selection import Shape, tuned_schedules, winner_for
+from attngen.selection import tuned_schedules, winner_for
 from attngen.spec import Spec
 
 

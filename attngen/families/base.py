@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from attngen.arch import Arch
+from attngen.call import Shape
 from attngen.errors import UnsupportedError
 from attngen.formula import Formula
 from attngen.schedule import Schedule
@@ -17,13 +18,6 @@ SHARED_FEATURES = frozenset(
     | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
     | {"rope", "q_positions", "kv_positions", "rope_tables", "page_table"}
 )
-
-
-class Shape(NamedTuple):
-    batch: int
-    heads: int
-    q_len: int
-    kv_len: int
 
 
 @dataclass(frozen=True, kw_only=True)

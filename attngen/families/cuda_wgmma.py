@@ -6,15 +6,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from attngen.arch import Arch
-from attngen.families.base import (
-    SHARED_FEATURES,
-    Family,
-    Plan,
-    Shape,
-    ceil_div,
-    require,
-    require_fit,
-)
+from attngen.call import Shape
+from attngen.families.base import SHARED_FEATURES, Family, Plan, ceil_div, require, require_fit
 from attngen.families.tensor_cores import ALIGNMENTS, require_tensor_core_spec, tile_bytes
 from attngen.lowering import lower
 from attngen.schedule import Schedule

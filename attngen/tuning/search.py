@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
 from attngen.arch import Arch
 from attngen.benchmark import Workload
+from attngen.call import Shape
 from attngen.emission import build_program
 from attngen.errors import DeviceError, Error, UnsupportedError
 from attngen.families import FAMILIES, choose, schedule_of
@@ -21,7 +22,7 @@ from attngen.kernel import Kernel
 from attngen.placement import usable_arch
 from attngen.runtime.device import Device
 from attngen.schedule import Schedule, chosen_fields
-from attngen.selection import DECODE_QUERIES, Shape, defaults, has_room_to_decode
+from attngen.selection import DECODE_QUERIES, default_for, has_room_to_decode
 from attngen.spec import Spec
 from attngen.verification import verify
 
@@ -44,7 +45,7 @@ class Trial:
 
 
 def default_schedule(spec: Spec, device: Device, limit: Arch | None, shape: Shape) -> Schedule:
-    chosen = defaults(spec, device, limit, Schedule()).for_shape(shape)
+    chosen = default_for(spec, device, limit, Schedule(), shape)
     return schedule_of(*choose(spec, usable_arch(device, limit), chosen))
 
 
@@ -113,16 +114,18 @@ class Search:
 
         show("timing the finalists")
         sound = [trial for trial in self.trials if trial.is_checked and not trial.rejection]
-        if not sound:
-            raise DeviceError(
-                f"No schedule gave right results on {self._device.name}. If the inputs can give a "
-                "NaN, pass others. If not, `attngen verify` shows what fails."
-            )
         leaders = sorted(sound, key=lambda t: t.seconds)[:_FINALISTS]
         finalists = [trial for trial in sound if trial is default or trial in leaders]
         self._time_in_turns(finalists)
-        winner = min(finalists, key=lambda t: t.seconds / (_WORTHWHILE if t is default else 1))
-        return default, winner
+        finalists.sort(key=lambda t: t.seconds / (_WORTHWHILE if t is default else 1))
+        show("checking the winner")
+        for trial in finalists:
+            if trial is default or self._twin_passes(trial):
+                return default, trial
+        raise DeviceError(
+            f"No schedule gave right results on {self._device.name}. If the inputs can give a "
+            "NaN, pass others. If not, `attngen verify` shows what fails."
+        )
 
     def _climb(self, best: Trial | None, show: Callable[[str], None]) -> None:
         tried = [trial.schedule for trial in self.trials]
@@ -168,9 +171,7 @@ class Search:
             self._measure(trial, to_beat)
             return trial if trial.seconds < to_beat and self._passes(trial) else best
         except (UnsupportedError, DeviceError) as error:
-            trial.rejection = str(error).splitlines()[0]
-        # A lack of memory costs one candidate. A lost device fails here too, and ends the search.
-        self._time(self.trials[0], 1)
+            self._reject(trial, error)
         return best
 
     def _measure(self, trial: Trial, to_beat: float) -> None:
@@ -191,3 +192,19 @@ class Search:
         right = self._workload.is_right(trial.kernel) and verify(trial.kernel, inputs=self._inputs)
         trial.is_checked, trial.rejection = True, None if right else "wrong results"
         return bool(right)
+
+    def _twin_passes(self, trial: Trial) -> bool:
+        """A result serves its spec with and without the log-sum-exp, which are two programs."""
+        twin = replace(self._spec, takes=tuple({*self._spec.takes} ^ {"lse"}))
+        try:
+            kernel = Kernel(twin, self._device, self._limit, trial.schedule)
+            if not verify(kernel, inputs=self._inputs):
+                trial.rejection = "wrong with lse" if "lse" in twin.takes else "wrong without lse"
+        except (UnsupportedError, DeviceError) as error:
+            self._reject(trial, error)
+        return not trial.rejection
+
+    def _reject(self, trial: Trial, error: Error) -> None:
+        trial.rejection = str(error).splitlines()[0]
+        # A lack of memory costs one candidate. A lost device fails here too, and ends the search.
+        self._time(self.trials[0], 1)

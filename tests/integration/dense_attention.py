@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from attngen import kernel
+from attngen.kernel import loading
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 on_cuda_only = pytest.mark.parametrize("torch_device", ["cuda"], indirect=True)
@@ -49,4 +49,4 @@ def assert_dense(out, *args, **kwargs):
 
 
 def kernels_compiled():
-    return kernel.load.cache_info().misses
+    return loading.load.cache_info().misses

@@ -1,23 +1,19 @@
-"""The commands that check and time a kernel."""
+"""The command that checks a kernel, or every family."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 from attngen import api, files, verification
-from attngen.benchmark import Workload
-from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
+from attngen.cli import EXIT_CHECK_FAILED
+from attngen.cli.flags import inputs_flag, json_flag, kernel_flags
 from attngen.cli.npz import read_npz
-from attngen.cli.request import read_flags, shape_from, stored_winner
+from attngen.cli.request import read_flags
 from attngen.errors import InputError
-from attngen.kernel import device_of_kernel
-from attngen.schedule import leaves_kind_open
-from attngen.selection import suits_decoding
 
-EXIT_CHECK_FAILED = 1
 _SUITE_FLAGS = ("only", "draws", "jobs")
 
 
@@ -80,33 +76,3 @@ def _verify_kernel(inputs: Path | None, as_json: bool, flags: dict[str, Any]) ->
         click.echo(str(report))
     if not report.ok:
         raise SystemExit(EXIT_CHECK_FAILED)
-
-
-@click.command()
-@kernel_flags
-@shape_flags
-@click.option("--repeats", type=click.IntRange(1, 1000), default=10, show_default=True)
-@inputs_flag
-@json_flag
-def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> None:
-    """Time a kernel on the device, after checking its output. It uses any tuning result."""
-    request, tables = read_flags(flags), read_npz(inputs) if inputs else None
-    spec, schedule = request.spec, request.placement["schedule"]
-    shape = shape_from(spec, flags)
-    if leaves_kind_open(schedule):
-        untuned = replace(schedule, decode=suits_decoding(spec, shape))
-        schedule = (None if schedule.k_rotation else stored_winner(request, flags)) or untuned
-    kernel = api.compile(spec, **request.placement | {"schedule": schedule})
-    click.echo(repr(kernel), err=True)
-    workload = Workload(spec, device_of_kernel(kernel), shape, tables)
-    if not (verification.verify(kernel, inputs=tables) and workload.is_right(kernel)):
-        click.echo("The kernel's output is wrong, so it was not timed.", err=True)
-        raise SystemExit(EXIT_CHECK_FAILED)
-    seconds = workload.seconds(kernel, repeats)
-    figures = {"ms": seconds * 1e3, "tflops": workload.flops / seconds / 1e12}
-    if as_json:
-        result = {"target": kernel.target, "schedule": kernel.program.manifest["schedule"]}
-        click.echo(files.format_json(result | shape._asdict() | figures))
-    else:
-        sizes = ", ".join(f"{name} {size}" for name, size in shape._asdict().items())
-        click.echo(f"{sizes}: {figures['ms']:.4g} ms, {figures['tflops']:.3g} TFLOP/s")

@@ -11,8 +11,8 @@ from attngen import api, checks, dtypes
 from attngen.agreement import SPEC_KEYWORDS
 from attngen.arrays import Array
 from attngen.call import SIDE_ARRAYS
+from attngen.cli import EXIT_CHECK_FAILED
 from attngen.cli.flags import kernel_flags, q_offset_flag
-from attngen.cli.kernels import EXIT_CHECK_FAILED
 from attngen.cli.npz import read_npz, write_npz
 from attngen.cli.request import Request, read_flags
 from attngen.errors import InputError

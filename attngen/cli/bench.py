@@ -1,0 +1,46 @@
+"""The command that times a kernel."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from attngen import files, verification
+from attngen.benchmark import Workload
+from attngen.cli import EXIT_CHECK_FAILED
+from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
+from attngen.cli.npz import read_npz
+from attngen.cli.request import read_flags, shape_from
+from attngen.kernel import Kernel
+from attngen.kernel.loading import load_for_shape
+from attngen.placement import place
+from attngen.schedule import Schedule
+
+
+@click.command()
+@kernel_flags
+@shape_flags
+@click.option("--repeats", type=click.IntRange(1, 1000), default=10, show_default=True)
+@inputs_flag
+@json_flag
+def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> None:
+    """Time the kernel that a call of this shape would run, after checking its output."""
+    request, tables = read_flags(flags), read_npz(inputs) if inputs else None
+    spec, schedule = request.spec, request.placement["schedule"]
+    shape = shape_from(spec, flags)
+    device, limit = place(None, flags["target"], flags["arch"])
+    program = load_for_shape(spec, device, limit, schedule, shape).program
+    kernel = Kernel(spec, device, limit, Schedule(**program.manifest["schedule"]))
+    click.echo(repr(kernel), err=True)
+    workload = Workload(spec, device, shape, tables)
+    if not (verification.verify(kernel, inputs=tables) and workload.is_right(kernel)):
+        click.echo("The kernel's output is wrong, so it was not timed.", err=True)
+        raise SystemExit(EXIT_CHECK_FAILED)
+    seconds = workload.seconds(kernel, repeats)
+    figures = {"ms": seconds * 1e3, "tflops": workload.flops / seconds / 1e12}
+    if as_json:
+        result = {"target": kernel.target, "schedule": program.manifest["schedule"]}
+        click.echo(files.format_json(result | shape._asdict() | figures))
+    else:
+        sizes = ", ".join(f"{name} {size}" for name, size in shape._asdict().items())
+        click.echo(f"{sizes}: {figures['ms']:.4g} ms, {figures['tflops']:.3g} TFLOP/s")
