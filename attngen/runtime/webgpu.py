@@ -81,18 +81,18 @@ class WebGpuDevice:
 
     def load(self, program: Program) -> WebGpuExecutable:
         requires = program.manifest["requires"]
-        missing = set(requires["features"]) - set(self.arch.features)
-        # wgpu checks neither of these, and a kernel that exceeds them gives wrong numbers.
+        lanes, matrix = requires["subgroup_size"], requires.get("matrix_size")
+        missing = [name for name in requires["features"] if name not in self.arch.features]
+        # wgpu checks none of these, and a kernel that exceeds them gives wrong numbers.
         if requires["shared_bytes"] > self.arch.shared_bytes:
-            missing.add(f"{requires['shared_bytes']} bytes of workgroup memory")
-        if requires["subgroup_size"] > self.arch.subgroup_size:
-            missing.add(f"subgroups of {requires['subgroup_size']}")
+            missing.append(f"{requires['shared_bytes']} bytes of workgroup memory")
         # Matrix kernels are laid out for one size of matrix and of subgroup.
-        if size := requires.get("matrix_size"):
-            if size != self.arch.matrix_size:
-                missing.add(f"subgroup matrices of {size} by {size}")
-            if requires["subgroup_size"] != self.arch.subgroup_size:
-                missing.add(f"subgroups of {requires['subgroup_size']}")
+        if matrix and matrix != self.arch.matrix_size:
+            missing.append(f"subgroup matrices of {matrix} by {matrix}")
+        if matrix and lanes != self.arch.subgroup_size:
+            missing.append(f"subgroups of exactly {lanes}")
+        elif lanes > self.arch.subgroup_size:
+            missing.append(f"subgroups of {lanes}")
         if missing:
             raise UnsupportedError(f"The kernel needs {', '.join(missing)}; {self.name} lacks it.")
         with device_errors("compiling a kernel"):
