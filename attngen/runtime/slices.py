@@ -36,12 +36,16 @@ def padded(nbytes: int) -> int:
 
 
 def array_bytes(arrays: list[Record], values: Mapping[str, Any]) -> dict[str, int]:
-    """Arrays on WebGPU are packed, so their shapes give their sizes."""
-    return {
-        x["name"]: math.prod([evaluate(n, values) for n in x["shape"]])
-        * dtypes.itemsize(x["dtype"])
-        for x in arrays
-    }
+    """From each array's first element to its last."""
+    return {x["name"]: _span(x, values) * dtypes.itemsize(x["dtype"]) for x in arrays}
+
+
+def _span(array: Record, values: Mapping[str, Any]) -> int:
+    shape: list[int] = [evaluate(size, values) for size in array["shape"]]
+    if "strides" not in array or 0 in shape:
+        return math.prod(shape)
+    strides: list[int] = [evaluate(stride, values) for stride in array["strides"]]
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def needs_slices(manifest: Record, values: Mapping[str, Any], nbytes: Mapping[str, int]) -> bool:

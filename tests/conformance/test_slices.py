@@ -5,6 +5,8 @@ import pytest
 
 import attngen as ag
 from attngen import formula
+from attngen.conformance.frames import Framed
+from attngen.conformance.subject import Subject
 from attngen.runtime import webgpu, webgpu_buffers
 from attngen.runtime.webgpu import WebGpuDevice
 from tests import specs
@@ -121,6 +123,17 @@ def test_device_arrays_repeat_their_slices(small, submissions):
         submissions.clear()
         assert_close(ag.attention(*arrays), *arrays)
         assert len(submissions) > 1
+
+
+def test_strided_arrays_are_sliced_by_their_span(small, submissions):
+    """Packed, each would fit in a binding."""
+    small(binding=2**14)
+    q, k, v = qkv(2, 2, 60, 16)
+    arrays = (q, k, v, np.full_like(q, np.nan))
+    *inputs, out = (Framed(Subject("wgsl"), x, (1, 1, 3, 8), (1, 0, 2, 3)) for x in arrays)
+    ag.attention(*(x.array for x in inputs), out=out.array)
+    assert_close(out.read(), q, k, v)
+    assert len(submissions) > 1
 
 
 def test_an_array_that_just_fits_is_not_sliced(small, submissions):
