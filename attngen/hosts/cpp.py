@@ -122,6 +122,8 @@ def _expression(formula: Formula) -> str:
     terms = [_expression(operand) for operand in operands]
     if operation in _FUNCTIONS:
         return f"{_FUNCTIONS[operation]}({', '.join(terms)})"
+    if operation == "-":
+        return "most({{{} - {}, 0}})".format(*terms)
     if operation == "if":
         return "({} ? {} : {})".format(*terms)
     return f"({f' {operation} '.join(terms)})"

@@ -118,13 +118,25 @@ def test_programs_of_several_passes(tmp_path, name, arch):
 
 def test_float32_with_tables_of_several_ranks(tmp_path):
     def score_mod(score, b, h, q_idx, kv_idx, *, gain, grid):
-        return np.maximum(gain * score, -9) + grid[h, (q_idx - kv_idx) // 3 % 7] + 2 ** (h % 2)
+        column = (q_idx - kv_idx) * 2**20 // 3 % 7
+        return np.maximum(gain * score, -9) + grid[h, column] + 2 ** (h % 2)
 
     inputs = {"gain": ag.Input("float32", 0), "grid": ag.Input("float32", 2)}
     spec = ag.Spec(head_dim=10, score_mod=score_mod, inputs=inputs, **specs.ALL["rope from tables"])
     hosts.emit(tmp_path, spec, "--host cpp --arch sm_75")
-    calls = attention_calls(spec, "sm_75", hosts.attention_jobs(spec))
-    assert_right(tmp_path, calls, "sm_75", stated_flags(tmp_path / "attention.cuh"))
+    calls = attention_calls(spec, "sm_75", jobs := hosts.attention_jobs(spec))
+    good = jobs[0]
+    faults = {
+        "a row for the position of each query": replace(good, sizes=good.sizes | {"q_offset": -1}),
+        "score_mod could leave 32 bits": hosts.Job(
+            good.arrays | {name: np.zeros((2, 2, 3000, 10), np.float32) for name in "kv"},
+            good.sizes | {"kv_len": 3000, "q_offset": 0},
+            good.written,
+            check=None,
+            views={"kv_positions": {"shape": [3000]}},
+        ),
+    }
+    assert_right(tmp_path, calls, "sm_75", stated_flags(tmp_path / "attention.cuh"), faults)
 
 
 def test_three_headers_in_one_file_and_bad_calls(tmp_path):
@@ -150,6 +162,7 @@ def test_three_headers_in_one_file_and_bad_calls(tmp_path):
         "v must start at a multiple of 16": view("v", pointer="(char*)arrays.k.data + 2"),
         "q must have the shape [2, 2, 20, 64]": view("q", shape=[2, 20, 2, 64]),
         "q must have contiguous, aligned rows": view("q", strides=[2560, 1280, 63, 1]),
+        "k needs a stride for each axis": view("k", strides=[2048, 64, 1]),
         "out is written, and overlaps q": view("out", pointer="(char*)arrays.q.data + 16"),
     }
     assert_right(tmp_path, calls, "sm_90", ["-arch=sm_90a"], faults)

@@ -145,7 +145,7 @@ def test_bad_calls_are_refused_and_record_nothing(tmp_path):
     spec = ag.Spec(
         head_dim=8,
         q_heads_per_kv=2,
-        mask_mod=lambda b, h, q_idx, kv_idx: kv_idx <= q_idx + 3,
+        mask_mod=lambda b, h, q_idx, kv_idx: 100 * kv_idx <= 99 * q_idx + 300,
         takes=("mask", "page_table"),
     )
     write_module(tmp_path, spec, decode=False)
@@ -171,6 +171,8 @@ def test_bad_calls_are_refused_and_record_nothing(tmp_path):
         "k needs the usage GPUBufferUsage.STORAGE": view("k", usage=4),
         "offset of v must be a multiple of": view("v", offset=4),
         "must have contiguous rows": view("q", strides=[640, 160, 7, 1]),
+        "strides of k must be 4 integers": view("k", strides=[128, 8, 1]),
+        "an integer in mask_mod could leave 32 bits": sizes(q_offset=-(2**27)),
         "out is written, so it cannot broadcast": view("out", strides=[640, 0, 8, 1]),
         "q must have the shape [2, 4, 20, 8]": view("q", shape=[2, 20, 4, 8]),
         "out and q share a buffer": view("out", same_as="q"),

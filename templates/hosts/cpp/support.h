@@ -145,6 +145,7 @@ struct View {
         continue;
       }
       if (given.empty()) stride = packed;
+      demand(given.empty() || axis + given.size() >= shape.size(), "needs a stride for each axis");
       is_packed = is_packed && stride == packed;
       span += product({shape[axis] - 1, stride});
       const bool is_aligned = axis + 1 == shape.size() ? stride == 1 : stride % step == 0;

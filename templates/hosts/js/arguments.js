@@ -78,9 +78,8 @@ function readArray(device, entry, given, values) {
 }
 
 // Leading axes that are left out have size 1.
-function withAllAxes(what, list, entry, filler) {
+function withAllAxes(what, list, entry, filler, least) {
   const rank = entry.shape.length;
-  const least = entry.name.startsWith("in_") ? rank : 0;
   const counts = Array.isArray(list) && list.every(isCount);
   demand(counts && least <= list.length && list.length <= rank, () =>
     `The ${what} of ${entry.name} must be ${rank} integers of 0 or more; found ${shown(list)}.`);
@@ -94,7 +93,8 @@ function readShape(entry, given, values) {
     demand(isKnown, () => `Only you know the shape of ${entry.name}. Pass { buffer, shape }.`);
     return wanted;
   }
-  const shape = withAllAxes("shape", given, entry, 1);
+  const least = entry.name.startsWith("in_") ? entry.shape.length : 0;
+  const shape = withAllAxes("shape", given, entry, 1, least);
   demand(!isKnown || shape.every((size, axis) => size === wanted[axis]), () =>
     `For these sizes, ${entry.name} must have the shape ${shown(wanted)}; found ${shown(given)}.`);
   return shape;
@@ -102,8 +102,10 @@ function readShape(entry, given, values) {
 
 function readStrides(entry, given, shape) {
   const packed = shape.map((_, axis) => product(shape.slice(axis + 1)));
-  const strides = given == null ? packed : withAllAxes("strides", given, entry, 0);
   const moves = shape.map((size) => size > 1 && !shape.includes(0));
+  // An axis that moves and has no stride would broadcast in silence.
+  const least = moves.includes(true) ? shape.length - moves.indexOf(true) : 0;
+  const strides = given == null ? packed : withAllAxes("strides", given, entry, 0, least);
   const refuse = (axisHolds, rule) =>
     demand(strides.every((stride, axis) => !moves[axis] || axisHolds(stride, axis)), () =>
       `${entry.name} ${rule}; found the strides ${shown(strides)}.`);
