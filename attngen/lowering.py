@@ -184,7 +184,7 @@ def _inline(function: Node, tables: dict[str, Table], score: Node) -> Node:
 
 def _guarded(index: Node, size: Node) -> Node:
     """Negative indices count from the end, and whatever is still outside is clamped."""
-    if integer_ranges(index, _RANGES).get(index, ANY_INT)[0] >= 0 and index.depth == 1:
+    if index.depth == 1 and integer_ranges(index, _RANGES).get(index, ANY_INT)[0] >= 0:
         return minimum(index, size - 1)
     return clamp(where(index < 0, index + size, index), 0, size - 1)
 

@@ -143,9 +143,9 @@ def _terms(
     """Print what `level` decides, and add its fields to `names` for the code that follows."""
     nodes = hoisted([lowered.mask, *filter(None, [lowered.score])], level)
     code = printer.print([index, *nodes], names | {index: index.value})
-    labels = {index: index.value}
+    labels, limits = {index: index.value}, _limit_labels(lowered.mask)
     for node in nodes:
-        label = _label(node, lowered.mask)
+        label = f"{node.value}_value" if node.op == "load" else limits.get(node, "term")
         taken = label == "term" or label in labels.values()
         labels[node] = f"{label}_{len(labels)}" if taken else label
     names |= {node: f"{level}.{label}" for node, label in labels.items()}
@@ -153,14 +153,13 @@ def _terms(
     return Terms([(label, types[node.type]) for node, label in labels.items()], code)
 
 
-def _label(node: Node, mask: Node) -> str:
-    if node.op == "load":
-        return f"{node.value}_value"
-    for user in walk(mask):
+def _limit_labels(mask: Node) -> dict[Node, str]:
+    labels: dict[Node, str] = {}
+    for node in walk(mask):
         for op, label in (("le", "last_key"), ("ge", "first_key")):
-            if is_limit(user, op) and user.args[1] is node:
-                return label
-    return "term"
+            if is_limit(node, op):
+                labels.setdefault(node.args[1], label)
+    return labels
 
 
 def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, Code]]:

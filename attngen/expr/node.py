@@ -189,8 +189,8 @@ def _fold(op: str, args: tuple[Node, ...]) -> Node | None:
     return _ABSORBING[op] if _ABSORBING.get(op) in args else None
 
 
-def walk(*roots: Node) -> Iterator[Node]:
-    """Each distinct node under `roots`, operands first."""
+def walk(*roots: Node, into: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Each distinct node under `roots`, operands first. What `into` refuses is a leaf."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -200,7 +200,8 @@ def walk(*roots: Node) -> Iterator[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            if into is None or into(node):
+                stack.extend((arg, False) for arg in reversed(node.args))
 
 
 def rewrite(root: Node, rule: Callable[[Node], Node]) -> Node:

@@ -134,24 +134,27 @@ def _add(total: Sum, other: Sum, factor: int) -> Sum:
     return {term: weight for term, weight in summed.items() if weight}
 
 
+def _is_linear(node: Node) -> bool:
+    scales = node.op == "mul" and any(arg.op == "const" for arg in node.args)
+    return scales or node.op in ("add", "sub", "neg")
+
+
 def _as_sum(root: Node) -> Sum:
+    """`root` is an integer."""
     sums: dict[Node, Sum] = {}
-    for node in walk(root):
+    for node in walk(root, into=_is_linear):
+        if not _is_linear(node):
+            sums[node] = _add({}, {ONE: 1}, node.value) if node.op == "const" else {node: 1}
+            continue
         parts = [sums[arg] for arg in node.args]
-        if node.type != "int":
-            sums[node] = {}
-        elif node.op == "const":
-            sums[node] = _add({}, {ONE: 1}, node.value)
-        elif node.op in ("add", "sub"):
+        if node.op in ("add", "sub"):
             sums[node] = _add(parts[0], parts[1], 1 if node.op == "add" else -1)
         elif node.op == "neg":
             sums[node] = _add({}, parts[0], -1)
-        elif node.op == "mul" and node.args[0].op == "const":
+        elif node.args[0].op == "const":
             sums[node] = _add({}, parts[1], node.args[0].value)
-        elif node.op == "mul" and node.args[1].op == "const":
-            sums[node] = _add({}, parts[0], node.args[1].value)
         else:
-            sums[node] = {node: 1}
+            sums[node] = _add({}, parts[0], node.args[1].value)
     return sums[root]
 
 
