@@ -6,8 +6,8 @@ import pytest
 
 from attngen.conformance.specs import ROTARY
 from attngen.conformance.subject import SUBJECTS, Refused
-from attngen.conformance.tasks import obstacle, select
-from tests.backends import require
+from attngen.conformance.tasks import select
+from tests.backends import require_subject
 
 DRAWS_PER_FAMILY = 3
 WIDE = [
@@ -45,10 +45,7 @@ def parameters():
 
 @pytest.mark.parametrize("task", list(parameters()))
 def test_case(task):
-    subject = SUBJECTS[task.subject]
-    require(subject.target)
-    if reason := obstacle(subject):
-        pytest.skip(reason)
+    subject = require_subject(task.subject)
     print(task.command)
     try:
         task.run()

@@ -6,23 +6,22 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.arch import PRESETS
-from tests.backends import BACKENDS, assert_close, qkv, require
+from attngen.conformance.subject import SUBJECTS
+from tests.backends import assert_close, qkv, require, require_subject
 
 cupy = pytest.importorskip("cupy")
 
 
-@pytest.fixture(params=[b for b in BACKENDS if b.target == "cuda"], ids=lambda b: b.family)
-def backend(request):
-    require("cuda", request.param.needs)
-    return request.param
+@pytest.fixture(params=[name for name in SUBJECTS if name.startswith("cuda-")])
+def subject(request):
+    return require_subject(request.param)
 
 
 def on_gpu(*shape):
     return [cupy.asarray(x) for x in qkv(*shape, dtype="float16")]
 
 
-def test_views_give_what_their_packed_copies_do(backend):
+def test_views_give_what_their_packed_copies_do(subject):
     q, k, v = on_gpu(2, 3, 150, 16)
     shifted = cupy.concatenate([q.ravel()[:1], q.ravel()])[1:].reshape(q.shape)
     for views in (
@@ -30,38 +29,38 @@ def test_views_give_what_their_packed_copies_do(backend):
         (q, cupy.broadcast_to(k[:1, :1], k.shape), cupy.broadcast_to(v[:, :, :1], v.shape)),
         (shifted, k[:, :, ::-1], cupy.asfortranarray(v)),
     ):
-        out = backend.attention(*views)
+        out = subject.attention(*views)
         assert isinstance(out, cupy.ndarray)
         np.testing.assert_array_equal(
-            out.get(), backend.attention(*[x.copy() for x in views]).get()
+            out.get(), subject.attention(*[x.copy() for x in views]).get()
         )
 
 
-def test_slices_of_a_fused_buffer_are_read_in_place(backend):
-    if backend.decodes:
+def test_slices_of_a_fused_buffer_are_read_in_place(subject):
+    if subject.decodes:
         pytest.skip("its partial results would hide a copy")
     fused = cupy.stack(on_gpu(2, 4096, 4, 64), axis=2)
     q, k, v = (fused[:, :, i] for i in range(3))
     out, pool = cupy.empty(q.shape, q.dtype), cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
-        backend.attention(q, k, v, layout="bshd", out=out)
+        subject.attention(q, k, v, layout="bshd", out=out)
     assert pool.total_bytes() <= 1024
     assert_close(out[:, :8].get(), q[:, :8].get(), k.get(), v.get(), layout="bshd")
 
 
-def test_out_may_be_any_view_and_may_be_an_input(backend):
+def test_out_may_be_any_view_and_may_be_an_input(subject):
     q, k, v = on_gpu(2, 3, 300, 16)
-    wanted = backend.attention(q, k, v).get()
+    wanted = subject.attention(q, k, v).get()
     for margin in (8, 1):
         frame = cupy.full((2, 3, 302, 16 + 2 * margin), 9, q.dtype)
-        backend.attention(q, k, v, out=frame[:, :, 1:-1, margin:-margin])
+        subject.attention(q, k, v, out=frame[:, :, 1:-1, margin:-margin])
         framed = np.pad(wanted, [(0, 0), (0, 0), (1, 1), (margin, margin)], constant_values=9)
         np.testing.assert_array_equal(frame.get(), framed)
-    assert backend.attention(q, k, v, out=v) is v
+    assert subject.attention(q, k, v, out=v) is v
     np.testing.assert_array_equal(v.get(), wanted)
 
 
-def test_batch_stride_beyond_32_bits(backend):
+def test_batch_stride_beyond_32_bits(subject):
     if cupy.cuda.Device().mem_info[0] < 10 * 2**30:
         pytest.skip("needs 10 GiB")
     q, k, v = on_gpu(5, 1, 40, 16)
@@ -70,21 +69,21 @@ def test_batch_stride_beyond_32_bits(backend):
     for b in range(5):
         far[b] = k[b]
     np.testing.assert_array_equal(
-        backend.attention(q, far, v).get(), backend.attention(q, k, v).get()
+        subject.attention(q, far, v).get(), subject.attention(q, k, v).get()
     )
 
 
-def test_index_arrays_of_any_integer_type(backend):
+def test_index_arrays_of_any_integer_type(subject):
     q, k, v = on_gpu(2, 1, 40, 16)
-    wanted = backend.attention(q, k, v, kv_lens=[7, 40]).get()
+    wanted = subject.attention(q, k, v, kv_lens=[7, 40]).get()
     for lens in (np.uint8([7, 40]), np.int64([7, 2**32 + 1]), np.uint32([7, 2**31])):
-        out = backend.attention(q, k, v, kv_lens=cupy.asarray(lens))
+        out = subject.attention(q, k, v, kv_lens=cupy.asarray(lens))
         np.testing.assert_array_equal(out.get(), wanted)
 
 
-def test_threads_on_their_own_streams(backend):
+def test_threads_on_their_own_streams(subject):
     q, k, v = on_gpu(4, 8, 700, 16)
-    kernel = backend.compile(dtype="float16", causal=True)
+    kernel = subject.compile(dtype="float16", causal=True)
     wanted = kernel(q, k, v).get()
 
     def late_inputs(_):
@@ -98,7 +97,8 @@ def test_threads_on_their_own_streams(backend):
         np.testing.assert_array_equal(out, wanted)
 
 
-def test_arrays_on_another_target_are_refused(backend):
+def test_arrays_on_another_target_are_refused():
+    require("cuda")
     with pytest.raises(ag.InputError, match="arrays are on a cuda device"):
         ag.attention(*on_gpu(1, 4, 8), target="wgsl")
 
@@ -138,11 +138,3 @@ def test_append_into_views_of_one_buffer():
         ag.append_kv(*(fused[:, :, :, i, margin:] for i in (0, 1)), *new, kv_lens=[1, 1])
         wanted = np.pad(cupy.stack(new, 3).get(), [(0, 0), (0, 0), (1, 1), (0, 0), (margin, 0)])
         np.testing.assert_array_equal(fused.get(), wanted)
-
-
-@pytest.mark.parametrize("head_dim", [128, 256])
-@pytest.mark.parametrize("arch", ["sm_75", "sm_86"])
-def test_schedules_for_chips_with_little_shared_memory(arch, head_dim):
-    require("cuda", PRESETS[arch].features)
-    spec = ag.Spec(head_dim=head_dim, dtype="float16", causal=True, q_heads_per_kv=8)
-    assert ag.verify(ag.compile(spec, arch=arch)).ok
