@@ -1,6 +1,7 @@
 """What a device offers, as data."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,12 @@ class Arch:
 
 _LIMITS = ("shared_bytes", "max_threads", "subgroup_size", "storage_buffers", "matrix_size")
 SUBGROUP_MATRIX = "chromium-experimental-subgroup-matrix"
+
+
+def offers_text(record: Mapping[str, Any]) -> str:
+    """What a reader most wants to know of `Arch.to_dict`."""
+    offers = [*record["features"], f"{record['shared_bytes'] // 1024} KiB shared"]
+    return ", ".join(offers + [f"{record['subgroup_size']} lanes"] * bool(record["subgroup_size"]))
 
 
 def cuda_arch(capability: int, shared_bytes: int) -> Arch:

@@ -12,7 +12,7 @@ from attngen.call import Shape, read_call
 from attngen.errors import InputError, UnsupportedError
 from attngen.kernel import Kernel
 from attngen.runtime.device import Device
-from attngen.samples import Sample, make_sample
+from attngen.samples import Sample, make_sample, map_arrays
 from attngen.spec import Spec, value_dim
 from attngen.tolerance import SpotCheck
 
@@ -38,21 +38,12 @@ class Workload:
         self, spec: Spec, device: Device, shape: Shape, inputs: Mapping[str, Any] | None
     ) -> None:
         sample = _sample(spec, shape, inputs)
-
-        def moved(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: moved(item) for name, item in value.items()}
-            if isinstance(value, tuple):
-                return tuple(map(moved, value))
-            return value if isinstance(value, str | int) else resident(value, device)
-
         self._spec, self._device = spec, device
         self._call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
-        self._arrays, self._options = (
-            moved((sample.q, sample.k, sample.v)),
-            moved(sample.options),
+        out = np.zeros(self._call.out_shape, sample.q.dtype)
+        self._arrays, self._options, self._out = map_arrays(
+            partial(resident, device=device), ((sample.q, sample.k, sample.v), sample.options, out)
         )
-        self._out = moved(np.zeros(self._call.out_shape, sample.q.dtype))
 
     @property
     def flops(self) -> int:

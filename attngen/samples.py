@@ -29,6 +29,15 @@ class Sample:
     options: dict[str, Any]
 
 
+def map_arrays(function: Callable[[Array], Any], value: Any) -> Any:
+    """`value`, such as a sample's options, with `function` applied to each array in it."""
+    if isinstance(value, dict):
+        return {name: map_arrays(function, item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_arrays(function, item) for item in value)
+    return value if type(value) in (str, int, float) else function(value)
+
+
 def make_sample(
     spec: Spec,
     *,

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import click
 
 from attngen import files
-from attngen.arch import DEVICE_FILE_VERSION, TARGETS
+from attngen.arch import DEVICE_FILE_VERSION, TARGETS, offers_text
 from attngen.cli.flags import Choice, json_flag
 from attngen.errors import DeviceError
 from attngen.runtime import cpu_driver
-from attngen.runtime.device import Device
+from attngen.runtime.device import Device, device_record
 
 
 @click.command()
@@ -28,7 +28,7 @@ def devices(target: str | None, as_json: bool) -> None:
     if not found:
         raise DeviceError("No usable device. Without a GPU, run `attngen setup-cpu`.")
     if as_json:
-        records = [{"name": d.name, "driver": d.driver, "arch": d.arch.to_dict()} for d in found]
+        records = list(map(device_record, found))
         click.echo(files.format_json({"version": DEVICE_FILE_VERSION, "devices": records}))
     else:
         _print_table(found)
@@ -74,10 +74,6 @@ def _print_table(found: list[Device]) -> None:
 
     listing = table.Table("Target", "Device", "Driver", "Offers", box=box.SIMPLE_HEAD)
     for device in found:
-        arch = device.arch
-        offers = [*arch.features, f"{arch.shared_bytes // 1024} KiB shared"]
-        offers += [f"{arch.subgroup_size} lanes"] * bool(arch.subgroup_size)
-        listing.add_row(
-            *map(text.Text, (arch.target, device.name, device.driver, ", ".join(offers)))
-        )
+        cells = (device.arch.target, device.name, device.driver, offers_text(device.arch.to_dict()))
+        listing.add_row(*map(text.Text, cells))
     console.Console().print(listing)

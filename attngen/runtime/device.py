@@ -70,3 +70,8 @@ class Device(Hashable, Protocol):
 
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
         """The device time of one `call`, with host time kept out."""
+
+
+def device_record(device: Device) -> dict[str, Any]:
+    """Its entry in a device file or a report."""
+    return {"name": device.name, "driver": device.driver, "arch": device.arch.to_dict()}
