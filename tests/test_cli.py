@@ -1,7 +1,6 @@
 """The command line: what it prints, what it writes, and its exit status."""
 
 import json
-import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 
 import attngen as ag
-from attngen.cli import main
 from attngen.runtime.launch import Launcher
 from tests.backends import assert_close, qkv
+from tests.commands import attngen
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "variants.py"
 
@@ -23,12 +21,6 @@ EXAMPLES = Path(__file__).parent.parent / "examples" / "variants.py"
 @pytest.fixture(autouse=True)
 def _in_a_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-
-def attngen(command, status=0):
-    result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def test_emit_prints_the_source_alone():

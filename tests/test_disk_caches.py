@@ -14,7 +14,7 @@ import attngen as ag
 from attngen import disk_cache, tuning_store
 from attngen.arch import PORTABLE
 from attngen.runtime import nvrtc
-from tests.test_cli import attngen
+from tests.commands import attngen
 
 KEY = tuning_store.key_of("GPU", "1.0", PORTABLE, ag.Spec(softcap=30))
 # Stores a result and a cubin of its own, and one of each that all share. Writer 0 dies in a write.

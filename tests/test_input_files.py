@@ -14,7 +14,7 @@ from attngen import files, tuning_store
 from attngen.arch import resolve_arch
 from attngen.expr.trace import MAX_DEPTH, MAX_NODES
 from attngen.spec import MAX_INPUTS
-from tests.test_cli import attngen
+from tests.commands import attngen
 
 PROMISED = Path(__file__).with_name("promised")
 CONFIG = {

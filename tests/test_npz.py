@@ -10,7 +10,7 @@ import pytest
 import attngen as ag
 from attngen.cli import npz
 from tests.backends import assert_close, qkv
-from tests.test_cli import attngen
+from tests.commands import attngen
 
 ARRAYS = dict(zip("qkv", qkv(2, 9, 8), strict=True))
 RUN = "run in.npz -o out.npz --causal --target wgsl"

@@ -1,7 +1,6 @@
 """The tuner and its store. Times are made up here: benchmarks show real ones."""
 
 import json
-import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,19 +8,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import attngen as ag
 from attngen import api, tuning_store
 from attngen.arch import PORTABLE, PRESETS
 from attngen.benchmark import Workload
 from attngen.call import Shape, shape_of
-from attngen.cli import main
 from attngen.runtime import open_device
 from attngen.runtime.launch import Launcher
 from attngen.selection import Defaults, default_for, tuning_key, winner_for
 from attngen.tuning import search
 from tests.backends import assert_close, qkv
+from tests.commands import attngen
 from tests.substitutes import substitute
 
 SPEC, SHAPE = ag.Spec(head_dim=4, causal=True), dict(batch=1, heads=2, q_len=40, kv_len=40)
@@ -56,12 +54,6 @@ def timed(monkeypatch):
 
 def tune(**options):
     return ag.autotune(SPEC, shape=SHAPE, **PLACE | dict(budget=600) | options)
-
-
-def attngen(command, status=0):
-    result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def entry(length):

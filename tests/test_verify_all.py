@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import random
-import shlex
 import time
 from collections import Counter
 from dataclasses import replace
@@ -14,11 +13,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 
 import attngen as ag
 from attngen.arch import PRESETS
-from attngen.cli import conformance, main
+from attngen.cli import conformance
 from attngen.conformance import subject as subjects
 from attngen.conformance.differential import draw
 from attngen.conformance.drawn_kernels import draw_kernel
@@ -29,15 +27,10 @@ from attngen.conformance.workers import run_tasks
 from attngen.runtime import nvrtc
 from attngen.scaling import KINDS
 from attngen.spec import TAKES
+from tests.commands import attngen
 
 CUDA_FAMILIES = [s for s in SUBJECTS.values() if s.target == "cuda" and s.family]
 WINDOW = "faults/window_counts_distances"
-
-
-def attngen(command, status=0):
-    result = CliRunner().invoke(main, shlex.split(command), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def attempt_on_changed_source(old, new, task):

@@ -20,7 +20,7 @@ from attngen.conformance.subject import Subject
 from attngen.errors import UnsupportedError
 from attngen.families import choose, schedule_of
 from attngen.kernel import Kernel
-from attngen.samples import Sample
+from attngen.samples import Sample, map_arrays
 from attngen.schedule import Schedule
 from attngen.spec import Spec
 from attngen.tolerance import expect
@@ -86,7 +86,7 @@ def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
         first = [out.numpy(), *lse]
 
         framed = [_framed(subject, array, rng) for array in (*qkv, blank)]
-        options = {name: _resident(subject, x) for name, x in sample.options.items()}
+        options = map_arrays(subject.to_device, sample.options)
         lse = _launch(kernel, [x.array for x in framed[:3]], options, framed[3].array)
         second = [framed[3].read(), *lse]
 
@@ -111,14 +111,6 @@ def _framed(subject: Subject, array: Array, rng: random.Random) -> Framed:
     outer = array.ndim - 1
     margins = [*(rng.choice((0, 0, 1)) for _ in range(outer)), rng.choice((0, 8))]
     return Framed(subject, array, margins, [*rng.sample(range(outer), outer), outer])
-
-
-def _resident(subject: Subject, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _resident(subject, x) for name, x in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_resident(subject, x) for x in value)
-    return subject.to_device(value) if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _shown(value: Any) -> str:

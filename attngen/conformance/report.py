@@ -11,8 +11,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from attngen.arch import offers_text
 from attngen.conformance.subject import Subject
 from attngen.conformance.tasks import Outcome, Task
+from attngen.runtime.device import device_record
 
 REPORT_VERSION = 1
 _PACKAGES = (
@@ -45,10 +47,7 @@ def build_report(
         "unfinished": len(tasks) - len(outcomes),
         "system": f"{platform.system()} {platform.machine()}",
         "versions": _versions(),
-        "devices": [
-            {"name": device.name, "driver": device.driver, "arch": device.arch.to_dict()}
-            for device in dict.fromkeys(subject.device for subject in subjects)
-        ],
+        "devices": list(map(device_record, dict.fromkeys(s.device for s in subjects))),
         "families": {name: {c: n[c] for c in _COLUMNS} for name, n in counts.items() if n},
         "not_run": {name: _brief(reason) for name, reason in obstacles.items()},
         "failures": [
@@ -67,10 +66,8 @@ def report_text(report: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     lines = [f"{versions}, on {report['system']}"]
     for device in report["devices"]:
-        arch = device["arch"]
-        offers = [*arch["features"], f"{arch['shared_bytes'] // 1024} KiB shared"]
-        offers += [f"{arch['subgroup_size']} lanes"] * bool(arch["subgroup_size"])
-        lines.append(f"{arch['target']}: {device['name']}; {device['driver']}; {', '.join(offers)}")
+        facts = (device["name"], device["driver"], offers_text(device["arch"]))
+        lines.append(f"{device['arch']['target']}: {'; '.join(facts)}")
     lines += [f"not run, {name}: {reason}" for name, reason in report["not_run"].items()]
     lines += ["", *_table(report["families"])]
 
