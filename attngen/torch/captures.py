@@ -44,9 +44,12 @@ class Captures:
         """Of the variables that hold those tensors."""
         self.is_sure = True
         """False if something could change unseen, such as an object that is passed on whole."""
-        self.key = tuple([self._key(function, "table", 0) for function in functions])
+        self.key = tuple(
+            [self._key(function, "table", 0, is_called=True) for function in functions]
+        )
 
-    def _key(self, value: Any, name: str, depth: int) -> Hashable:
+    def _key(self, value: Any, name: str, depth: int, is_called: bool = False) -> Hashable:
+        """`is_called` says that the value is only called, so that no one reads its attributes."""
         kind: Any = type(value)
         if kind in _ATOMS:
             return kind, value
@@ -56,18 +59,22 @@ class Captures:
             return self._tensor(value, name, depth)
         if depth < _DEEPEST:
             if kind is FunctionType:
-                return self._function(value, _UNBOUND, depth + 1)
+                attributes = self._attributes(value, name, depth)
+                return self._function(value, _UNBOUND, depth + 1), attributes
             if kind in (tuple, list, torch.Size) and len(value) <= _LONGEST:
-                return kind, *[self._key(item, name, depth + 1) for item in value]
+                return kind, *[self._key(item, name, depth + 1, is_called) for item in value]
             if kind is dict:
                 return kind, self._key(list(value.items()), name, depth + 1)
             if kind is partial:
-                return kind, self._key((value.func, value.args, value.keywords), name, depth + 1)
+                function = self._key(value.func, name, depth + 1, is_called)
+                bound = self._key((value.args, value.keywords), name, depth + 1)
+                return kind, function, bound, self._attributes(value, name, depth)
             if kind is MethodType:
                 return self._method(value, depth + 1)
         if _is_library_callable(value) or isinstance(value, np.number | np.bool_):
             return kind, value
-        if depth < _DEEPEST and not isinstance(value, torch.nn.Module | type) and callable(value):
+        is_object = callable(value) and not isinstance(value, torch.nn.Module | type)
+        if is_called and is_object and depth < _DEEPEST:
             return self._method(value.__call__, depth + 1)
         return self._unsure()
 
@@ -81,8 +88,10 @@ class Captures:
                 return place
         self.tensors.append(tensor)
         self.names.append(name)
-        attributes = self._key(vars(tensor), name, depth + 1) if vars(tensor) else None
-        return tensor.dtype, tensor.shape, tensor.device, attributes
+        return tensor.dtype, tensor.shape, tensor.device, self._attributes(tensor, name, depth)
+
+    def _attributes(self, value: Any, name: str, depth: int) -> Hashable:
+        return self._key(value.__dict__, name, depth + 1) if value.__dict__ else None
 
     def _method(self, method: Any, depth: int) -> Hashable:
         function = getattr(method, "__func__", None)
@@ -114,7 +123,8 @@ class Captures:
                     value, name = getattr(value, attribute), attribute
             except Exception:  # The function may never reach this read. If it does, it will say.
                 return self._unsure()
-            key.append(self._key(value, name, depth))
+            # torch's `and_masks` and its like do nothing but call what they hold.
+            key.append(self._key(value, name, depth, is_called=is_fixed))
         if function.__defaults__ or function.__kwdefaults__:
             key.append(self._key((function.__defaults__, function.__kwdefaults__), "table", depth))
         return tuple(key)

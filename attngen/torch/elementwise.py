@@ -24,14 +24,18 @@ def _type(x: Any) -> str:
     return "bool" if isinstance(x, bool) else "int" if isinstance(x, int) else "float"
 
 
+def _times(x: Any, alpha: Any) -> Any:
+    return x if not isinstance(alpha, Symbol) and alpha == 1 else x * alpha
+
+
 def _add(x: Any, other: Any, *, alpha: float = 1) -> Any:
     if _type(x) == _type(other) == "bool":
         return x | other
-    return x + (other if alpha == 1 else other * alpha)
+    return x + _times(other, alpha)
 
 
 def _sub(x: Any, other: Any, *, alpha: float = 1) -> Any:
-    return x - (other if alpha == 1 else other * alpha)
+    return x - _times(other, alpha)
 
 
 def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:

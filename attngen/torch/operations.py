@@ -19,11 +19,7 @@ _PYTHON_TYPES: dict[Any, Type] = {bool: "bool", int: "int", float: "float"}
 
 def perform(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
     if name not in OPERATIONS:
-        raise InputError(
-            f"torch's `{name}` is not available in kernels. They offer arithmetic, comparisons, "
-            "bit operations, where, clamp, exp, log, tanh and the common activations, indexing, "
-            "and short reductions. Compute anything else beforehand, and index the result."
-        )
+        raise unavailable(name)
     if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
         raise InputError(f"`{name}` works in place. Use its result instead.")
     first = next((key for key in ("condition", "input", "tensors", "data") if key in kwargs), None)
@@ -31,6 +27,14 @@ def perform(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         args = [kwargs.pop(first)]
     result: Value = OPERATIONS[name](*args, **kwargs)
     return result
+
+
+def unavailable(name: str) -> InputError:
+    return InputError(
+        f"torch's `{name}` is not available in kernels. They offer arithmetic, comparisons, "
+        "bit operations, where, clamp, exp, log, tanh and the common activations, indexing, "
+        "and short reductions. Compute anything else beforehand, and index the result."
+    )
 
 
 def kind_of(dtype: Any) -> Type:
@@ -71,15 +75,24 @@ def _to(x: Value, *args: Any, **kwargs: Any) -> Value:
         if isinstance(target, Value):
             return _cast(x, target.type)
         if isinstance(target, torch.dtype | type):
-            kind = kind_of(target)
-            if kind == "int" and x.type != "bool" and getattr(target, "itemsize", 8) < 4:
-                raise InputError(f"kernels have no {target}. Cast to torch.int32.")
-            return _cast(x, kind)
+            return _cast(x, kind_of(target))
     return x
 
 
+def _type(x: Value, dtype: Any = None, non_blocking: bool = False) -> Value:
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"`type` takes a dtype here, such as torch.int32; found {dtype!r}.")
+    return _to(x, dtype)
+
+
 def _constant(data: Any, dtype: Any = None, *_: Any, **options: Any) -> Value:
-    return _to(data if isinstance(data, Value) else values.scalar(const(data)), dtype)
+    if isinstance(data, list | tuple):
+        data = _stack([_constant(item) for item in data])
+    elif isinstance(data, int | float):
+        data = values.scalar(const(data))
+    elif not isinstance(data, Value):
+        raise InputError(f"a tensor is made of {type(data).__name__}. Give it numbers.")
+    return _to(data, dtype)
 
 
 def _full(size: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Value:
@@ -183,13 +196,15 @@ _CASTS: dict[str, Type] = {
     **dict.fromkeys(("int", "long"), "int"),
     **dict.fromkeys(("float", "double", "half", "bfloat16"), "float"),
 }
+# torch.compile writes `detach_` after `torch.tensor` of a number that changes.
+_UNCHANGING = ("clone", "detach", "detach_", "contiguous", "cpu", "cuda")
 # Those that make a tensor of Python numbers.
 FACTORIES: dict[str, Operation] = {
     **dict.fromkeys(("tensor", "as_tensor", "scalar_tensor"), _constant),
     "full": _full,
     "new_full": _new_full,
     "full_like": lambda x, fill_value, **kw: _new_full(x, x.shape, fill_value, **kw),
-    "new_tensor": lambda x, data, **kw: _new_full(x, (), data, **kw),
+    "new_tensor": lambda x, data, dtype=None, **kw: _constant(data, dtype or x),
     "arange": _arange,
     **_filled_with("zeros", 0.0),
     **_filled_with("ones", 1.0),
@@ -198,8 +213,9 @@ OPERATIONS: dict[str, Operation] = {
     **{name: partial(_elementwise, operation) for name, operation in ELEMENTWISE.items()},
     **{name: partial(_cast, kind=kind) for name, kind in _CASTS.items()},
     **FACTORIES,
-    **dict.fromkeys(("to", "type", "type_as"), _to),
-    **dict.fromkeys(("clone", "detach", "contiguous", "cpu", "cuda"), lambda x, *args, **kw: x),
+    **dict.fromkeys(("to", "type_as"), _to),
+    "type": _type,
+    **dict.fromkeys(_UNCHANGING, lambda x, *args, **kw: x),
     "getitem": values.indexed,
     "index": lambda x, indices: values.indexed(
         x, tuple(slice(None) if index is None else index for index in indices)

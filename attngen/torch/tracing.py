@@ -12,8 +12,8 @@ from attngen import checks
 from attngen.errors import InputError
 from attngen.expr.node import ZERO, Node, const, make
 from attngen.expr.trace import PARAMETERS, cast
-from attngen.torch import values
-from attngen.torch.operations import FACTORIES, OPERATIONS, kind_of, perform
+from attngen.torch import narrow_integers, values
+from attngen.torch.operations import FACTORIES, OPERATIONS, kind_of, perform, unavailable
 from attngen.torch.values import Value
 
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
@@ -74,7 +74,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name, kwargs = _name_of(func), kwargs or {}
         if _holds_symbol((args, *kwargs.values())) or _makes_one_number(name, args, kwargs):
             if name == "where" and getattr(func, "__objclass__", None):
-                return Symbol(self, self._operand(args[0])).where(*args[1:], **kwargs)
+                return self.where(*args, **kwargs)
             return self.call(name, *args, **kwargs)
         result = func(*args, **kwargs)
         if name not in _METADATA and not (name in _CONVERSIONS and result is args[0]):
@@ -86,10 +86,16 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             name = name.strip("_")
             if name[0] == "r" and name[1:] in _OPERATORS:
                 name, args = name[1:], args[::-1]
-        if name.endswith("_") or (name[0] == "i" and name[1:] in _OPERATORS) or name == "setitem":
+        is_augmented = name[0] == "i" and name[1:] in _OPERATORS
+        if (name.endswith("_") and name not in OPERATIONS) or is_augmented or name == "setitem":
             raise InputError(f"`{name}` changes a tensor in place. Compute a new value instead.")
         operands = {key: self._operand(x) for key, x in kwargs.items()}
-        return Symbol(self, perform(name, self._operand(args), operands))
+        result = perform(name, self._operand(args), operands)
+        return Symbol(self, *narrow_integers.as_in_torch(name, (*args, *kwargs.values()), result))
+
+    def where(self, x: Any, condition: Any, other: Any) -> "Symbol":
+        """The method, whose operands stand in another order than the function's."""
+        return self.call("where", condition, x, other)
 
     def _operand(self, x: Any) -> Any:
         if isinstance(x, Symbol):
@@ -148,10 +154,11 @@ class Symbol:
     # Makes numpy's scalars leave operators to this class.
     __array_ufunc__ = None
 
-    def __init__(self, tracer: Tracer, value: Value) -> None:
+    def __init__(self, tracer: Tracer, value: Value, narrow_dtype: Any = None) -> None:
         self.tracer, self.value = tracer, value
         self.shape, self.ndim = value.shape, len(value.shape)
-        self.dtype, self.device = _DTYPES[value.type], tracer.device
+        self.dtype, self.device = narrow_dtype or _DTYPES[value.type], tracer.device
+        self.is_cuda = self.device.type == "cuda"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -160,10 +167,12 @@ class Symbol:
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name not in OPERATIONS and (name.startswith("_") or not hasattr(torch.Tensor, name)):
             raise AttributeError(f"a tensor has no attribute {name!r}")
+        if name not in OPERATIONS and not callable(getattr(torch.Tensor, name)):
+            raise unavailable(name)
         return partial(self.tracer.call, name, self)
 
     def where(self, condition: Any, other: Any) -> "Symbol":
-        return self.tracer.call("where", condition, self, other)
+        return self.tracer.where(self, condition, other)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import or_masks
 
 import attngen as ag
+from attngen.arrays import narrowed
 from attngen.expr.evaluate import evaluate
 from attngen.torch import flex_spec, functions
 from attngen.torch.elementwise import ELEMENTWISE
@@ -19,6 +21,8 @@ torch.manual_seed(0)
 SCORES = torch.randn(2, 3, 9, 11) * 3
 ROWS, GRID, IDS = torch.randn(11, 4), torch.randn(3, 5, 4), torch.randint(-5, 5, (11, 3))
 ONE, LINEAR, EMBEDDING = torch.tensor(0.75), torch.nn.Linear(4, 2), torch.nn.Embedding(11, 4)
+BYTES = torch.randint(256, (11, 3), dtype=torch.uint8)
+CHARS, SHORTS = BYTES.to(torch.int8), BYTES.short() * 100
 
 # Each is given the score, the signed distance, and the four indices.
 EXPRESSIONS = [
@@ -61,6 +65,14 @@ EXPRESSIONS = [
     "GRID[h].reshape(-1)[k] + GRID[h].view(2, 10)[b, -1 - q] + ROWS[k, :1].squeeze()",
     "torch.stack([s, q, d])[h] + sum(x * n for n, x in enumerate(ROWS[k])) + len(ROWS[q])",
     "(ROWS[k] * torch.arange(4)).sum() + LINEAR(EMBEDDING(k))[b]",
+    "s.type(torch.int32) + s.new_tensor([1, 2, 3])[h] / 2",
+    "torch.add(s, q, alpha=ONE) * (2 if s.is_cuda else 1)",
+    "(BYTES[q, 0] - BYTES[k][1]) * 1.0 + ~BYTES[k, h] + -BYTES[q, b] + (BYTES[k, 0] << 3)",
+    "CHARS[q, 0] * 3 / 1 + (CHARS[k, 1] + BYTES[q, 2]) + SHORTS[q, h] * SHORTS[k, h]",
+    "BYTES[q, 0] * k + BYTES[q, 0].long() * 9 + BYTES[k].sum() * 2 + (BYTES[k] + q.long())[h]",
+    "(BYTES[q].amax() + 200) / 1 + (BYTES[k, 0].where(q > k, 7) * 5) + BYTES[q] @ BYTES[k]",
+    "d.to(torch.uint8) / 1 + (q > k).to(torch.int8) * 100 * 2 + (d * 50).type_as(CHARS)",
+    "torch.stack([BYTES[q, 0], BYTES[k, 1]])[b] * 7",
 ]
 
 
@@ -68,7 +80,7 @@ def traced_scores(score_mod):
     spec, tables = flex_spec(score_mod)
     b, h, q_idx, kv_idx = np.ix_(*map(range, SCORES.shape))
     variables = dict(score=SCORES.double().numpy(), b=b, h=h, q_idx=q_idx, kv_idx=kv_idx)
-    arrays = {name: table.detach().numpy() for name, table in tables.items()}
+    arrays = {name: narrowed(name, table.detach().numpy()) for name, table in tables.items()}
     return np.broadcast_to(evaluate(spec.score_mod.node, variables, arrays), SCORES.shape)
 
 
@@ -83,6 +95,12 @@ def test_an_expression_means_what_it_does_in_torch(expression):
     with torch.no_grad():
         wanted = over_pairs(score_mod, SCORES).double()
     np.testing.assert_allclose(traced_scores(score_mod), wanted, rtol=1e-5, atol=2e-5)
+
+
+def test_a_tensor_of_indices():
+    """FlexAttention runs this, where the mapping that the others are compared with does not."""
+    found = traced_scores(score_mod_of("torch.tensor([q, k, 2.5])[h]"))
+    assert found[0, :, 7, 9].tolist() == [7, 9, 2.5]
 
 
 def test_each_elementwise_name_is_one_of_torchs():
@@ -103,7 +121,9 @@ def test_each_elementwise_name_is_one_of_torchs():
         ("ROWS[s, 0]", "indices must be integers"),
         ("ROWS[q]", r"one value for a pair; found the shape \(4,\)"),
         ("ROWS[q:].sum()", "slice"),
-        ("d.to(torch.uint8)", "no torch.uint8"),
+        ("s.type('torch.IntTensor')", "takes a dtype"),
+        ("s * (2 if s.is_sparse else 1)", "`is_sparse` is not available"),
+        ("s.new_tensor('3')", "made of str"),
         ("(torch.ones(600) * s).sum()", "600 elements"),
         ("q * 2**40", "32 bits"),
         ("s.nonsense", "AttributeError"),
@@ -193,6 +213,39 @@ def test_what_is_read_out_of_sight_is_never_stale(traces):
             text, tables = traces(score_mod)
             found.append((text, [table.tolist() for table in tables]))
         assert found[0] != found[1]
+
+
+class Identity:
+    def __call__(self, x):
+        return x
+
+    def score_mod(self, score, b, h, q_idx, kv_idx):
+        return score * sum(self.reach for _ in "ab")
+
+
+@pytest.mark.parametrize("holder", [Identity(), lambda x: x, partial(abs)])
+def test_the_attributes_of_something_callable_are_never_stale(traces, holder):
+    score_mods = [
+        lambda s, b, h, q, k: s * (lambda x: x.reach)(holder),
+        lambda s, b, h, q, k, held=(holder,): s * held[0].reach,
+        partial(lambda x, s, b, h, q, k: s * x.reach, holder),
+        *([holder.score_mod] if isinstance(holder, Identity) else []),
+    ]
+    for score_mod in score_mods:
+        holder.reach = 3
+        before = traces(score_mod)
+        holder.reach = 5
+        assert traces(score_mod) != before
+
+
+def test_masks_that_are_objects_are_joined_and_traced_once(traces):
+    class Near:
+        def __call__(self, b, h, q_idx, kv_idx):
+            return abs(q_idx - kv_idx) < 3
+
+    for _ in range(2):
+        functions.traced(or_masks(Near(), Near()), None, torch.device("cpu"))
+    assert traces.count == 1
 
 
 def test_the_operators_text_is_one_line(traces):
