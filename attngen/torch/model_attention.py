@@ -62,7 +62,7 @@ def attention_forward(
         "lse": for_each_row,
     }
     mask = attention_mask
-    if isinstance(mask, ModelMask) and not mask.fits(q, k):
+    if isinstance(mask, ModelMask) and not mask.describes(q, k):
         mask = mask.dense()
     if isinstance(mask, ModelMask):
         out, lse = mask.attend(q, k, v, **options)

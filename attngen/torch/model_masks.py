@@ -18,6 +18,7 @@ class ModelMask:
     """Made once in a forward pass, and given to each layer in place of a [b, 1, q, kv] tensor.
 
     A model that computes with its mask gets the additive tensor of eager attention, built then.
+    It may write to that tensor, so the layers take it from then on.
     """
 
     ndim = 4
@@ -32,7 +33,9 @@ class ModelMask:
         self.mask_mod: Mod | None = None
         """Only where it could not be traced in advance, which is under torch.compile."""
 
-    def fits(self, q: Tensor, k: Tensor) -> bool:
+    def describes(self, q: Tensor, k: Tensor) -> bool:
+        if self._dense is not None:
+            return False
         if not self.options and self.mask_mod is None:
             return True
         batch, _, q_len, kv_len = self.shape
@@ -57,7 +60,7 @@ class ModelMask:
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Hooks that spread a model over devices call this on every argument of a layer."""
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        if target.dtype != self.dtype or self.mask_mod is not None:
+        if target.dtype != self.dtype or self.mask_mod is not None or self._dense is not None:
             return self.dense().to(*args, **kwargs)
         if target.device == self.device:
             return self
@@ -83,7 +86,7 @@ def _on_dense(name: str) -> Callable[..., Any]:
     return lambda self, *operands: getattr(self.dense(), name)(*operands)
 
 
-for _name in "getitem add radd sub rsub mul rmul truediv neg lt le gt ge eq ne".split():  # noqa: SIM905
+for _name in "getitem setitem add radd sub rsub mul rmul truediv neg lt le gt ge eq ne".split():  # noqa: SIM905
     setattr(ModelMask, f"__{_name}__", _on_dense(f"__{_name}__"))
 
 

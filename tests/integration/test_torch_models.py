@@ -166,6 +166,12 @@ def test_a_static_cache_whose_window_fills(torch_device, name):
     assert_same_generation(small(name, torch_device), 6, **inputs, cache_implementation="static")
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_beam_search(torch_device, cache):
+    models, inputs = small("gemma2", torch_device), batch(torch_device, "1111111", "0011111")
+    assert_same_generation(models, 4, **inputs, num_beams=2, cache_implementation=cache)
+
+
 def test_chunked_attention(torch_device):
     assert_same_generation(small("llama4", torch_device), 7, **left_padded(torch_device))
 
@@ -199,6 +205,17 @@ def test_a_model_that_computes_with_its_mask_gets_a_dense_one(torch_device):
     models, inputs = small("bloom", torch_device), left_padded(torch_device)
     assert_same_logits(models, **inputs)
     assert_same_logits(models, input_ids=inputs["input_ids"][:1])
+
+
+def test_writes_to_the_dense_mask_reach_the_layers(torch_device):
+    q, k, v = qkv(torch_device, 20)
+    mask = describe_mask(2, 20, 20, device=torch_device)
+    mask[..., :5] = 0
+    mask.select(3, 7).fill_(-torch.inf)
+    out, _ = transformers.AttentionInterface()["attngen"](None, q, k, v, mask.to(torch_device))
+    assert_dense(
+        out.transpose(1, 2), q, k, v, None, lambda b, h, i, j: ((j <= i) | (j < 5)) & (j != 7)
+    )
 
 
 def test_a_mask_function_that_no_kernel_can_compute_becomes_dense():
