@@ -174,6 +174,14 @@ class TorchMemory(CudaMemory):
         return array.long().clamp(int(_INT32.min), int(_INT32.max))
 
 
+def drop_kept_scratch(ordinal: int) -> None:
+    """Lets go of the scratch of torch's current stream, unless that is the default one."""
+    if stream := TorchMemory(ordinal).stream:
+        for key in list(_kept):
+            if key[:2] == (ordinal, stream):
+                _kept.pop(key, None)
+
+
 def torch_chose_a_stream(ordinal: int) -> bool:
     """Whether the caller is inside `torch.cuda.stream` or a capture, which CuPy cannot see."""
     torch = sys.modules.get("torch")

@@ -52,12 +52,12 @@ def attend(
     Queries stand at `q_offset`, else at the last keys if `from_end`, else at the first. `by_token`
     lays the output out in memory as [batch, length, heads, dim].
     """
-    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
-        _refuse_gradients(q, k, v, tables, bias, sinks)
     arguments = (
         *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
         *(from_end, causal, left, right, softcap, scale, by_token, lse),
     )
+    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+        _refuse_gradients(arguments)
     if not _is_watched(q):
         # The dispatcher would take about as long as the rest of the call.
         return _launch(*arguments)
@@ -77,9 +77,8 @@ def _is_watched(q: Tensor) -> bool:
     )
 
 
-def _refuse_gradients(
-    q: Tensor, k: Tensor, v: Tensor, tables: Sequence[Tensor], bias: Any, sinks: Any
-) -> None:
+def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
+    q, k, v, _, tables, _, bias, sinks = arguments[:8]
     forward = torch.autograd.forward_ad
     named = [("query", q), ("key", k), ("value", v), ("The bias", bias), ("sinks", sinks)]
     for name, x in named + [("A captured tensor", table) for table in tables]:
@@ -159,32 +158,37 @@ def _narrowed(x: Tensor) -> Tensor:
 
 
 def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, _, tables, _, bias, sinks = arguments[:8]
+    q = arguments[0]
     if torch.is_grad_enabled():
-        _refuse_gradients(q, k, v, tables, bias, sinks)
+        _refuse_gradients(arguments)
     out, lse = _launch(*arguments)
     if q.is_cuda:
-        _drop_kept_scratch(q.get_device())
+        # torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay.
+        sys.modules["attngen.runtime.cuda_memory"].drop_kept_scratch(q.get_device())
     return out, q.new_empty((0,), dtype=torch.float32) if lse is None else lse
 
 
-def _drop_kept_scratch(ordinal: int) -> None:
-    """torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay."""
-    memory = sys.modules["attngen.runtime.cuda_memory"]
-    if stream := memory.TorchMemory(ordinal).stream:
-        for key in list(memory._kept):
-            if key[:2] == (ordinal, stream):
-                memory._kept.pop(key, None)
-
-
 def _shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, _, tables, _, bias, sinks = arguments[:8]
-    by_token, lse = arguments[15:17]
-    _refuse_gradients(q, k, v, tables, bias, sinks)
-    return _new_output(q, v, by_token), q.new_empty(
-        q.shape[:3] if lse else (0,), dtype=torch.float32
-    )
+    _refuse_gradients(arguments)
+    (q, _, v), (by_token, lse) = arguments[:3], arguments[15:17]
+    lse_shape = q.shape[:3] if lse else (0,)
+    return _new_output(q, v, by_token), q.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _mapped(info: Any, axes: Any, *arguments: Any) -> tuple[Any, tuple[int, int]]:
+    """A call for each slice. Folding them into the batch would change the functions' `b`."""
+
+    def sliced(x: Any, axis: Any, n: int) -> Any:
+        if isinstance(x, list):
+            return [sliced(*pair, n) for pair in zip(x, axis, strict=True)]
+        return x if axis is None else x.select(axis, n)
+
+    # A mapped tensor never requires gradients, so `attend` could not tell.
+    _refuse_gradients(arguments)
+    results = [OPERATOR(*sliced([*arguments], axes, n)) for n in range(info.batch_size)]
+    return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)
 
 
 torch.library.impl("attngen::attention", ("cpu", "cuda"), _kernel)
 torch.library.register_fake("attngen::attention", _shapes)
+torch.library.register_vmap("attngen::attention", _mapped)

@@ -1,6 +1,7 @@
 """PyTorch's `scaled_dot_product_attention`."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, without dropout or gradients.
@@ -25,6 +26,7 @@ def scaled_dot_product_attention(
         query, key, value: [..., heads, length, dim]. The leading axes broadcast.
         attn_mask: Booleans, True where the key is visible, or floats to add to the scores.
         is_causal: Row `i` sees keys `j <= i`, whatever the two lengths are.
+        scale: A number, or a tensor of one. Default `dim ** -0.5`.
         enable_gqa: Neighbouring query heads share a head of `key` and `value`.
     """
     operands.check_dropout("dropout_p", dropout_p)
@@ -32,8 +34,9 @@ def scaled_dot_product_attention(
     mask, from_end = attn_mask, False
     if mask is not None and type(mask).__name__ == "CausalBias":
         # From torch.nn.attention.bias: a tensor in name only, which stands for an alignment.
-        from_end = mask.variant.name == "LOWER_RIGHT"
-        mask, is_causal = None, True
+        mask, is_causal, from_end = None, True, _is_from_end(mask, q, k)
+    if type(scale) is torch.Tensor:
+        scale = _as_number(scale)
     if mask is not None:
         _check_mask(mask)
     out_shape = None
@@ -52,6 +55,23 @@ def scaled_dot_product_attention(
         by_token=out_shape is None and operands.lies_by_token(q),
     )
     return out if out_shape is None else out.view(out_shape)
+
+
+def _as_number(scale: Tensor) -> float:
+    if scale.numel() != 1 or (scale.requires_grad and torch.is_grad_enabled()):
+        raise InputError(f"scale must be one number that needs no gradients; found {scale!r}.")
+    return float(scale.item())
+
+
+def _is_from_end(bias: Any, q: Tensor, k: Tensor) -> bool:
+    if bias.variant.name != "LOWER_RIGHT":
+        return False
+    if bias.seq_len_q != q.shape[-2] or bias.seq_len_kv != k.shape[-2]:
+        raise InputError(
+            f"attn_mask is causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv}), but there are "
+            f"{q.shape[-2]} queries and {k.shape[-2]} keys. Make one for these lengths."
+        )
+    return True
 
 
 def _check_mask(mask: Tensor) -> None:

@@ -86,12 +86,13 @@ def test_functions_defined_inside_follow_their_tensors_and_numbers(torch_device)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_captured_float_that_changes(torch_device, backend):
+@pytest.mark.parametrize("wrap", [float, torch.tensor], ids=["bare", "as a tensor"])
+def test_a_captured_float_that_changes(torch_device, backend, wrap):
     q, k, v = qkv(torch_device)
     compiled = torch.compile(flex_attention, fullgraph=True, backend=backend)
 
     def score_mod(score, b, h, q_idx, kv_idx):
-        return score * factor
+        return score * wrap(factor)
 
     for factor in (0.5, 1.5, 0.25):  # noqa: B007
         assert_dense(compiled(q, k, v, score_mod), q, k, v, score_mod)
@@ -152,6 +153,16 @@ def test_the_operator_itself_refuses_gradients(torch_device):
     rest = ("", [], *[None] * 4, False, True, *[None] * 4, False, False)
     with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="has no backward pass"):
         OPERATOR(q.requires_grad_(), k, v, *rest)
+
+
+def test_torch_func_never_gives_a_gradient_of_zero(torch_device):
+    q, k, v = qkv(torch_device)
+    for attention in (sdpa, torch.vmap(sdpa)):
+        with pytest.raises(ag.UnsupportedError, match="has no backward pass"):
+            torch.func.grad(lambda q, attention=attention: attention(q, k, v).sum())(q)
+    # Attention that no gradient passes through is fine.
+    slope = torch.func.grad(lambda x: (x * sdpa(q * 2, k, v)).sum())(q)
+    assert torch.equal(slope, sdpa(q * 2, k, v))
 
 
 @on_cuda_only

@@ -119,6 +119,30 @@ def test_writes_to_block_lists_are_seen(torch_device, mode):
     assert_dense(out, q, k, v, mask_mod=lambda b, h, i, j: (i >= j) & (i // 16 == j // 16))
 
 
+def test_a_row_of_a_block_mask_decodes_and_an_adjusted_one_prefills(torch_device):
+    q, k, v = qkv(torch_device)
+    whole = create_block_mask(causal, None, None, 70, 70, torch_device, BLOCK_SIZE=16)
+    wanted = dense(q, k, v, mask_mod=causal)[0]
+    start = [x[:, :, :20] for x in (q, k, v)]
+    assert_near(flex_attention(*start, block_mask=whole._adjust(20, 20)), wanted[:, :, :20])
+    position = torch.tensor([20], device=torch_device)
+    for _ in range(3):
+        row = whole[:, :, position // 16]
+        row.mask_mod, row.seq_lengths = lambda b, h, i, j: i + position[0] >= j, (1, 70)
+        assert_near(flex_attention(q[:, :, position], k, v, block_mask=row), wanted[:, :, position])
+        position.add_(22)
+
+
+def test_vmap_over_a_captured_tensor(torch_device):
+    q, k, v = qkv(torch_device)
+
+    def biased(bias):
+        return flex_attention(q, k, v, lambda score, b, h, q_idx, kv_idx: score + bias[b, kv_idx])
+
+    biases = torch.randn(3, 2, 70, device=torch_device)
+    assert torch.equal(torch.vmap(biased)(biases), torch.stack([biased(x) for x in biases]))
+
+
 def test_lists_are_left_out_only_where_they_add_nothing():
     def is_left_out(block_mask):
         mask_mod = block_lists.mask_of(block_mask, (2, 2, 300, 300), torch.device("cpu"))
@@ -201,3 +225,5 @@ def test_the_manual(torch_device, tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["out"].isfinite().all()
     assert list(tmp_path.glob("kernels/*.wgsl"))
+    assert names["model"].config._attn_implementation == "attngen"
+    assert names["text"].startswith("The capital of France is Paris")

@@ -57,6 +57,29 @@ def test_causal_bias_objects(torch_device):
     for bias, diagonal in ((causal_upper_left, 0), (causal_lower_right, 30)):
         shown = torch.ones(40, 70, dtype=torch.bool, device=torch_device).tril(diagonal)
         assert_near(sdpa(q, k, v, bias(40, 70)), pytorch(q.double(), k.double(), v.double(), shown))
+    with pytest.raises(ag.InputError, match=r"causal_lower_right\(40, 40\), but .* 70 keys"):
+        sdpa(q, k, v, causal_lower_right(40, 40))
+
+
+@pytest.mark.parametrize("scale", [0, -0.5, torch.tensor(0.3)], ids=str)
+def test_odd_scales(torch_device, scale):
+    assert_as_pytorch(*qkv(torch_device), scale=scale)
+
+
+def test_the_lowest_float_hides_a_key_only_beside_a_higher_one(torch_device):
+    q, k, v = qkv(torch_device)
+    shown = torch.ones(70, 70, dtype=torch.bool, device=torch_device).tril(-1)
+    assert_as_pytorch(q, k, v, torch.where(shown, 0, torch.finfo().min))
+
+
+def test_vmap(torch_device):
+    q, k, v = qkv(torch_device)
+    masks = torch.randn(70, 3, 70, device=torch_device)
+    out = torch.vmap(sdpa, in_dims=(None, None, None, 1))(q, k, v, masks)
+    assert torch.equal(out, torch.stack([sdpa(q, k, v, mask) for mask in masks.unbind(1)]))
+    assert_near(torch.vmap(sdpa)(q, k, v), sdpa(q, k, v))
+    with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="no backward pass"):
+        torch.vmap(sdpa)(q.requires_grad_(), k, v)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +148,8 @@ def test_gradients_are_refused(torch_device):
     with torch.enable_grad():
         with pytest.raises(ag.UnsupportedError, match="The bias requires gradients"):
             sdpa(q, k, v, learned.half())
+        with pytest.raises(ag.InputError, match="scale must be one number that needs no gradients"):
+            sdpa(q, k, v, scale=learned[0, 0])
         with pytest.raises(ag.UnsupportedError, match=r"value requires .* no backward pass"):
             sdpa(q, k, v.clone().requires_grad_())
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ag.Error, match="tangent"):
