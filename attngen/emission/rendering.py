@@ -3,6 +3,7 @@
 import operator
 import re
 import textwrap
+import threading
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,13 @@ import jinja2
 _PACKAGE = Path(__file__).parent.parent
 # Wheels carry the templates inside the package; a checkout has them beside it.
 _FOLDERS = (_PACKAGE / "_templates", _PACKAGE.parent / "templates")
+_rendering = threading.Lock()
 
 
 def render(template: str, **context: object) -> str:
-    text = _environment().get_template(template).render(context)
+    # Threads that came at once would each parse the templates anew.
+    with _rendering:
+        text = _environment().get_template(template).render(context)
     return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"
 
 
