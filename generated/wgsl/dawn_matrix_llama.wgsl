@@ -267,6 +267,11 @@ fn narrow(x: vec4f) -> Quad {
   return Quad(pack2x16float(x.xy), pack2x16float(x.zw));
 }
 
+// Keys past the last repeat it, and are masked. A branch in their place would make each load wait.
+fn valid_key(tile: Tile, key: i32) -> i32 {
+  return min(key, max(tile.kv_len - 1, 0));
+}
+
 fn load_q(tile: Tile, row: i32, quad: i32) -> Quad {
   let offset = tile.array_batch * p.q_batch_stride - p.q_base + tile.h * p.q_head_stride +
                (tile.q_start + row) * p.q_row_stride + 4 * quad;
@@ -370,8 +375,6 @@ fn load_left(subgroup: u32, strip: u32, block: u32) -> Left {
 }
 
 // ---- Loads ----
-//
-// Rows past the last valid one repeat it. A branch in their place would make each load wait.
 
 // A tile waits in registers, so that its loads overlap with the work on the one before.
 fn fetch_k(tile: Tile, kv_first: i32, thread: u32) {
@@ -382,7 +385,7 @@ fn fetch_k(tile: Tile, kv_first: i32, thread: u32) {
 }
 
 fn fetch_k_quad(tile: Tile, kv_first: i32, index: u32) -> Quad {
-  let key = min(kv_first + i32(index / (K_BLOCKS * BLOCK)), max(tile.kv_len - 1, 0));
+  let key = valid_key(tile, kv_first + i32(index / (K_BLOCKS * BLOCK)));
   return load_k(tile, key, i32(index % (K_BLOCKS * BLOCK)));
 }
 
@@ -407,7 +410,7 @@ fn fetch_v(tile: Tile, kv_first: i32, thread: u32) {
 }
 
 fn fetch_v_quad(tile: Tile, kv_first: i32, index: u32) -> Quad {
-  let key = min(kv_first + i32(index / (V_BLOCKS * BLOCK)), max(tile.kv_len - 1, 0));
+  let key = valid_key(tile, kv_first + i32(index / (V_BLOCKS * BLOCK)));
   return load_v(tile, key, i32(index % (V_BLOCKS * BLOCK)));
 }
 

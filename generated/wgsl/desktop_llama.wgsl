@@ -270,6 +270,11 @@ fn narrow(x: vec4f) -> Quad {
   return halves.xz | (halves.yw << vec2u(16u));
 }
 
+// Keys past the last repeat it, and are masked. A branch in their place would make each load wait.
+fn valid_key(tile: Tile, key: i32) -> i32 {
+  return min(key, max(tile.kv_len - 1, 0));
+}
+
 fn load_q(tile: Tile, row: i32, quad: i32) -> Quad {
   if (tile.q_first + row > tile.q_last || 4 * quad >= HEAD_DIM) { return Quad(); }
   let offset = tile.array_batch * p.q_batch_stride - p.q_base + tile.h * p.q_head_stride +
@@ -278,14 +283,12 @@ fn load_q(tile: Tile, row: i32, quad: i32) -> Quad {
 }
 
 fn load_k(tile: Tile, row: i32, quad: i32) -> Quad {
-  if (row >= tile.kv_len || 4 * quad >= HEAD_DIM) { return Quad(); }
   let offset = tile.array_batch * p.k_batch_stride - p.k_base + tile.kv_head * p.k_head_stride +
                (tile.kv_start + row) * p.k_row_stride + 4 * quad;
   return k[offset >> 2u];
 }
 
 fn load_v(tile: Tile, row: i32, quad: i32) -> Quad {
-  if (row >= tile.kv_len || 4 * quad >= V_HEAD_DIM) { return Quad(); }
   let offset = tile.array_batch * p.v_batch_stride - p.v_base + tile.kv_head * p.v_head_stride +
                (tile.kv_start + row) * p.v_row_stride + 4 * quad;
   return v[offset >> 2u];
@@ -378,7 +381,7 @@ var<private> next_k: array<Quad, 4>;
 
 fn fetch_k(tile: Tile, kv_first: i32, index: u32) -> Quad {
   let key = min(index / (K_PATCHES * LANES), TILE_KV - 1);
-  return load_k(tile, kv_first + i32(key), i32(index % (K_PATCHES * LANES)));
+  return load_k(tile, valid_key(tile, kv_first + i32(key)), i32(index % (K_PATCHES * LANES)));
 }
 
 fn stage_k(index: u32, x: Quad) {
@@ -393,7 +396,7 @@ var<private> next_v: array<Quad, 4>;
 
 fn fetch_v(tile: Tile, kv_first: i32, index: u32) -> Quad {
   let key = min(index / (V_PATCHES * LANES), TILE_KV - 1);
-  return load_v(tile, kv_first + i32(key), i32(index % (V_PATCHES * LANES)));
+  return load_v(tile, valid_key(tile, kv_first + i32(key)), i32(index % (V_PATCHES * LANES)));
 }
 
 fn stage_v(index: u32, x: Quad) {
