@@ -49,4 +49,5 @@ HEADLINES = {
     "cuda-decode": ("CUDA decoding", "cuDNN"),
     "wgsl-prefill": ("WGSL prefill", "ONNX Runtime WebGPU"),
     "wgsl-prefill-portable": ("WGSL prefill, default limits", "ONNX Runtime WebGPU"),
+    "wgsl-matrix": ("WGSL on tensor cores, experimental", "ONNX Runtime WebGPU"),
 }
