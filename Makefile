@@ -50,9 +50,10 @@ test-browser: $(VENV)/browser-installed
 
 # All of conformance, with a missing CUDA device a failure. CUDA=12 suits older drivers.
 CUDA ?= 13
-test-gpu: $(VENV)/installed
+test-gpu: $(VENV)/installed tests/integration/node_modules
 	$(BIN)/python -m pip install -q -e '.[cuda$(CUDA)]'
-	ATTNGEN_TEST_CUDA=1 $(PYTEST) -m '' tests/conformance
+	ATTNGEN_TEST_CUDA=1 NODE_PATH=$(CURDIR)/tests/integration/node_modules \
+		$(PYTEST) -m '' tests/conformance
 
 generated: $(VENV)/installed
 	$(BIN)/python -m tests.gallery

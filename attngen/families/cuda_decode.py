@@ -100,7 +100,7 @@ class CudaGeneralDecode(Family):
     knobs: ClassVar = DECODE_TEAM_KNOBS
     target = "cuda"
     template = "cuda/decode_general.cu.jinja"
-    summary = "keys split across the device, in float32 arithmetic with no tensor cores"
+    summary = "keys split across the device, float32 arithmetic and no tensor cores"
     accepts = SHARED_FEATURES
     decodes = True
     k_rotations = ("inline", "prepass")

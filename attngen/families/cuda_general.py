@@ -18,7 +18,7 @@ class CudaGeneral(Family):
     knobs: ClassVar = TEAM_KNOBS
     target = "cuda"
     template = "cuda/general.cu.jinja"
-    summary = "register-blocked float32 arithmetic, with no tensor cores"
+    summary = "register-blocked float32 arithmetic and no tensor cores"
     accepts = SHARED_FEATURES
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:

@@ -34,7 +34,7 @@ class CudaMma(Family):
     )
     target = "cuda"
     template = "cuda/mma.cu.jinja"
-    summary = "mma.sync tensor cores, with cp.async loads behind the arithmetic"
+    summary = "mma.sync tensor cores, and cp.async loads behind the arithmetic"
     accepts = SHARED_FEATURES
     needs = ("mma",)
     block_sizes: tuple[int, ...] = (128,)
@@ -102,7 +102,7 @@ class CudaTuringMma(CudaMma):
 
     name = "turing_mma"
     knobs: ClassVar = CudaMma.knobs | dict(tile_q=(32, 64, 128, 256), tile_kv=(16, 32, 48, 64, 96))
-    summary = "mma.sync tensor cores, with loads that wait in registers behind the arithmetic"
+    summary = "mma.sync tensor cores, and loads that wait in registers behind the arithmetic"
     needs = ("mma_k8",)
     outdone_by = "mma"
     # Shared memory holds one block, which needs eight warps for softmax to overlap the products.

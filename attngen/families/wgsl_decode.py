@@ -35,7 +35,7 @@ class WgslDecode(Family):
     knobs: ClassVar = DECODE_TEAM_KNOBS
     target = "wgsl"
     template = "wgsl/decode.wgsl.jinja"
-    summary = "keys split across the device, with no need for subgroups"
+    summary = "keys split across the device, and no need for subgroups"
     accepts = SHARED_FEATURES
     decodes = True
     k_rotations = ("inline", "prepass")
