@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ class Program:
             # Editors and git add byte-order marks and CRLF. WGSL compilers refuse the former.
             source = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
             for launch in manifest["passes"]:
-                if f" {launch['entry']}(" not in source:
+                if not re.search(rf"\b{re.escape(launch['entry'])}\(", source):
                     raise InputError(f"it lacks {launch['entry']}, which its manifest launches")
         return Program(source, manifest)
 
