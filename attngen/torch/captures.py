@@ -44,9 +44,7 @@ class Captures:
         """Of the variables that hold those tensors."""
         self.is_sure = True
         """False if something could change unseen, such as an object that is passed on whole."""
-        self.key = tuple(
-            [self._key(function, "table", 0, is_called=True) for function in functions]
-        )
+        self.key = tuple([self._key(function, "table", 0, True) for function in functions])
 
     def _key(self, value: Any, name: str, depth: int, is_called: bool = False) -> Hashable:
         """`is_called` says that the value is only called, so that no one reads its attributes."""
@@ -59,16 +57,16 @@ class Captures:
             return self._tensor(value, name, depth)
         if depth < _DEEPEST:
             if kind is FunctionType:
-                attributes = self._attributes(value, name, depth)
-                return self._function(value, _UNBOUND, depth + 1), attributes
+                code = self._function(value, _UNBOUND, depth + 1)
+                return (code, self._key(vars(value), name, depth + 1)) if value.__dict__ else code
             if kind in (tuple, list, torch.Size) and len(value) <= _LONGEST:
                 return kind, *[self._key(item, name, depth + 1, is_called) for item in value]
             if kind is dict:
                 return kind, self._key(list(value.items()), name, depth + 1)
             if kind is partial:
                 function = self._key(value.func, name, depth + 1, is_called)
-                bound = self._key((value.args, value.keywords), name, depth + 1)
-                return kind, function, bound, self._attributes(value, name, depth)
+                bound = self._key((value.args, value.keywords, vars(value)), name, depth + 1)
+                return kind, function, bound
             if kind is MethodType:
                 return self._method(value, depth + 1)
         if _is_library_callable(value) or isinstance(value, np.number | np.bool_):
@@ -88,10 +86,8 @@ class Captures:
                 return place
         self.tensors.append(tensor)
         self.names.append(name)
-        return tensor.dtype, tensor.shape, tensor.device, self._attributes(tensor, name, depth)
-
-    def _attributes(self, value: Any, name: str, depth: int) -> Hashable:
-        return self._key(value.__dict__, name, depth + 1) if value.__dict__ else None
+        attributes = self._key(vars(tensor), name, depth + 1) if tensor.__dict__ else None
+        return tensor.dtype, tensor.shape, tensor.device, attributes
 
     def _method(self, method: Any, depth: int) -> Hashable:
         function = getattr(method, "__func__", None)
@@ -124,7 +120,7 @@ class Captures:
             except Exception:  # The function may never reach this read. If it does, it will say.
                 return self._unsure()
             # torch's `and_masks` and its like do nothing but call what they hold.
-            key.append(self._key(value, name, depth, is_called=is_fixed))
+            key.append(self._key(value, name, depth, is_fixed))
         if function.__defaults__ or function.__kwdefaults__:
             key.append(self._key((function.__defaults__, function.__kwdefaults__), "table", depth))
         return tuple(key)

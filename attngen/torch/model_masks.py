@@ -130,6 +130,8 @@ def describe_mask(
             function = _shifted(mask_function, kv_offset, device)
 
     if attention_mask is not None:
+        if 1 < (rows := attention_mask.shape[0]) < batch_size:
+            raise InputError(f"attention_mask has {rows} rows for a batch of {batch_size}.")
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         padding = padding[:, kv_offset : kv_offset + kv_length]
         knows_last = is_causal and not isinstance(shift, torch.Tensor)

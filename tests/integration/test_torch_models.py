@@ -184,6 +184,12 @@ def test_right_padding_gaps_and_packed_sequences(torch_device):
     assert_same_logits(models, input_ids=positions + 1, position_ids=positions, use_cache=False)
 
 
+def test_a_mask_for_too_few_sequences_is_refused(torch_device):
+    (model, _), inputs = small("llama", torch_device), left_padded(torch_device)
+    with pytest.raises(ag.InputError, match="2 rows for a batch of 4"):
+        model(inputs["input_ids"].repeat(2, 1), attention_mask=inputs["attention_mask"])
+
+
 def test_a_prompt_in_two_parts(torch_device):
     (model, eager), ids = small("llama", torch_device), left_padded(torch_device)["input_ids"][:1]
     for cache in (transformers.DynamicCache(), transformers.StaticCache(model.config, 40)):
