@@ -131,6 +131,16 @@ def test_bad_usage_writes_nothing(tmp_path, flags, message):
     assert [path.name for path in tmp_path.iterdir()] == ["spec.json"]
 
 
+def test_the_page_of_a_spec_that_takes_offsets_and_rope_tables(tmp_path):
+    """Its samples place the queries with an integer, which such a host does not take."""
+    spec = ag.Spec(head_dim=4, rope=ag.Rope(style="half"), takes=("q_offset", "rope_tables"))
+    hosts.emit(tmp_path, spec, "--host js --decode --q-len 8")
+    page = (tmp_path / "index.html").read_text()
+    data = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])
+    for case in (*data["checks"], *data["timings"].values()):
+        assert case["arrays"]["q_offset"]["shape"] == [case["sizes"]["batch"]]
+
+
 def test_names_stay_text(tmp_path):
     name = "<!--<script>\n*\\ é `${x}`"
     arch = tmp_path / f"{name}.json"

@@ -7,7 +7,7 @@ import numpy as np
 
 from attngen import dtypes
 from attngen.agreement import check_call, check_values
-from attngen.arrays import Array, to_host
+from attngen.arrays import Array, host_view, to_host
 from attngen.call import Call, read_call
 from attngen.hosts.contract import callers_arrays, contract_of
 from attngen.program import Record
@@ -26,6 +26,10 @@ class HostCall:
 
 def host_call(spec: Spec, manifest: Record, sample: Sample) -> HostCall:
     call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
+    if "q_offset" in spec.takes and isinstance(call.q_offset, int):
+        # For such a spec, a host takes nothing but the array.
+        call.arrays["q_offset"] = host_view(np.full(call.batch, call.q_offset, np.int32))
+        call.q_offset = "array"
     check_call(spec, call)
     check_values(spec, call)
     contract = contract_of(manifest)
@@ -33,8 +37,6 @@ def host_call(spec: Spec, manifest: Record, sample: Sample) -> HostCall:
     given = {name: to_host(view) for name, view in call.arrays.items()}
     if "q_offset" in contract["options"]:
         sizes["q_offset"] = call.q_offset
-    elif isinstance(call.q_offset, int):
-        given["q_offset"] = np.full(call.batch, call.q_offset)
     shapes = {"out": call.out_shape, "lse": call.lse_shape}
     inputs, outputs = {}, {}
     for array in callers_arrays(contract):

@@ -61,6 +61,7 @@ def mask_picture(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> 
     found = tile_map(spec, host_call(spec, manifest, sample).call, tile, _PICTURE)
     return {
         "lengths": found.lengths,
+        "family": manifest["schedule"]["family"],
         "tile": tile,
         "cells": found.shares.shape,
         "visible": found.visible_pairs / (found.lengths[0] * found.lengths[1]),
@@ -92,7 +93,7 @@ def _check_case(
     arrays = {name: _array(array, array) for name, array in made.inputs.items()}
     arrays |= {name: _array(array, array.flat[:1]) for name, array in made.outputs.items()}
     return {
-        "name": f"{fill}, {q_len} queries, {kv_len} keys",
+        "name": f"{fill}, q_len {q_len}, kv_len {kv_len}",
         "sizes": made.sizes,
         "arrays": arrays,
         "expected": _expected(spec, made, _MOST_COMPARED[fill]),

@@ -119,7 +119,7 @@ function showTrial({ label, manifest, source, checks = [], error }) {
     (i % 2 ? element("span", part.startsWith("//") ? "quiet" : "keyword", part) : part)));
 }
 
-async function showMask({ lengths, tile, cells: [rows, columns], visible, tiles, ...packed }) {
+async function showMask({ lengths, family, tile, cells: [rows, columns], visible, tiles, ...packed }) {
   const shares = new Uint8Array(await unpacked(packed.shares));
   const kinds = new Uint8Array(await unpacked(packed.kinds));
   const picture = new ImageData(columns, rows);
@@ -138,7 +138,8 @@ async function showMask({ lengths, tile, cells: [rows, columns], visible, tiles,
   for (let x = across; across >= 12 && x < canvas.width; x += across) context.fillRect(x, 0, 2, canvas.height);
 
   byId("mask-caption").textContent = `${count(lengths[0])} queries down, ${count(lengths[1])} keys ` +
-    `across, in tiles of ${tile.join(" × ")}. ${(100 * visible).toFixed(1)}% of the pairs are visible.`;
+    `across, in the ${family} kernel's tiles of ${tile.join(" × ")}. ` +
+    `${(100 * visible).toFixed(1)}% of the pairs are visible.`;
   byId("mask-legend").append(...Object.entries(tiles).map(([kind, number], i) => {
     const swatch = element("i");
     swatch.style.background = `rgb(${i ? VISIBLE_COLOURS[i] : HIDDEN_COLOURS[i]})`;
