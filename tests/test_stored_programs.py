@@ -9,6 +9,7 @@ import attngen as ag
 from attngen.arch import PRESETS
 from attngen.runtime import open_device
 from attngen.runtime.webgpu import WebGpuDevice
+from tests import gallery
 from tests.backends import require
 
 SPEC = ag.Spec(head_dim=8, scale=2.0, score_mod=lambda score, b, h, q_idx, kv_idx: score * 2.0)
@@ -18,6 +19,13 @@ SPEC = ag.Spec(head_dim=8, scale=2.0, score_mod=lambda score, b, h, q_idx, kv_id
 def saved(tmp_path):
     source = ag.emit(SPEC).save(tmp_path)
     return source, tmp_path / f"{source.name}.json"
+
+
+def test_the_whole_gallery_opens():
+    paths = [path for path in gallery.FOLDER.glob("*/*") if path.suffix != ".json"]
+    assert len(paths) > 20
+    for path in paths:
+        assert ag.Program.load(path).source == path.read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -92,17 +92,18 @@ def _rope_conditions(spec: Spec, rope: Rope, *, attends: bool) -> Iterator[Condi
 
 
 def _function_conditions(spec: Spec) -> Iterator[Condition]:
-    functions = traced_functions(spec)
-    is_placed = spec.causal or spec.window or "q_offset" in spec.takes
+    functions, takes_offsets = traced_functions(spec), "q_offset" in spec.takes
+    lengths_vary = not {"q_lens", "kv_lens", "cu_seqlens_q"}.isdisjoint(spec.takes)
+    is_placed = spec.causal or spec.window or takes_offsets
     if not is_placed and any("q_idx" in function.node.reads for function in functions.values()):
-        lengths_vary = not {"q_lens", "kv_lens", "cu_seqlens_q"}.isdisjoint(spec.takes)
         yield (
             ["max", "offset_is_given", 0 if lengths_vary else ["==", "q_len", "kv_len"]],
             "a function reads q_idx and the lengths may differ, so q_offset must say where the "
             "queries stand: 0 at the first key, or at the end",
         )
     for role, function in functions.items():
-        if holds := integers_fit(function.node, spec.takes):
+        holds = integers_fit(function.node, lengths_vary=lengths_vary, takes_offsets=takes_offsets)
+        if holds:
             yield (
                 ["max", _NO_PAIRS, holds],
                 f"the sizes must be smaller, or an integer in {role} could leave 32 bits "

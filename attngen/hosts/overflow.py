@@ -21,16 +21,15 @@ _SHIFT: Formula = ["max", "q_shift", ["-", 0, "q_shift"]]
 _Boxes = tuple[tuple[int, int], ...]
 
 
-def integers_fit(root: Node, takes: tuple[str, ...]) -> Formula | None:
+def integers_fit(root: Node, *, lengths_vary: bool, takes_offsets: bool) -> Formula | None:
     """None if they do at every size."""
     signed = _boxes(root, is_signed=True)
     if signed == ((_COUNTS[0], _FARTHEST),):
         return None
     reach: Formula = ["max", "kv_len", ["+", "q_len", _SHIFT]]
-    if "q_offset" in takes:
+    if takes_offsets:
         # Only the device knows the offsets. As in Python, they count as at most `kv_len`.
         return _within(root, signed, ["+", "kv_len", "q_len"])
-    lengths_vary = not {"q_lens", "kv_lens", "cu_seqlens_q"}.isdisjoint(takes)
     ends_late: Formula = 0 if lengths_vary else ["<=", "q_len", "kv_len"]
     never_negative = ["if", "align_end", ends_late, ["<=", 0, "q_shift"]]
     unsigned = _boxes(root, is_signed=False)
