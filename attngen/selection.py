@@ -8,7 +8,7 @@ from typing import Any
 
 from attngen import tuning_store
 from attngen.arch import Arch
-from attngen.call import Shape as Shape
+from attngen.call import Shape
 from attngen.errors import Error
 from attngen.families import choose
 from attngen.placement import usable_arch

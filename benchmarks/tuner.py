@@ -6,8 +6,8 @@ from unittest import mock
 
 import attngen as ag
 from attngen.benchmark import Workload
+from attngen.call import Shape
 from attngen.runtime import open_device
-from attngen.selection import Shape
 from attngen.tuning import search
 from benchmarks.compare import Result, compare, dense_pairs, flops_of
 

@@ -1,7 +1,6 @@
 """What a test needs of the machine, and the comparison with the oracle."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -41,14 +40,3 @@ def require_subject(name):
     if reason := obstacle(subject):
         pytest.skip(reason)
     return subject
-
-
-BACKENDS = [
-    SimpleNamespace(
-        target=subject.target,
-        family=subject.family.name,
-        **{name: getattr(subject, name) for name in ("needs", "decodes", "compile", "placement")},
-    )
-    for subject in SUBJECTS.values()
-    if subject.family
-]

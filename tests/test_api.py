@@ -9,10 +9,10 @@ import pytest
 import wgpu
 
 import attngen as ag
+from attngen.conformance import specs
 from attngen.kernel import loading
 from attngen.runtime import open_device
 from attngen.runtime.adapters import open_adapter
-from tests import specs
 from tests.backends import assert_close, assert_verified, qkv
 from tests.substitutes import substitute
 

@@ -7,12 +7,12 @@ import pytest
 
 import attngen as ag
 from attngen.arch import PRESETS
+from attngen.conformance import specs
 from attngen.dtypes import KERNEL_DTYPES
 from attngen.emission.append import build_append_program
 from attngen.emission.merge import build_merge_program
 from attngen.runtime import nvrtc
 from attngen.selection import Defaults
-from tests import specs
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
 ARCHS |= {"decode_mma": "sm_80", "decode_general": "sm_80"}

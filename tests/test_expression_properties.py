@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
+from attngen.conformance.random_functions import INPUTS, TABLES, random_function
 from attngen.expr.evaluate import evaluate
 from attngen.expr.node import apply, var
 from attngen.expr.numbers import as_numbers, as_table
@@ -16,7 +17,6 @@ from attngen.expr.printer import Printer
 from attngen.expr.trace import call_with_tables
 from attngen.lowering import lower, user_table_name
 from attngen.runtime import open_device
-from tests.random_functions import INPUTS, TABLES, random_function
 
 HELPERS = Path(__file__).parent.parent / "templates"
 B, H, FIRST_Q, SIDE = 1, 2, -20, 64

@@ -11,9 +11,10 @@ import pytest
 
 import attngen as ag
 from attngen import formula
+from attngen.call import Shape
 from attngen.hosts.bundles import bundles_for, decode_formula, program_for
 from attngen.hosts.destinations import read_destination
-from attngen.selection import Shape, suits_decoding
+from attngen.selection import suits_decoding
 from tests import hosts
 
 ROOT = Path(__file__).parent.parent

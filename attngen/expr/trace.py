@@ -21,9 +21,7 @@ from attngen.expr.node import (
     Type,
     walk,
 )
-from attngen.expr.symbols import OFFERED, TABLE_FIX, TableSymbol, node_of
-from attngen.expr.symbols import Symbol as Symbol
-from attngen.expr.symbols import cast as cast
+from attngen.expr.symbols import OFFERED, TABLE_FIX, Symbol, TableSymbol, cast, node_of
 
 MAX_NODES, MAX_DEPTH = 4000, 200
 PARAMETERS = {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attngen.arch import DEVICE_FILE_VERSION, PRESETS, Arch
+from attngen.call import Shape
 from attngen.emission import build_program
 from attngen.emission.rendering import render
 from attngen.errors import UnsupportedError
@@ -16,7 +17,7 @@ from attngen.hosts.javascript import literal
 from attngen.hosts.page_cases import Tables, check_cases, mask_picture, timing_case
 from attngen.program import Program, Record
 from attngen.schedule import K_ROTATIONS, Schedule
-from attngen.selection import DECODE_QUERIES, Shape
+from attngen.selection import DECODE_QUERIES
 from attngen.spec import Spec, spec_record
 
 # For each arch and each of prefill and decode.

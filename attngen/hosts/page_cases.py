@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from attngen.arrays import Array
+from attngen.call import Shape
 from attngen.hosts.calls import HostCall, host_call
 from attngen.program import Record
 from attngen.samples import Sample, make_sample
-from attngen.selection import Shape
 from attngen.spec import Spec
 from attngen.tile_map import KINDS, tile_map
 from attngen.tolerance import expect

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from attngen.errors import InputError
-from attngen.expr.trace import Symbol
+from attngen.expr.symbols import Symbol
 
 Operation = Callable[..., Any]
 # exp stays finite up to here. WGSL leaves an overflow's result open.

@@ -9,7 +9,7 @@ import torch
 
 from attngen.errors import InputError
 from attngen.expr.node import Node, Type, const
-from attngen.expr.trace import Symbol, cast
+from attngen.expr.symbols import Symbol, cast
 from attngen.torch import values
 from attngen.torch.elementwise import ELEMENTWISE, Operation
 from attngen.torch.values import Value

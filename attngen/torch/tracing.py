@@ -11,7 +11,8 @@ import torch
 from attngen import checks
 from attngen.errors import InputError
 from attngen.expr.node import ZERO, Node, const, make
-from attngen.expr.trace import PARAMETERS, cast
+from attngen.expr.symbols import cast
+from attngen.expr.trace import PARAMETERS
 from attngen.torch import narrow_integers, values
 from attngen.torch.operations import FACTORIES, OPERATIONS, kind_of, perform, unavailable
 from attngen.torch.values import Value

@@ -5,12 +5,12 @@ import pytest
 
 import attngen as ag
 from attngen import formula
+from attngen.conformance import specs
 from attngen.conformance.frames import Framed
 from attngen.conformance.subject import Subject
 from attngen.runtime import webgpu, webgpu_buffers
 from attngen.runtime.webgpu import WebGpuDevice
-from tests import specs
-from tests.backends import BACKENDS, assert_close, assert_sample, normal, qkv, require
+from tests.backends import assert_close, assert_sample, normal, qkv, require_subject
 from tests.small_devices import small_device, use
 
 
@@ -18,12 +18,6 @@ def on_families(quick, wide):
     """Each case is a family, and the name of a variant or a type."""
     slow = [pytest.param(*case, marks=pytest.mark.wide) for case in wide]
     return pytest.mark.parametrize(("family", "name"), [*quick, *slow])
-
-
-def backend_of(family):
-    (backend,) = (x for x in BACKENDS if (x.target, x.family) == ("wgsl", family))
-    require("wgsl", backend.needs)
-    return backend
 
 
 @pytest.fixture
@@ -50,11 +44,11 @@ def small(monkeypatch):
     ],
 )
 def test_arrays_larger_than_a_binding(small, submissions, family, name):
-    backend = backend_of(family)
+    subject = require_subject(f"wgsl-{family}")
     small(binding=2**15)
-    kernel = backend.compile(**specs.ALL[name])
+    kernel = subject.compile(**specs.ALL[name])
     for shape in (
-        dict(batch=2, kv_heads=2, q_len=9 if backend.decodes else 150, kv_len=700),
+        dict(batch=2, kv_heads=2, q_len=9 if subject.decodes else 150, kv_len=700),
         dict(batch=2, kv_heads=1, q_len=300, kv_len=70, fill="probe"),
         dict(batch=23, kv_heads=3, q_len=5, kv_len=33),
     ):
@@ -73,7 +67,7 @@ def test_arrays_larger_than_a_binding(small, submissions, family, name):
 )
 def test_launches_too_long_for_a_watchdog(small, submissions, family, name):
     small(work=2**23)
-    kernel = backend_of(family).compile(**specs.ALL[name])
+    kernel = require_subject(f"wgsl-{family}").compile(**specs.ALL[name])
     for fill in ("sharp", "probe"):
         assert_sample(kernel, batch=3, q_len=140, kv_len=330, fill=fill)
     assert len(submissions) > 8
@@ -81,7 +75,7 @@ def test_launches_too_long_for_a_watchdog(small, submissions, family, name):
 
 @on_families(quick=[("subgroup", "float16")], wide=[("decode_subgroup", "float32")])
 def test_packed_sequences_that_straddle_slices(small, submissions, family, name):
-    backend, dtype = backend_of(family), name
+    subject, dtype = require_subject(f"wgsl-{family}"), name
     small(binding=2**13)
     q, (_, k, v) = normal(420, 4, 7, dtype=dtype), qkv(900, 2, 7, dtype=dtype)
     options = dict(
@@ -91,7 +85,7 @@ def test_packed_sequences_that_straddle_slices(small, submissions, family, name)
         cu_seqlens_q=[0, 1, 1, 190, 203, 400],
         cu_seqlens_kv=[0, 333, 340, 601, 601, 890],
     )
-    out, lse = ag.attention_state(q, k, v, **options, **backend.placement())
+    out, lse = ag.attention_state(q, k, v, **options, **subject.placement())
     assert_close(out, q, k, v, lse=lse, **options)
     assert len(submissions) > 4
 

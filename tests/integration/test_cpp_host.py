@@ -13,8 +13,9 @@ import pytest
 
 import attngen as ag
 from attngen import formula
+from attngen.conformance import specs
 from attngen.hosts.bundles import decode_formula
-from tests import gallery, hosts, specs
+from tests import gallery, hosts
 from tests.backends import assert_close, qkv
 from tests.integration import cpp_programs
 

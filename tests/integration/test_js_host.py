@@ -11,11 +11,12 @@ import pytest
 
 import attngen as ag
 from attngen.arch import SUBGROUP_MATRIX
+from attngen.conformance import specs
 from attngen.hosts import javascript
 from attngen.hosts.bundles import bundles_for
 from attngen.hosts.destinations import read_destination
 from attngen.runtime import cpu_driver
-from tests import hosts, specs
+from tests import hosts
 
 HERE = Path(__file__).parent
 # Narrow enough for the subgroups of any driver.

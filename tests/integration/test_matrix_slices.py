@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import attngen as ag
+from attngen.conformance import specs
 from attngen.runtime import open_matrix_device
 from attngen.runtime.webgpu import WebGpuDevice
-from tests import specs
 from tests.backends import assert_sample
 
 

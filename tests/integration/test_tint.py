@@ -9,11 +9,11 @@ import numpy as np
 
 import attngen as ag
 from attngen.arch import PRESETS
+from attngen.conformance import specs
+from attngen.conformance.random_functions import INPUTS, random_function
 from attngen.dtypes import KERNEL_DTYPES
 from attngen.emission.append import build_append_program
 from attngen.emission.merge import build_merge_program
-from tests import specs
-from tests.random_functions import INPUTS, random_function
 
 
 def complaints(sources):
