@@ -123,8 +123,9 @@ def test_a_row_of_a_block_mask_decodes_and_an_adjusted_one_prefills(torch_device
     q, k, v = qkv(torch_device)
     whole = create_block_mask(causal, None, None, 70, 70, torch_device, BLOCK_SIZE=16)
     wanted = dense(q, k, v, mask_mod=causal)[0]
-    start = [x[:, :, :20] for x in (q, k, v)]
-    assert_near(flex_attention(*start, block_mask=whole._adjust(20, 20)), wanted[:, :, :20])
+    # Whole blocks: torch 2.11 rounds an adjusted mask's lengths up to those, and refuses others.
+    start = [x[:, :, :32] for x in (q, k, v)]
+    assert_near(flex_attention(*start, block_mask=whole._adjust(32, 32)), wanted[:, :, :32])
     position = torch.tensor([20], device=torch_device)
     for _ in range(3):
         row = whole[:, :, position // 16]
