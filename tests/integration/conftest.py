@@ -1,6 +1,14 @@
+import os
+
 import pytest
 
 from tests.backends import require
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_inductor_cache(tmp_path_factory):
+    """A graph cached by an earlier run would skip the compilation that is under test."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -54,12 +54,12 @@ def test_sdpa_compiles_whole_for_any_length(torch_device):
         out = sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
         return out.transpose(1, 2).view(*q.shape[:2], -1)
 
-    backend = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
-    for length in (70, 90, 33):
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    # Calls of the backend do not count compilations here: Dynamo restarts once to fix dropout_p.
+    for length, stance in ((70, "default"), (90, "fail_on_recompile"), (33, "fail_on_recompile")):
         q, k, v = (torch.randn(2, length, 2, 16, device=torch_device) for _ in "qkv")
-        assert torch.equal(compiled(q, k, v), layer(q, k, v))
-    assert backend.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(q, k, v), layer(q, k, v))
 
 
 def test_sdpa_with_a_mask_and_five_axes(torch_device):
