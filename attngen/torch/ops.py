@@ -56,8 +56,7 @@ def attend(
         *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
         *(from_end, causal, left, right, softcap, scale, by_token, lse),
     )
-    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
-        _refuse_gradients(arguments)
+    _refuse_gradients(arguments)
     if not _is_watched(q):
         # The dispatcher would take about as long as the rest of the call.
         return _launch(*arguments)
@@ -78,8 +77,10 @@ def _is_watched(q: Tensor) -> bool:
 
 
 def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
-    q, k, v, _, tables, _, bias, sinks = arguments[:8]
     forward = torch.autograd.forward_ad
+    if not torch.is_grad_enabled() and forward._current_level < 0:
+        return
+    q, k, v, _, tables, _, bias, sinks = arguments[:8]
     named = [("query", q), ("key", k), ("value", v), ("The bias", bias), ("sinks", sinks)]
     for name, x in named + [("A captured tensor", table) for table in tables]:
         if x is None:
@@ -159,8 +160,6 @@ def _narrowed(x: Tensor) -> Tensor:
 
 def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     q = arguments[0]
-    if torch.is_grad_enabled():
-        _refuse_gradients(arguments)
     out, lse = _launch(*arguments)
     if q.is_cuda:
         # torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay.
@@ -168,8 +167,17 @@ def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, q.new_empty((0,), dtype=torch.float32) if lse is None else lse
 
 
-def _shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _without_gradients(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Autograd's step. Below it torch.func has unwrapped its tensors, and would find zeros."""
     _refuse_gradients(arguments)
+    if not _is_watched(arguments[0]):
+        return _kernel(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        out, lse = OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+    return out, lse
+
+
+def _shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     (q, _, v), (by_token, lse) = arguments[:3], arguments[15:17]
     lse_shape = q.shape[:3] if lse else (0,)
     return _new_output(q, v, by_token), q.new_empty(lse_shape, dtype=torch.float32)
@@ -183,12 +191,12 @@ def _mapped(info: Any, axes: Any, *arguments: Any) -> tuple[Any, tuple[int, int]
             return [sliced(*pair, n) for pair in zip(x, axis, strict=True)]
         return x if axis is None else x.select(axis, n)
 
-    # A mapped tensor never requires gradients, so `attend` could not tell.
-    _refuse_gradients(arguments)
     results = [OPERATOR(*sliced([*arguments], axes, n)) for n in range(info.batch_size)]
     return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)
 
 
+_LIBRARY = torch.library.Library("attngen", "IMPL")
+_LIBRARY.impl("attention", _without_gradients, "Autograd", with_keyset=True)
 torch.library.impl("attngen::attention", ("cpu", "cuda"), _kernel)
 torch.library.register_fake("attngen::attention", _shapes)
 torch.library.register_vmap("attngen::attention", _mapped)

@@ -165,6 +165,18 @@ def test_torch_func_never_gives_a_gradient_of_zero(torch_device):
     assert torch.equal(slope, sdpa(q * 2, k, v))
 
 
+def test_torch_func_is_refused_through_an_exported_program(torch_device):
+    q, k, v = qkv(torch_device)
+    layer = Layer(torch_device).requires_grad_(False)
+    program = torch.export.export(layer, (q, k, v)).module()
+    with pytest.raises(ag.UnsupportedError, match="has no backward pass"):
+        torch.func.grad(lambda q: program(q, k, v).sum())(q)
+    with pytest.raises(ag.UnsupportedError, match="has a tangent"):
+        torch.func.jvp(lambda q: program(q, k, v), (q,), (q,))
+    slope = torch.func.grad(lambda x: (x * program(q * 2, k, v)).sum())(q)
+    assert torch.equal(slope, layer(q * 2, k, v))
+
+
 @on_cuda_only
 @pytest.mark.parametrize("q_len", [1, 300])
 def test_a_cuda_graph_follows_its_tensors(torch_device, q_len):
