@@ -145,12 +145,30 @@ def is_torch(array: object) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
 
 
-def _torch_view(name: str, tensor: Any) -> View:
+def tangents_may_exist() -> bool:
+    """Whether torch is differentiating in forward mode, which torch.no_grad does not stop."""
+    forward = sys.modules.get("torch.autograd.forward_ad")
+    return forward is not None and forward._current_level >= 0
+
+
+def _refuse_derivatives(name: str, tensor: Any) -> None:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(
             f"{name} requires gradients, and attngen has no backward pass. "
             "Call it under torch.no_grad(), or detach the tensor."
+        )
+    if tangents_may_exist() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
+
+
+def _torch_view(name: str, tensor: Any) -> View:
+    torch = sys.modules["torch"]
+    _refuse_derivatives(name, tensor)
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"{name} cannot be read inside torch.vmap or torch.func. The functions of "
+            "attngen.torch work there."
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         raise InputError(f"{name} must be a plain dense tensor; found {tensor.layout}.")

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from attngen.arch import PRESETS
-from attngen.arrays import DeviceArray, View, extent
+from attngen.arrays import DeviceArray, View, extent, tangents_may_exist
 from attngen.expr.captures import SCALARS, MayChange, frozen
 from attngen.expr.trace import Traced
 from attngen.lowering import user_table_name
@@ -87,6 +87,8 @@ class Replays(dict[Hashable, Replay]):
 def signature(arguments: Mapping[str, Any]) -> tuple[Hashable, Handles]:
     """The key, which is None for a call that cannot be replayed, and each array's handle."""
     handles: Handles = {}
+    if tangents_may_exist():
+        return None, handles
     parts: list[Any] = [arguments.get("cu_seqlens_q") is arguments.get("cu_seqlens_kv")]
     try:
         for name, value in arguments.items():

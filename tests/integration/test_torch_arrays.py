@@ -2,17 +2,11 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 
 import attngen as ag
 from tests.backends import assert_close, require
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    require("wgsl" if request.param == "cpu" else "cuda")
-    torch.manual_seed(0)
-    return request.param
 
 
 @pytest.fixture
@@ -21,16 +15,14 @@ def cuda():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_tensors_in_tensors_out(device, dtype):
-    q, k, v = (torch.randn(2, 150, n, 64).to(device, dtype).transpose(1, 2) for n in (4, 2, 2))
-    options = dict(causal=True, kv_lens=torch.tensor([150, 77], device=device))
-    out, lse = ag.attention_state(q, k, v, **options)
-    assert (out.dtype, out.device, lse.dtype, lse.device) == (
-        dtype,
-        q.device,
-        torch.float32,
-        q.device,
+def test_tensors_in_tensors_out(torch_device, dtype):
+    q, k, v = (
+        torch.randn(2, 150, n, 64).to(torch_device, dtype).transpose(1, 2) for n in (4, 2, 2)
     )
+    options = dict(causal=True, kv_lens=torch.tensor([150, 77], device=torch_device))
+    out, lse = ag.attention_state(q, k, v, **options)
+    assert (out.dtype, lse.dtype) == (dtype, torch.float32)
+    assert out.device == lse.device == q.device
     assert_close(out.float().cpu(), q, k, v, lse=lse.cpu().numpy(), **options)
 
 
@@ -46,19 +38,27 @@ def test_the_oracle_agrees_with_pytorch():
         torch.testing.assert_close(torch.from_numpy(ag.reference(q, k, v, **ours)), wanted)
 
 
-def test_out_is_written_in_place(device):
-    q = torch.randn(2, 40, 16, device=device)
+def test_out_is_written_in_place(torch_device):
+    q = torch.randn(2, 40, 16, device=torch_device)
     out = torch.empty_like(q)
     assert ag.attention(q, q, q, out=out) is out
     assert_close(out.cpu(), q, q, q)
 
 
-def test_gradients_are_refused_not_dropped(device):
-    q = torch.randn(1, 4, 8, device=device, requires_grad=True)
-    with pytest.raises(ag.UnsupportedError, match="q requires gradients"):
+def test_gradients_are_refused_not_dropped(torch_device):
+    q = torch.randn(1, 4, 8, device=torch_device, requires_grad=True)
+    # After this, a call like it is replayed.
+    assert_close(ag.attention(q, q, q).cpu(), q, q, q)
+    with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="q requires gradients"):
         ag.attention(q, q, q)
-    with torch.no_grad():
-        assert_close(ag.attention(q, q, q).cpu(), q, q, q)
+    with forward_ad.dual_level(), pytest.raises(ag.UnsupportedError, match="k has a tangent"):
+        ag.attention(q, forward_ad.make_dual(q, torch.ones_like(q)), q)
+
+
+def test_vmap_is_left_to_the_operator(torch_device):
+    q = torch.randn(2, 1, 4, 8, device=torch_device)
+    with pytest.raises(ag.UnsupportedError, match=r"inside torch\.vmap.*attngen\.torch"):
+        torch.vmap(ag.attention)(q, q, q)
 
 
 def test_memory_beyond_the_arrays_does_not_grow_with_the_square(cuda):
