@@ -26,6 +26,11 @@ def qkv(*shape: int, dtype: str = "float32") -> list[Array]:
     return [normal(*shape, dtype=dtype, seed=seed) for seed in range(3)]
 
 
+def kv(*shape: int, dtype: str = "float32") -> list[Array]:
+    """For queries of another shape."""
+    return [normal(*shape, dtype=dtype, seed=seed) for seed in (1, 2)]
+
+
 def assert_that(condition: object, otherwise: str) -> None:
     if not condition:
         raise AssertionError(otherwise)

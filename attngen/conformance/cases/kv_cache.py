@@ -7,19 +7,9 @@ import numpy as np
 
 from attngen import oracle
 from attngen.arrays import Array, DeviceArray
-from attngen.conformance.asserts import (
-    assert_close,
-    assert_refused,
-    assert_that,
-    normal,
-    qkv,
-)
+from attngen.conformance.asserts import assert_close, assert_refused, assert_that, kv, normal, qkv
 from attngen.conformance.case import case
-from attngen.conformance.specs import (
-    HALF,
-    INTERLEAVED,
-    TWO_LISTS,
-)
+from attngen.conformance.specs import HALF, INTERLEAVED, TWO_LISTS
 from attngen.conformance.subject import Subject
 from attngen.kv_cache import append_kv
 from attngen.merging import merge_states
@@ -32,7 +22,8 @@ def resident(subject: Subject, *arrays: Any) -> list[DeviceArray]:
 
 @case(per_family=False, dtype=["float32", "bfloat16"], page_size=[None, 1, 16])
 def stepwise_decode_equals_prefill(subject: Subject, page_size: int | None, dtype: str) -> None:
-    q, (_, k, v) = normal(2, 80, 4, 32, dtype=dtype), qkv(2, 80, 2, 32, dtype=dtype)
+    q = normal(2, 80, 4, 32, dtype=dtype)
+    k, v = kv(2, 80, 2, 32, dtype=dtype)
     options = dict(layout="bshd", window=(70, 0))
     pool, pages = np.full_like(k, np.nan), dict[str, Any]()
     if page_size:
@@ -141,7 +132,8 @@ def tokens_with_no_valid_slot_are_dropped(subject: Subject) -> None:
 )
 def merged_parts_equal_the_whole(subject: Subject, layout: str, rows: tuple[str, int]) -> None:
     dtype, dim = rows
-    q, (_, k, v) = normal(3, 3, 3, dim, dtype=dtype), qkv(3, 3, 90, dim, dtype=dtype)
+    q = normal(3, 3, 3, dim, dtype=dtype)
+    k, v = kv(3, 3, 90, dim, dtype=dtype)
     lens, sinks = np.array([90, 25, 0]), np.array([1.0, -np.inf, -2])
 
     def stored(x: Array) -> Array:

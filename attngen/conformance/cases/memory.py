@@ -8,9 +8,7 @@ from attngen.arrays import Array
 from attngen.conformance.asserts import assert_close, assert_refused, normal, qkv
 from attngen.conformance.case import case
 from attngen.conformance.frames import Framed
-from attngen.conformance.specs import (
-    HALF,
-)
+from attngen.conformance.specs import HALF
 from attngen.conformance.subject import Subject
 from attngen.spec import Input
 

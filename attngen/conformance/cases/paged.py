@@ -10,14 +10,12 @@ from attngen.conformance.asserts import (
     assert_close,
     assert_sample,
     assert_verified,
+    kv,
     normal,
     qkv,
 )
 from attngen.conformance.case import case
-from attngen.conformance.specs import (
-    PAGED,
-    PAGES,
-)
+from attngen.conformance.specs import PAGED, PAGES
 from attngen.conformance.subject import Refused, Subject
 
 
@@ -28,10 +26,8 @@ def variant(subject: Subject, fields: dict[str, Any]) -> None:
 
 @case()
 def pages_give_what_the_contiguous_cache_does(subject: Subject) -> None:
-    q, (_, k, v) = (
-        normal(2, 2, 3, subject.head_dim, dtype=subject.dtype),
-        qkv(2, 2, 300, subject.head_dim, dtype=subject.dtype),
-    )
+    q = normal(2, 2, 3, subject.head_dim, dtype=subject.dtype)
+    k, v = kv(2, 2, 300, subject.head_dim, dtype=subject.dtype)
     options = dict(causal=True, kv_lens=[300, 41])
     for size in (1, 5, 100, 300):
         # The last page comes first, and the second sequence's tail is garbage.
@@ -74,10 +70,8 @@ def heads_of_a_group_with_different_masks(subject: Subject) -> None:
 def very_different_lengths_in_one_batch(subject: Subject, window: tuple[int, int] | None) -> None:
     kernel = subject.compile(q_heads_per_kv=4, window=window, takes=("kv_lens", "lse"))
     lens = np.array([9001, 0, 1, 64, 2049, *[65] * 295])
-    q, (_, k, v) = (
-        normal(300, 4, 1, subject.head_dim, dtype=subject.dtype),
-        qkv(1, 1, 9100, subject.head_dim, dtype=subject.dtype),
-    )
+    q = normal(300, 4, 1, subject.head_dim, dtype=subject.dtype)
+    k, v = kv(1, 1, 9100, subject.head_dim, dtype=subject.dtype)
     # One page serves them all, which keeps so long a batch small.
     if subject.takes(replace(kernel.spec, takes=PAGES)):
         options = dict(kv_lens=lens, page_table=np.zeros((300, 1), int), window=window)
