@@ -19,6 +19,7 @@ from attngen.options import AttentionOptions, CallOptions
 from attngen.spec import TAKES
 from attngen.verification import Check
 from tests.backends import assert_verified, require
+from tests.commands import attngen
 from tests.substitutes import substitute
 
 PROMISED = Path(__file__).with_name("promised")
@@ -77,6 +78,27 @@ def surface():
 
 def test_public_surface():
     assert sorted(surface()) == (PROMISED / "surface.txt").read_text().splitlines()
+
+
+JSON_KEYS = json.loads((PROMISED / "json_keys.json").read_text())
+
+
+def key_paths(value, prefix=""):
+    if isinstance(value, list):
+        for item in value:
+            yield from key_paths(item, prefix)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield prefix + key
+            yield from key_paths(item, f"{prefix}{key}.")
+
+
+@pytest.mark.parametrize("command", JSON_KEYS)
+def test_json_output_keeps_its_keys(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("ATTNGEN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("attngen.tuning.search.candidates", lambda *_: [])
+    printed = json.loads(attngen(f"{command} --json").stdout)
+    assert set(JSON_KEYS[command].split()) - set(key_paths(printed)) == set()
 
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(PROMISED.glob("manifest*.json"))])
