@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from click.testing import CliRunner
 
 import attngen as ag
-from attngen.cli import main
 from attngen.hosts.calls import host_call
 from attngen.samples import make_sample
 from attngen.tolerance import expect
 from tests.backends import assert_close, normal, qkv
+from tests.commands import attngen
 
 
 def emit(folder, spec, flags="", *more, status=0):
@@ -20,9 +19,7 @@ def emit(folder, spec, flags="", *more, status=0):
     folder.mkdir(exist_ok=True)
     (folder / "spec.json").write_text(spec.to_json())
     words = ["emit", "--spec", folder / "spec.json", "-o", folder, *shlex.split(flags), *more]
-    result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return attngen(shlex.join(map(str, words)), status)
 
 
 @dataclass

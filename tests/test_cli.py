@@ -15,12 +15,9 @@ from attngen.runtime.launch import Launcher
 from tests.backends import assert_close, qkv
 from tests.commands import attngen
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
 EXAMPLES = Path(__file__).parent.parent / "examples" / "variants.py"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_emit_prints_the_source_alone():

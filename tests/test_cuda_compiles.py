@@ -131,34 +131,3 @@ def test_the_widest_values_of_a_tall_tile():
 def test_a_compiler_error_carries_the_log():
     with pytest.raises(ag.DeviceError, match="no_such_name"):
         nvrtc.compile_source("int x = no_such_name;", "sm_80")
-
-
-class TestDiskCache:
-    SOURCE = 'extern "C" __global__ void f(int* x) { *x = 1; }'
-
-    @pytest.fixture
-    def compilations(self, monkeypatch, tmp_path):
-        monkeypatch.setenv("ATTNGEN_CACHE_DIR", str(tmp_path))
-        calls, real = [], nvrtc.compile_source
-        monkeypatch.setattr(nvrtc, "compile_source", lambda *a: calls.append(a) or real(*a))
-        return calls
-
-    def test_source_and_chip_make_the_key(self, compilations):
-        cubins = [nvrtc.cached_cubin(self.SOURCE, chip) for chip in ("sm_80", "sm_90", "sm_80")]
-        assert cubins[0] == cubins[2] != cubins[1]
-        assert len(compilations) == 2
-        assert nvrtc.cached_cubin(self.SOURCE.replace("1", "2"), "sm_80") != cubins[0]
-
-    def test_a_cut_or_foreign_file_is_a_miss(self, compilations, tmp_path):
-        cubin = nvrtc.cached_cubin(self.SOURCE, "sm_80")
-        (path,) = tmp_path.glob("cubins/*")
-        nvrtc.cached_cubin(self.SOURCE, "sm_90")
-        (other,) = set(tmp_path.glob("cubins/*")) - {path}
-        for content in (path.read_bytes()[:-9], b"", other.read_bytes()):
-            path.write_bytes(content)
-            assert nvrtc.cached_cubin(self.SOURCE, "sm_80") == cubin
-        assert len(compilations) == 5
-
-    def test_a_folder_that_cannot_be_written(self, compilations, tmp_path):
-        (tmp_path / "cubins").touch()
-        assert nvrtc.cached_cubin(self.SOURCE, "sm_80").startswith(b"\x7fELF")

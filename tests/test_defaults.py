@@ -1,12 +1,11 @@
-"""What an untuned call runs, and that it is built once."""
+"""What an untuned call runs."""
 
 import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.arch import PORTABLE, PRESETS
+from attngen.arch import PRESETS
 from attngen.call import Shape
-from attngen.emission import stored
 from attngen.families import choose
 from attngen.kernel import loading
 from attngen.selection import Defaults
@@ -51,36 +50,3 @@ def test_no_prefill_length_compiles_after_the_first():
         assert_close(out[:, :1], *(x[:, :1] for x in arrays), causal=True)
         misses.append(loading.load.cache_info().misses)
     assert np.ptp(misses) == 0
-
-
-class TestStoredPrograms:
-    @pytest.fixture
-    def builds(self, monkeypatch, tmp_path):
-        monkeypatch.setenv("ATTNGEN_CACHE_DIR", str(tmp_path))
-        calls, real = [], stored.build_program
-        monkeypatch.setattr(stored, "build_program", lambda *a: calls.append(a) or real(*a))
-        return calls
-
-    def program(self, tile_kv=16, **fields):
-        return stored.stored_program(ag.Spec(**fields), PORTABLE, ag.Schedule(tile_kv=tile_kv))
-
-    def test_it_comes_back_whole(self, builds):
-        first = self.program(rope=ag.Rope(style="half"))
-        assert self.program(rope=ag.Rope(style="half")) == first
-        assert len(builds) == 1
-
-    def test_all_that_it_depends_on_makes_the_key(self, builds, monkeypatch):
-        self.program()
-        self.program(tile_kv=8)
-        self.program(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < 3)
-        self.program(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < 4)
-        monkeypatch.setattr(stored, "_installation", list)
-        self.program()
-        assert len(builds) == 5
-
-    def test_a_damaged_file_is_a_miss(self, builds, tmp_path):
-        first = self.program()
-        (path,) = tmp_path.glob("programs/*")
-        path.write_bytes(path.read_bytes().replace(b"TILE_KV = 16", b"TILE_KV = 32"))
-        assert self.program() == first
-        assert len(builds) == 2

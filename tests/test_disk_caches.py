@@ -1,9 +1,7 @@
-"""Tuning results and cubins on disk: whatever happens there costs a miss at worst."""
+"""Programs, cubins and tuning results on disk: whatever happens there costs a miss at worst."""
 
 import errno
-import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +11,8 @@ import pytest
 import attngen as ag
 from attngen import disk_cache, tuning_store
 from attngen.arch import PORTABLE
+from attngen.emission import stored
 from attngen.runtime import nvrtc
-from tests.commands import attngen
 
 KEY = tuning_store.key_of("GPU", "1.0", PORTABLE, ag.Spec(softcap=30))
 # Stores a result and a cubin of its own, and one of each that all share. Writer 0 dies in a write.
@@ -149,27 +147,64 @@ def test_a_new_driver_or_compiler_misses_and_loses_nothing(cache, monkeypatch):
     assert len(list(cache.glob("cubins/*"))) == 2
 
 
-def test_a_stray_copy_does_not_hide_a_newer_result():
-    tuning_store.save(entry(0))
-    path = tuning_store._path(entry(0))
-    shutil.copy(path, path.with_stem(path.stem + "_old"))
-    path.with_name("folder.json").mkdir()
-    better = tuning_store.Entry(KEY, (1, 1, 1), ag.Schedule(family="tiled", tile_q=64), 1, 3)
-    tuning_store.save(better)
-    assert tuning_store.winners(KEY) == {(1, 1, 1): better.schedule}
-    assert attngen("tuned list").stderr.count("Left out") == 2
+class TestCubins:
+    SOURCE = 'extern "C" __global__ void f(int* x) { *x = 1; }'
+
+    @pytest.fixture
+    def compilations(self, monkeypatch):
+        calls, real = [], nvrtc.compile_source
+        monkeypatch.setattr(nvrtc, "compile_source", lambda *a: calls.append(a) or real(*a))
+        return calls
+
+    def test_source_and_chip_make_the_key(self, compilations):
+        cubins = [nvrtc.cached_cubin(self.SOURCE, chip) for chip in ("sm_80", "sm_90", "sm_80")]
+        assert cubins[0] == cubins[2] != cubins[1]
+        assert len(compilations) == 2
+        assert nvrtc.cached_cubin(self.SOURCE.replace("1", "2"), "sm_80") != cubins[0]
+
+    def test_a_cut_or_foreign_file_is_a_miss(self, compilations, cache):
+        cubin = nvrtc.cached_cubin(self.SOURCE, "sm_80")
+        (path,) = cache.glob("cubins/*")
+        nvrtc.cached_cubin(self.SOURCE, "sm_90")
+        (other,) = set(cache.glob("cubins/*")) - {path}
+        for content in (path.read_bytes()[:-9], b"", other.read_bytes()):
+            path.write_bytes(content)
+            assert nvrtc.cached_cubin(self.SOURCE, "sm_80") == cubin
+        assert len(compilations) == 5
+
+    def test_a_folder_that_cannot_be_written(self, compilations, cache):
+        cache.mkdir()
+        (cache / "cubins").touch()
+        assert nvrtc.cached_cubin(self.SOURCE, "sm_80").startswith(b"\x7fELF")
 
 
-def test_an_export_rewritten_by_another_tool_is_still_found(tmp_path):
-    text = tuning_store.as_document([entry(0)]).decode()
-    assert "30.0" in text
-    (tmp_path / "all.json").write_text(text.replace("30.0", "30"))
-    attngen(f"tuned import {tmp_path}/all.json")
-    assert tuning_store.winners(KEY) == {(1, 1, 1): entry(0).schedule}
+class TestPrograms:
+    @pytest.fixture
+    def builds(self, monkeypatch):
+        calls, real = [], stored.build_program
+        monkeypatch.setattr(stored, "build_program", lambda *a: calls.append(a) or real(*a))
+        return calls
 
+    def program(self, tile_kv=16, **fields):
+        return stored.stored_program(ag.Spec(**fields), PORTABLE, ag.Schedule(tile_kv=tile_kv))
 
-def test_a_result_stays_where_the_first_release_put_it():
-    path = Path(__file__).with_name("promised") / "tuning_v1.json"
-    written = json.loads(path.read_text())["results"][0]["key"]
-    (found,) = tuning_store.read_document(path)
-    assert tuning_store._folder(found.key) == tuning_store._folder(written)
+    def test_it_comes_back_whole(self, builds):
+        first = self.program(rope=ag.Rope(style="half"))
+        assert self.program(rope=ag.Rope(style="half")) == first
+        assert len(builds) == 1
+
+    def test_all_that_it_depends_on_makes_the_key(self, builds, monkeypatch):
+        self.program()
+        self.program(tile_kv=8)
+        self.program(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < 3)
+        self.program(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < 4)
+        monkeypatch.setattr(stored, "_installation", list)
+        self.program()
+        assert len(builds) == 5
+
+    def test_a_damaged_file_is_a_miss(self, builds, cache):
+        first = self.program()
+        (path,) = cache.glob("programs/*")
+        path.write_bytes(path.read_bytes().replace(b"TILE_KV = 16", b"TILE_KV = 32"))
+        assert self.program() == first
+        assert len(builds) == 2

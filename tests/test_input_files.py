@@ -16,6 +16,8 @@ from attngen.expr.trace import MAX_DEPTH, MAX_NODES
 from attngen.spec import MAX_INPUTS
 from tests.commands import attngen
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
 PROMISED = Path(__file__).with_name("promised")
 CONFIG = {
     "_name_or_path": "modèles/Llama",
@@ -83,11 +85,6 @@ REFUSED = {
     "limit of 32 MiB": lambda text: text.encode().ljust(files.MAX_FILE_BYTES + 1),
     "JSON object": lambda text: b"[" * 100 + b"]" * 100,
 }
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
 
 
 def read(kind, content):

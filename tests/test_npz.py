@@ -12,13 +12,10 @@ from attngen.cli import npz
 from tests.backends import assert_close, qkv
 from tests.commands import attngen
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
 ARRAYS = dict(zip("qkv", qkv(2, 9, 8), strict=True))
 RUN = "run in.npz -o out.npz --causal --target wgsl"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
 
 
 def saved(save, *unnamed, **named):

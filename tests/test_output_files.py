@@ -10,12 +10,9 @@ import pytest
 import attngen as ag
 from attngen import files
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links, modes and named pipes")
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
 
 
 def contents():

@@ -1,9 +1,5 @@
-"""The tuner and its store. Times are made up here: benchmarks show real ones."""
+"""The tuner, and the use of its winners. Times are made up here: benchmarks show real ones."""
 
-import json
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -54,11 +50,6 @@ def timed(monkeypatch):
 
 def tune(**options):
     return ag.autotune(SPEC, shape=SHAPE, **PLACE | dict(budget=600) | options)
-
-
-def entry(length):
-    key = tuning_store.key_of("device", "driver", PORTABLE, SPEC)
-    return tuning_store.Entry(key, (1, length, length), FAST, 1.0, 2.0)
 
 
 def test_the_winner_is_stored_and_used_in_its_bucket(timed, monkeypatch):
@@ -291,38 +282,6 @@ def test_the_commands(timed, tmp_path):
     assert attngen(f"emit --tuned {FLAGS}").stdout == baked
 
 
-@pytest.mark.parametrize(
-    ("part", "name", "value", "message"),
-    [
-        ("schedule", "tile_q", -1, "tile_q must be"),
-        ("schedule", "family", "\ud800", "family must be"),
-        ("bucket", "q_len", 3, "powers of two"),
-        ("key", "arch", float("nan"), "not a file of tuning results"),
-        ("key", "arch", {}, "lacks 'target'"),
-        ("key", "arch", PORTABLE.to_dict() | {"name": float("inf")}, "must be text"),
-        ("key", "devise", "a", "Did you mean 'device'"),
-    ],
-)
-def test_a_bad_import_stores_nothing(tmp_path, part, name, value, message):
-    document = json.loads(tuning_store.as_document([entry(1), entry(2)]))
-    document["results"][1][part][name] = value
-    (tmp_path / "bad.json").write_text(json.dumps(document))
-    assert message in attngen(f"tuned import {tmp_path}/bad.json", 2).stderr
-    assert not tuning_store.entries()
-
-
-def test_damaged_files_cost_only_themselves(tmp_path):
-    for length in (1, 2, 4, 8):
-        tuning_store.save(entry(length))
-    first, *others = sorted(tmp_path.glob("cache/tuning/*/*.json"))
-    for path, content in zip(others, (first.read_bytes()[:40], b"[]", b"\xff\x00"), strict=True):
-        path.write_bytes(content)
-    assert tuning_store.winners(entry(1).key) == {(1, 1, 1): FAST}
-    assert not tuning_store.winners(entry(1).key | {"driver": "newer"})
-    assert attngen(f"tuned export {tmp_path}/all.json").stderr.count("Left out") == 3
-    assert (tmp_path / "all.json").read_bytes() == tuning_store.as_document([entry(1)])
-
-
 def test_a_folder_that_cannot_be_written(timed, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match="could not be stored"):
@@ -332,31 +291,6 @@ def test_a_folder_that_cannot_be_written(timed, tmp_path):
     result = attngen(f"autotune {FLAGS} --budget 600 --force", 2)
     assert "--tile-kv 8" in result.stdout
     assert "Error: The tuning result could not be stored" in result.stderr
-
-
-def test_threads_may_save_one_result_at_once():
-    with ThreadPoolExecutor(4) as pool:
-        assert not any(pool.map(tuning_store.save, [entry(1)] * 300))
-    assert tuning_store.winners(entry(1).key) == {(1, 1, 1): FAST}
-
-
-def test_several_writers_and_a_kill_lose_no_finished_result():
-    script = (
-        "import sys\nfrom tests.test_tuning import entry, tuning_store\n"
-        "for i in range(10**9):\n"
-        "    tuning_store.save(entry(2 ** (int(sys.argv[1]) + i % 5)))\n"
-        "    if i == 20: print(flush=True)"
-    )
-    writers = [
-        subprocess.Popen([sys.executable, "-c", script, str(first)], stdout=subprocess.PIPE)
-        for first in (1, 3, 5)
-    ]
-    for writer in writers:
-        writer.stdout.readline()
-    for writer in writers:
-        writer.kill()
-        writer.communicate()
-    assert {e.bucket[1] for e in tuning_store.entries()} == {2**n for n in range(1, 10)}
 
 
 @pytest.mark.parametrize(

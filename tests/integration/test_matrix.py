@@ -12,11 +12,13 @@ from click.testing import CliRunner
 
 import attngen as ag
 from attngen.cli import main
+from attngen.conformance import specs
 from attngen.conformance.subject import SUBJECTS
 from attngen.conformance.tasks import select
 from attngen.runtime import open_matrix_device
 from attngen.runtime.dawn import start_dawn
-from tests.backends import assert_close, qkv
+from attngen.runtime.webgpu import WebGpuDevice
+from tests.backends import assert_close, assert_sample, qkv
 
 FLAGS = ["--arch", "dawn-matrix", "--dtype", "float16", "--head-dim", "8"]
 # A CPU driver takes seconds to compile each kernel. `make test-gpu` runs them all.
@@ -57,6 +59,20 @@ def test_two_strips_a_subgroup():
     kernel = ag.compile(spec, arch="dawn-matrix", schedule=schedule)
     assert kernel.schedule.family == "matrix"
     assert ag.verify(kernel).ok
+
+
+@pytest.mark.parametrize("name", ["mask", "packed rope"])
+def test_arrays_larger_than_a_binding(monkeypatch, name):
+    usual = open_matrix_device()
+    monkeypatch.setitem(usual.handle.limits, "max-storage-buffer-binding-size", 2**14)
+    small = WebGpuDevice(usual.handle, usual.arch)
+    monkeypatch.setattr("attngen.placement.open_matrix_device", lambda: small)
+    kernel = ag.compile(
+        ag.Spec(**specs.ALL[name], head_dim=16, dtype="float16"), arch="dawn-matrix"
+    )
+    assert kernel.schedule.family == "matrix"
+    assert_sample(kernel, q_len=90, kv_len=700)
+    assert_sample(kernel, q_len=600, kv_len=70, kv_heads=1, fill="probe")
 
 
 def test_bench_and_autotune_reach_it(monkeypatch, tmp_path):

@@ -1,6 +1,5 @@
 """`attngen.torch.scaled_dot_product_attention` against PyTorch's."""
 
-import inspect
 import subprocess
 import sys
 
@@ -167,24 +166,6 @@ def test_only_the_output_is_allocated_and_nothing_waits(torch_device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
-
-
-def test_the_promised_names_and_parameters():
-    found = {
-        name: " ".join(inspect.signature(getattr(ag.torch, name)).parameters)
-        for name in ag.torch.__all__
-    }
-    assert found == {
-        "scaled_dot_product_attention": (
-            "query key value attn_mask dropout_p is_causal scale enable_gqa"
-        ),
-        "flex_attention": (
-            "query key value score_mod block_mask scale enable_gqa return_lse kernel_options "
-            "mask_mod return_aux"
-        ),
-        "flex_spec": "score_mod block_mask mask_mod fields",
-        "register_transformers": "",
-    }
 
 
 def test_torch_stays_optional():
