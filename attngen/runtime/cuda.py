@@ -106,7 +106,8 @@ class CudaDevice:
             ballast = cupy.empty(max(4 * self._cache_bytes, 2**28), np.uint8)
             events = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(repeats)]
             for start, end in events:
-                for _ in range(3):
+                # With three, an H100 reads every fourth timing of a short kernel 1 µs too long.
+                for _ in range(4):
                     ballast.data.memset_async(0, ballast.nbytes)
                 start.record()
                 call()
