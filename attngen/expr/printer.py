@@ -15,6 +15,8 @@ _INFIX = {
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
+# A float compared with itself is a test for NaN; this is what goes before `is_nan`.
+_SELF_TESTS = {"ne": "", "eq": "!", "le": "!", "ge": "!"}
 _CHAINS = ({"+", "-"}, {"*"}, {"&&"}, {"||"})
 _LONGEST_INLINE = 72
 
@@ -102,6 +104,8 @@ class Printer:
             return self._helper("fast_tanh", args)
         if op == "div" and wgsl and "dot" not in node.reads:
             return self._helper("precise_divide", args)
+        if wgsl and op in _SELF_TESTS and _is_one_float_twice(node.args):
+            return _Text(_SELF_TESTS[op] + self._helper("is_nan", args[:1]).text)
         if op in _INFIX:
             return _infix(_LOGICAL[op] if node.args[0].type == "bool" else _INFIX[op], *args)
         if op in ("neg", "not"):
@@ -155,6 +159,10 @@ def _schedule(roots: Sequence[Node], names: Mapping[Node, str]) -> tuple[list[No
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))
     return order, uses
+
+
+def _is_one_float_twice(args: Sequence[Node]) -> bool:
+    return args[0] is args[1] and args[0].type == "float"
 
 
 def _call(name: str, args: list[_Text]) -> _Text:

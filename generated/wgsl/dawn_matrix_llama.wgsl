@@ -185,8 +185,9 @@ fn locate_in(work: Work, region: Region) -> Tile {
 // The softmax weight of `score` in a row whose maximum is about `top`.
 fn weight(score: f32, top: f32) -> f32 {
   let gap = score - top;
-  // A NaN fails both tests and is passed on, which exp and log do not do on every driver.
-  return select(select(gap, 0.0, gap < -100.0), exp(gap), gap >= -100.0);
+  // A NaN is passed on, which exp and log do not do on every driver. Fast math cannot fold away a
+  // test of its bits, which as an i32 lie above those of every negative number.
+  return select(select(0.0, gap, bitcast<i32>(gap) > -0x800000), exp(gap), gap >= -100.0);
 }
 
 // Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
@@ -625,8 +626,8 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup: u
   let tile = locate(work_at(index));
   let thread = subgroup * SUBGROUP_SIZE + member;
   let lane = Lane(subgroup, i32(member / ROW_LANES), i32(member % ROW_LANES));
-  var queries = Queries();
-  var sums = Output();
+  var queries = array<array<Left, K_BLOCKS>, STRIPS>();
+  var sums = array<array<Sums, V_BLOCKS>, STRIPS>();
   let row0 = row_terms(tile, tile.q_first + tile_row(lane, 0));
   softmax[0].top = LOWEST_SCORE;
 

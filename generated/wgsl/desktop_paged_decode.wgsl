@@ -210,8 +210,9 @@ fn locate_in(work: Work, region: Region) -> Tile {
 // The softmax weight of `score` in a row whose maximum is about `top`.
 fn weight(score: f32, top: f32) -> f32 {
   let gap = score - top;
-  // A NaN fails both tests and is passed on, which exp and log do not do on every driver.
-  return select(select(gap, 0.0, gap < -100.0), exp(gap), gap >= -100.0);
+  // A NaN is passed on, which exp and log do not do on every driver. Fast math cannot fold away a
+  // test of its bits, which as an i32 lie above those of every negative number.
+  return select(select(0.0, gap, bitcast<i32>(gap) > -0x800000), exp(gap), gap >= -100.0);
 }
 
 // Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
@@ -479,11 +480,12 @@ fn team_gather(own: f32) -> Rows {
 var<private> queries: array<Patch, K_PATCHES>;
 var<private> sums: array<Patch, V_PATCHES>;
 
+// Safari mistranslates an array constructor that is named by its alias, so these spell it out.
 fn as_patch(r0: vec4f, r1: vec4f, r2: vec4f, r3: vec4f) -> Patch {
-  return Patch(Rows(r0.x, r1.x, r2.x, r3.x),
-               Rows(r0.y, r1.y, r2.y, r3.y),
-               Rows(r0.z, r1.z, r2.z, r3.z),
-               Rows(r0.w, r1.w, r2.w, r3.w));
+  return array<Rows, 4>(Rows(r0.x, r1.x, r2.x, r3.x),
+                        Rows(r0.y, r1.y, r2.y, r3.y),
+                        Rows(r0.z, r1.z, r2.z, r3.z),
+                        Rows(r0.w, r1.w, r2.w, r3.w));
 }
 
 fn add_dot(sum: Rows, s: Patch, x: vec4f) -> Rows {
@@ -491,12 +493,12 @@ fn add_dot(sum: Rows, s: Patch, x: vec4f) -> Rows {
 }
 
 fn add_outer(s: Patch, w: Rows, x: vec4f) -> Patch {
-  return Patch(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
-               fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
+  return array<Rows, 4>(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
+                        fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
 }
 
 fn scaled(s: Patch, factors: Rows) -> Patch {
-  return Patch(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
+  return array<Rows, 4>(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
 }
 
 // ---- Splitting the keys ----
@@ -664,7 +666,7 @@ fn load_entry(tile: Tile, key: i32, lane: i32) -> Entry {
 }
 
 fn partial_dots(entry: Entry) -> Rows {
-  var sum = Rows();
+  var sum = Rows(0);
   sum = add_dot(sum, queries[0], widen(entry.k[0]));
   sum = add_dot(sum, queries[1], widen(entry.k[1]));
   return sum;

@@ -196,8 +196,9 @@ fn locate_in(work: Work, region: Region) -> Tile {
 // The softmax weight of `score` in a row whose maximum is about `top`.
 fn weight(score: f32, top: f32) -> f32 {
   let gap = score - top;
-  // A NaN fails both tests and is passed on, which exp and log do not do on every driver.
-  return select(select(gap, 0.0, gap < -100.0), exp(gap), gap >= -100.0);
+  // A NaN is passed on, which exp and log do not do on every driver. Fast math cannot fold away a
+  // test of its bits, which as an i32 lie above those of every negative number.
+  return select(select(0.0, gap, bitcast<i32>(gap) > -0x800000), exp(gap), gap >= -100.0);
 }
 
 // Ends a row's work in this slice, and returns what its weighted sum of values is to be multiplied by.
@@ -309,7 +310,7 @@ fn valid_key(tile: Tile, key: i32) -> i32 {
 }
 
 fn load_q(tile: Tile, row: i32, quad: i32) -> Quad {
-  if (tile.q_first + row > tile.q_last || 4 * quad >= HEAD_DIM) { return Quad(); }
+  if (tile.q_first + row > tile.q_last || 4 * quad >= HEAD_DIM) { return Quad(0); }
   let offset = tile.array_batch * p.q_batch_stride - p.q_base + tile.h * p.q_head_stride +
                (tile.q_start + row) * p.q_row_stride + 4 * quad;
   return q[offset >> 2u];
@@ -389,11 +390,12 @@ fn team_gather(thread: u32, key: i32, own: f32) -> Rows {
 var<private> queries: array<Patch, K_PATCHES>;
 var<private> sums: array<Patch, V_PATCHES>;
 
+// Safari mistranslates an array constructor that is named by its alias, so these spell it out.
 fn as_patch(r0: vec4f, r1: vec4f) -> Patch {
-  return Patch(Rows(r0.x, r1.x),
-               Rows(r0.y, r1.y),
-               Rows(r0.z, r1.z),
-               Rows(r0.w, r1.w));
+  return array<Rows, 4>(Rows(r0.x, r1.x),
+                        Rows(r0.y, r1.y),
+                        Rows(r0.z, r1.z),
+                        Rows(r0.w, r1.w));
 }
 
 fn add_dot(sum: Rows, s: Patch, x: vec4f) -> Rows {
@@ -401,12 +403,12 @@ fn add_dot(sum: Rows, s: Patch, x: vec4f) -> Rows {
 }
 
 fn add_outer(s: Patch, w: Rows, x: vec4f) -> Patch {
-  return Patch(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
-               fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
+  return array<Rows, 4>(fma(w, Rows(x.x), s[0]), fma(w, Rows(x.y), s[1]),
+                        fma(w, Rows(x.z), s[2]), fma(w, Rows(x.w), s[3]));
 }
 
 fn scaled(s: Patch, factors: Rows) -> Patch {
-  return Patch(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
+  return array<Rows, 4>(s[0] * factors, s[1] * factors, s[2] * factors, s[3] * factors);
 }
 
 // ---- The kernel ----
@@ -471,7 +473,7 @@ fn store_patch(tile: Tile, own_row: i32, quad: i32, s: Patch, factors: Rows) {
 
 // This lane's share of one key's dot product with each row.
 fn partial_dots(part: i32, key: i32, lane: u32) -> Rows {
-  var sum = Rows();
+  var sum = Rows(0);
   sum = add_dot(sum, queries[0], k_tile[part][key][0][lane]);
   sum = add_dot(sum, queries[1], k_tile[part][key][1][lane]);
   sum = add_dot(sum, queries[2], k_tile[part][key][2][lane]);
