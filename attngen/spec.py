@@ -153,6 +153,9 @@ class Spec:
         return spec_from_record(record)
 
 
+Spec.__init__ = checks.explaining_keywords(Spec.__init__)  # type: ignore[method-assign]
+
+
 def as_spec(spec: object) -> Spec:
     if not isinstance(spec, Spec):
         raise InputError(f"spec must be an attngen.Spec; found {checks.shown(spec)}.")

@@ -37,10 +37,26 @@ class _LazyCommands(Mapping[str, click.Command]):
         return len(_MODULES)
 
 
+def _explained(error: click.NoSuchOption) -> click.UsageError:
+    """click would offer --softcap for --softmax-scale."""
+    from attngen import checks  # noqa: PLC0415
+
+    params = error.ctx.command.get_params(error.ctx) if error.ctx else []
+    flags = {_key(flag): flag for p in params for flag in (*p.opts, *p.secondary_opts)}
+    hint = checks.key_hint(_key(error.option_name), flags, flags.__getitem__)
+    return click.UsageError(f"No such option: {error.option_name}.{hint}", error.ctx)
+
+
+def _key(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            raise _explained(error) from None
         except BrokenPipeError:
             raise  # click ends quietly, as `attngen emit | head` needs.
         except OSError as error:  # Such as a full disk behind stdout.

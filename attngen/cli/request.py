@@ -109,6 +109,6 @@ def _read_spec(source: str) -> dict[str, Any]:
         raise InputError(f"Running {path} failed: {type(error).__name__}: {error}") from error
     specs = [key for key, value in defined.items() if isinstance(value, Spec)]
     if name not in specs:
-        hint = checks.suggestion(name, specs) or f" It defines: {', '.join(specs) or 'none'}."
+        hint = checks.nearest(name, specs) or f" It defines: {', '.join(specs) or 'none'}."
         raise InputError(f"{path} defines no attngen.Spec named {name!r}.{hint}")
     return dict(vars(defined[name]))

@@ -222,7 +222,7 @@ def identify(config: Settings) -> tuple[Model, Settings]:
     if name not in MODELS:
         raise UnsupportedError(
             f"The model_type {checks.shown(name)} is not one that attngen knows."
-            f"{checks.suggestion(name, MODELS | TOWERS)} For another model, write its Spec "
+            f"{checks.respelling(name, MODELS | TOWERS)} For another model, write its Spec "
             f"yourself. The known ones are: {', '.join(sorted(MODELS | TOWERS))}."
         )
     model = MODELS[name]

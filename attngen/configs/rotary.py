@@ -95,7 +95,7 @@ def _kind(rope: Settings, rotation: Rotation) -> str:
     if kind not in _SCHEDULES:
         raise UnsupportedError(
             f"The RoPE type {checks.shown(kind)} is not one of {', '.join(_SCHEDULES)}."
-            f"{checks.suggestion(kind, _SCHEDULES)} For another type, write the "
+            f"{checks.respelling(kind, _SCHEDULES)} For another type, write the "
             "Spec yourself, and pass the model's cos and sin as rope_tables."
         )
     for name, value in rope.given.items():

@@ -78,7 +78,7 @@ def select(subjects: Sequence[Subject], only: Sequence[str], draws: int | None) 
     for pattern in patterns:
         if _seed_in(pattern) is None and not _matching([*CASES, RANDOM], [pattern]):
             groups = sorted({name.partition("/")[0] for name in CASES} | {RANDOM})
-            hint = checks.suggestion(pattern, [*groups, *CASES])
+            hint = checks.nearest(pattern, [*groups, *CASES])
             raise InputError(
                 f"No case matches {checks.shown(pattern)}.{hint} Groups: {', '.join(groups)}."
             )

@@ -70,7 +70,7 @@ def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) 
             return variables[checks.one_of("the variable", name, variables)]
         case ["lookup", name, *positions]:
             if not isinstance(name, str) or name not in tables:
-                raise TypeError(f"inputs declares no such table.{checks.suggestion(name, tables)}")
+                raise TypeError(f"inputs declares no such table.{checks.nearest(name, tables)}")
             indices = operands(positions)
             if any(index.type != "int" for index in indices):
                 raise TypeError("indices must be integers")

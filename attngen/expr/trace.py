@@ -19,6 +19,7 @@ from attngen.expr.node import (
     SCORE,
     Node,
     Type,
+    make,
     walk,
 )
 from attngen.expr.symbols import OFFERED, TABLE_FIX, Symbol, TableSymbol, cast, node_of
@@ -41,7 +42,7 @@ class Traced:
     role: str
     node: Node
     function: Callable[..., Any] | None = field(default=None, compare=False)
-    """None if the expression was read from JSON."""
+    """None if the expression was read from JSON or unpickled."""
 
     @property
     def tables(self) -> list[str]:
@@ -54,8 +55,28 @@ class Traced:
         arguments = dict(zip(names, args, strict=True))
         return evaluate(self.node, arguments, tables)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the expression travels: another process may lack the function, or what it reads."""
+        place = {node: index for index, node in enumerate(walk(self.node))}
+        steps = [(n.op, n.type, [place[arg] for arg in n.args], n.value) for n in place]
+        return _unpickled, (self.role, steps)
+
+    def __copy__(self) -> "Traced":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Traced":
+        return self
+
     def __repr__(self) -> str:
         return f"<{self.role} {getattr(self.function, '__name__', 'expression')}>"
+
+
+def _unpickled(role: str, steps: list[tuple[str, Type, list[int], Any]]) -> Traced:
+    """From a flat list, since pickle would recurse too deep into a tree."""
+    nodes: list[Node] = []
+    for op, kind, places, value in steps:
+        nodes.append(make(op, kind, tuple(nodes[place] for place in places), value))
+    return Traced(role, nodes[-1])
 
 
 def trace(role: str, function: object, tables: TableTypes) -> Traced:
@@ -108,7 +129,7 @@ def _check_signature(role: str, function: Callable[..., Any], tables: TableTypes
     for parameter in keywords:
         # A default must not cover up a misspelt name.
         needed = parameter.default is parameter.empty or (
-            parameter.default is None and checks.suggestion(parameter.name, spare)
+            parameter.default is None and checks.nearest(parameter.name, spare)
         )
         if needed and parameter.name not in tables:
             _missing_table(role, parameter.name, tables)
@@ -117,7 +138,7 @@ def _check_signature(role: str, function: Callable[..., Any], tables: TableTypes
 def _missing_table(role: str, name: str, tables: TableTypes) -> NoReturn:
     raise InputError(
         f"{role} takes the table {name!r}, which `inputs` lacks. Add it to `inputs`."
-        + checks.suggestion(name, tables)
+        + checks.nearest(name, tables)
     )
 
 

@@ -1,21 +1,27 @@
 """Checks of single values, each raising an error that names the argument."""
 
 import difflib
+import functools
+import inspect
 import math
 import numbers
+import re
 import reprlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from attngen.checks import foreign
 from attngen.errors import InputError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LONGEST_NAME = 100
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlevel, _BRIEF.maxstring = 3, 60
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def shown(value: object) -> str:
@@ -26,11 +32,53 @@ def shown(value: object) -> str:
         return "a huge number"
 
 
-def suggestion(word: object, choices: Iterable[str]) -> str:
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """A loose guess, for names that carry no meaning of ours, such as the user's own."""
     by_spelling = {choice.lower(): choice for choice in choices}
     start = word[:_LONGEST_NAME].lower() if isinstance(word, str) else ""
     close = difflib.get_close_matches(start, by_spelling, n=1)
     return f" Did you mean {by_spelling[close[0]]!r}?" if close else ""
+
+
+def respelling(word: object, choices: Iterable[str]) -> str:
+    """For names of which many are real and close together: only case and dashes may differ."""
+    same = [x for x in choices if isinstance(word, str) and _letters(x) == _letters(word)]
+    return f" Did you mean {same[0]!r}?" if same else ""
+
+
+def suggestion(word: object, choices: Collection[str]) -> str:
+    """The choice that `word` is a synonym or a misspelling of, and never merely a similar one."""
+    if not isinstance(word, str):
+        return ""
+    word = word[:_LONGEST_NAME]
+    if word.lower() in foreign.VALUES and word.lower() not in choices:
+        ours = foreign.VALUES[word.lower()]
+        return f" Did you mean {ours!r}?" if ours in choices else ""
+    return respelling(word, choices) or nearest(word, (x for x in choices if _is_typo(word, x)))
+
+
+def _letters(word: str) -> str:
+    return re.sub(r"[-_\s]", "", word.lower())
+
+
+def _is_typo(word: str, meant: str) -> bool:
+    """Another first letter or another number makes another name: k_offset, sm_70, llama4."""
+    ends = {(x[:1], *re.findall(r"\d.*", x)) for x in map(_letters, (word, meant))}
+    return len(word) > 3 and len(ends) == 1 and is_slip(word, meant)
+
+
+def key_hint(key: object, known: Collection[str], spelt: Callable[[str], str] = repr) -> str:
+    """What to write in place of `key`. `spelt` shows one of `known` as the user would write it."""
+    name = key.lower() if isinstance(key, str) else ""
+    if name not in foreign.KEYS or name in known:
+        return re.sub(r"'(.*)'", lambda meant: spelt(meant[1]), suggestion(key, known))
+    ours, note = foreign.KEYS[name]
+    if ours is None:
+        return f" {note}"
+    if ours in known:
+        return f" Its equivalent is {spelt(ours)}. {note}".rstrip()
+    place = "a field of the Spec" if ours in foreign.SPEC_ONLY else "given with attention's arrays"
+    return f" Its equivalent is {ours!r}, which is {place}. {note}".rstrip()
 
 
 def is_slip(word: str, meant: str) -> bool:
@@ -55,8 +103,21 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 def known_keys(what: str, keys: Iterable[object], known: Collection[str]) -> None:
     for key in keys:
         if key not in known:
-            hint = suggestion(key, known) or f" The choices are: {', '.join(known)}."
+            hint = key_hint(key, known) or f" The choices are: {', '.join(known)}."
             raise InputError(f"Unknown {what} {shown(key)}.{hint}")
+
+
+def explaining_keywords(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Python's own error for an unknown keyword guesses by spelling, or gives no help at all."""
+    known = {name: None for name in inspect.signature(function).parameters if name != "self"}
+
+    @functools.wraps(function)
+    def explained(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        if not keywords.keys() <= known.keys():
+            known_keys("keyword", keywords, known)
+        return function(*args, **keywords)
+
+    return explained
 
 
 def record(
@@ -72,7 +133,7 @@ def record(
         if key in given:
             continue
         others = [other for other in list(given)[:100] if other not in (known or needs)]
-        near = [other for other in others if suggestion(other, [key])]
+        near = [other for other in others if nearest(other, [key])]
         hint = f" Is {shown(near[0])} misspelt?" if near else ""
         raise InputError(f"The {what} lacks {key!r}{', which is null' * (key in value)}.{hint}")
     return given
