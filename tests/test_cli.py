@@ -1,6 +1,7 @@
 """The command line: what it prints, what it writes, and its exit status."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -97,6 +98,15 @@ def test_run_takes_arrays_and_tables_by_name():
         assert_close(written["out"], q, k, v, lse=written["lse"], **options)
 
 
+def test_the_page_holds_the_given_tables():
+    shares = []
+    for size in (64, 16):
+        np.savez("ids.npz", document_ids=np.arange(2048) // size)
+        attngen(f"emit --spec {EXAMPLES}:documents --host js --inputs ids.npz --q-len 64 -o web")
+        shares += re.findall(r'"visible": ([\d.]+)', Path("web/index.html").read_text())
+    assert list(map(float, shares)) == [64 * 65 / 2 / 64**2, 4 * 16 * 17 / 2 / 64**2]
+
+
 def test_mask_in_the_terminal():
     drawn = attngen("mask --window 1,0 --q-len 4 --tile-q 1 --tile-kv 2").stdout.splitlines()
     assert [line.split() for line in drawn[1:5]] == [
@@ -135,8 +145,8 @@ def test_mask_from_a_table_as_an_image():
         ("emit -o in.npz", 2, "Cannot write"),
         ("emit --tile-kv 4096", 3, "workgroup memory"),
         ("run in.npz -o in.npz", 2, "is the input file"),
-        ("run in.npz -o out.npz", 2, "unknown array 'kv_len'. Did you mean 'kv_lens'"),
-        (f"run {EXAMPLES} -o out.npz", 2, "not an .npz file"),
+        ("run in.npz -o out.npz", 2, "'kv_len', which would not be used. Did you mean 'kv_lens'"),
+        (f"run {EXAMPLES} -o out.npz", 2, "or no .npz file"),
         (f"run in.npz -o out.npz --spec {EXAMPLES}:alibi", 2, "lacks slopes"),
         (f"mask --spec {EXAMPLES}:documents", 2, "Give that in --inputs"),
         ("mask -o mask.txt", 2, "names no image format"),

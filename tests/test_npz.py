@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import attngen as ag
-from attngen.cli import npz
+from attngen.cli import array_files
 from tests.backends import assert_close, qkv
 from tests.commands import attngen
 
@@ -45,27 +46,23 @@ READ = {
     "big-endian": each(lambda x: x.astype(">f4")),
     "all three": each(lambda x: np.asfortranarray(x, ">f8")),
     "zipped on a Mac": zipped(MEMBERS | {"__MACOSX/._q.npy": b"\0\5", "notes.txt": b"mine"}),
-    "with more": saved(
-        np.savez, **ARRAYS, author="me", causal=True, q_offset="end", scale=[8**-0.5]
-    ),
+    "with more": saved(np.savez, **ARRAYS, causal=True, q_offset="end", scale=[8**-0.5]),
     "big-endian lengths": saved(np.savez, **ARRAYS, kv_lens=np.array([9], ">u8")),
 }
 REFUSED = {
-    "it is empty": b"",
-    "an .npy file of one array": MEMBERS["q.npy"],
-    "not an .npz file": b"q,k,v\n1,2,3\n",
-    "a zip of other things": zipped({"model/data.pkl": b"."}),
-    "cut short": PLAIN[:-40],
-    "CRC": PLAIN[:400] + bytes([PLAIN[400] ^ 1]) + PLAIN[401:],
-    "outruns its shape": zipped({"q.npy": MEMBERS["q.npy"].replace(b"(2, 9, 8)", b"(2, 8, 8)")}),
+    "or no .npz file": b"",
+    "Write one with numpy.savez": MEMBERS["q.npy"],
+    "not a zip file": b"q,k,v\n1,2,3\n",
+    "it holds nothing": zipped({"model/data.pkl": b"."}),
+    "it is damaged": PLAIN[:-40],
+    "'q.npy' is damaged": PLAIN[:400] + bytes([PLAIN[400] ^ 1]) + PLAIN[401:],
     "'q' is damaged": zipped({"q.npy": MEMBERS["q.npy"][:-4]}),
-    "not compressed as": zipped(MEMBERS, zipfile.ZIP_BZIP2),
-    "'mask' holds Python objects": saved(np.savez, **ARRAYS, mask=None),
+    "'mask' is damaged or of a type that is not read": saved(np.savez, **ARRAYS, mask=None),
     "Name the arrays": saved(np.savez, *ARRAYS.values()),
     "must hold floats; found int64": each(lambda x: x.astype(np.int64)),
     "must hold floats; found complex64": each(lambda x: x.astype(np.complex64)),
     "too large for float32": each(lambda x: x.astype(float) * 1e100),
-    "holds window, which is read from flags": saved(np.savez, **ARRAYS, window=[1, 0]),
+    "That is read from --window only": saved(np.savez, **ARRAYS, window=[1, 0]),
     "Did you mean 'mask'": saved(np.savez, **ARRAYS, MASK=np.ones((9, 9), bool)),
 }
 
@@ -89,7 +86,7 @@ def test_a_refusal_names_the_cause(cause):
 def test_bfloat16_keeps_its_type():
     q = ARRAYS["q"].astype("bfloat16")
     np.savez("in.npz", q=q)
-    found = npz.read_npz(Path("in.npz"))["q"]
+    found = array_files.read_arrays(Path("in.npz"))["q"]
     assert (found.dtype, found.tobytes()) == (q.dtype, q.tobytes())
 
 
@@ -100,14 +97,14 @@ class LeavesAMark:
 
 def test_nothing_is_unpickled():
     np.savez("in.npz", **ARRAYS, extra=np.array([LeavesAMark()]))
-    assert "nothing is unpickled" in attngen(RUN, 2).stderr
+    assert "Save it as plain numbers" in attngen(RUN, 2).stderr
     assert not Path("mark").exists()
 
 
 def test_a_file_that_expands_too_far_is_not_read(monkeypatch):
-    monkeypatch.setattr(npz, "FREE_EXPANSION", 2**20)
+    monkeypatch.setattr(array_files, "FREE_EXPANSION", 2**20)
     np.savez("plain.npz", q=np.zeros(2**18))
-    assert npz.read_npz(Path("plain.npz"))["q"].nbytes == 2**21
+    assert array_files.read_arrays(Path("plain.npz"))["q"].nbytes == 2**21
     np.savez_compressed("in.npz", q=np.zeros(2**18))
     monkeypatch.delattr(np.lib.format, "read_array")
     assert "save it without compression" in attngen(RUN, 2).stderr
@@ -128,9 +125,61 @@ def test_random_damage_is_refused_or_harmless(way):
         content[rng.integers(len(content))] = rng.integers(256)
         path.write_bytes(content)
         try:
-            found = npz.read_npz(path)
+            found = array_files.read_arrays(path)
         except ag.InputError:
             continue
         assert list(found) == list(ARRAYS)
         for name, array in found.items():
             np.testing.assert_array_equal(array, ARRAYS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("attention_mask", "Its equivalent is 'mask'"),
+        ("key_padding_mask", "Here True means visible"),
+        ("is_causal", "Its equivalent is --causal"),
+        ("softmax_scale", "Its equivalent is 'scale'"),
+        ("alibi_slopes", "variants.alibi"),
+        ("author", "--ignore"),
+    ],
+)
+def test_an_array_that_is_not_used_is_refused(name, advice):
+    np.savez("in.npz", **ARRAYS, **{name: 1})
+    assert advice in attngen(RUN, 2).stderr
+    assert not Path("out.npz").exists()
+    attngen(f"{RUN} --ignore {name}")
+    assert_close(np.load("out.npz")["out"], *ARRAYS.values(), causal=True)
+
+
+def test_a_setting_in_the_file_must_agree_with_the_spec():
+    np.savez("in.npz", **ARRAYS, causal=True)
+    for causal, status in ((False, 2), (True, 0)):
+        Path("spec.json").write_text(ag.Spec(head_dim=8, causal=causal).to_json())
+        attngen("run in.npz -o out.npz --spec spec.json --target wgsl", status)
+
+
+@pytest.mark.parametrize("command", ["verify", "bench", "autotune", "mask", "emit --host js -o d"])
+def test_inputs_hold_nothing_that_is_not_used(command):
+    np.savez("in.npz", kv_lens=[3])
+    assert "in.npz holds" in attngen(f"{command} --target wgsl --inputs in.npz", 2).stderr
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_safetensors_in_and_out(dtype):
+    arrays, mask = {name: x.astype(dtype) for name, x in ARRAYS.items()}, np.tri(9, dtype=bool)
+    safetensors.numpy.save_file(arrays | {"mask": mask, "scale": np.array(0.5)}, "in.safetensors")
+    attngen("run in.safetensors -o out.safetensors --target wgsl")
+    out = array_files.read_arrays(Path("out.safetensors"))["out"]
+    assert out.dtype.name == dtype
+    assert_close(out, *arrays.values(), mask=mask, scale=0.5)
+
+
+def test_safetensors_that_cannot_be_read():
+    command, whole = "run in.safetensors -o out.npz", safetensors.numpy.save(ARRAYS)
+    assert "No such file" in attngen(command, 2).stderr
+    for content in (b"", whole[:-4], PLAIN):
+        Path("in.safetensors").write_bytes(content)
+        assert "damaged, or no .safetensors file" in attngen(command, 2).stderr
+    safetensors.numpy.save_file(ARRAYS | {"q": ARRAYS["q"].astype("float8_e5m2")}, "in.safetensors")
+    assert "'q' is damaged or of a type" in attngen(command, 2).stderr

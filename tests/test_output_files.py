@@ -9,6 +9,7 @@ import pytest
 
 import attngen as ag
 from attngen import files
+from tests.commands import attngen
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -73,3 +74,49 @@ def test_a_pipe_is_written_into():
         files.write_output(Path("pipe"), b"new")
         assert reader.read() == b"new"
     assert Path("pipe").is_fifo()
+
+
+KINDS = {
+    "prefill": "",
+    "decode": "--decode",
+    "append": "--kernel append",
+    "merge": "--kernel merge",
+}
+
+
+@pytest.mark.parametrize("first", KINDS)
+def test_a_kernel_is_replaced_only_by_one_of_its_kind(first):
+    command = "emit -o . --name attention"
+    attngen(f"{command} {KINDS[first]}")
+    before = contents()
+    for other in KINDS.keys() - {first}:
+        assert f"holds the {first} kernel" in attngen(f"{command} {KINDS[other]}", 2).stderr
+        assert contents() == before
+    edited = f"{KINDS[first]} --dtype float16"
+    attngen(f"{command} {edited}")
+    assert Path("attention.wgsl").read_text() == attngen(f"emit {edited}").stdout
+
+
+def test_save_keeps_the_prefill_kernel():
+    prefill, decode = (ag.emit(ag.Spec(), schedule=ag.Schedule(decode=x)) for x in (False, True))
+    path = prefill.save(".")
+    with pytest.raises(ag.InputError, match="holds the prefill kernel"):
+        decode.save(".")
+    assert ag.Program.load(decode.save(".", name="decode")) == decode
+    assert ag.Program.load(path) == prefill
+
+
+@pytest.mark.parametrize("name", ["attention.wgsl", "attention.js", "index.html"])
+def test_the_users_own_file_is_kept(name):
+    Path(name).write_bytes(b"mine")
+    assert "not written by attngen" in attngen("emit --host js --head-dim 8 -o .", 2).stderr
+    assert contents() == {name: b"mine"}
+
+
+@pytest.mark.parametrize("host", ["js", "cpp"])
+def test_hosts_are_written_again_even_without_their_manifest(host):
+    attngen(f"emit --host {host} --head-dim 8 -o .")
+    next(Path().glob("*.json")).unlink()
+    before = contents()
+    attngen(f"emit --host {host} --head-dim 8 --causal -o .")
+    assert all(contents()[name] != before[name] for name in before if not name.endswith(".d.ts"))

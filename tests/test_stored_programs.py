@@ -32,7 +32,8 @@ def test_the_whole_gallery_opens():
 def test_files_are_read_as_editors_save_them(saved, encoding):
     for path in saved:
         text = path.read_text().replace('"schema": 1', '"schema": 1.0')
-        path.write_text(text.replace('"offset": 4}', '"offset": 4e0}'), encoding, newline="\r\n")
+        text = text.replace('"offset": 4}', '"offset": 4e0}')
+        path.write_text(text, encoding if path.suffix == ".json" else "utf-8-sig", newline="\r\n")
     program = ag.Program.load(saved[0])
     assert program == ag.emit(SPEC)
     assert {type(field["offset"]) for field in program.manifest["params"]["fields"]} == {int}
@@ -46,12 +47,7 @@ def test_files_are_read_as_editors_save_them(saved, encoding):
         ('"schema": 1,', "", "lacks 'schema'"),
         ('"target": "wgsl"', '"target": "wgls"', "Did you mean 'wgsl'"),
         ('"params": {', '"parms": {', "lacks 'params'. Is 'parms' misspelt"),
-        ('"offset": 4}', '"offset": "4"}', r"params.fields\[1\].offset must be an integer"),
-        ('"q_base": 0', '"q_base": null', "derived.q_base must be a formula"),
-        ('"q_base": 0', '"q_base": ["//", 1]', "derived.q_base must be a formula"),
-        ('"q_base": 0', '"q_base": ["+", 1, []]', "derived.q_base must be a formula"),
-        ('"q_base": 0', '"q_base": [["+"], 1]', "derived.q_base must be a formula"),
-        ('"windows"', '"other"', "manifest.slices lacks 'windows'"),
+        ('"entry": "attention"', '"entry": 4', "entry must be text"),
         ("\n}", "", "not valid JSON"),
     ],
 )

@@ -8,8 +8,8 @@ import click
 from attngen import files, verification
 from attngen.benchmark import Workload
 from attngen.cli import EXIT_CHECK_FAILED
+from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
-from attngen.cli.npz import read_npz
 from attngen.cli.request import read_flags, shape_from
 from attngen.kernel import Kernel
 from attngen.kernel.loading import load_for_shape
@@ -25,9 +25,9 @@ from attngen.schedule import Schedule
 @json_flag
 def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> None:
     """Time the kernel that a call of this shape would run, after checking its output."""
-    request, tables = read_flags(flags), read_npz(inputs) if inputs else None
+    request = read_flags(flags)
     spec, schedule = request.spec, request.placement["schedule"]
-    shape = shape_from(spec, flags)
+    shape, tables = shape_from(spec, flags), read_tables(inputs, spec)
     device, limit = place(None, flags["target"], flags["arch"])
     program = load_for_shape(spec, device, limit, schedule, shape).program
     kernel = Kernel(spec, device, limit, Schedule(**program.manifest["schedule"]))

@@ -6,14 +6,13 @@ from typing import Any
 
 import click
 
-from attngen import files
 from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
 from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from, stored_winner
 from attngen.errors import InputError
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
 from attngen.hosts.destinations import read_destination
 from attngen.placement import place, usable_arch
-from attngen.program import Program, checked_name, files_of
+from attngen.program import Program, checked_name, files_of, write_generated
 from attngen.schedule import chosen_fields
 
 _HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
@@ -57,7 +56,7 @@ def emit(output: Path | None, arch: tuple[str, ...], **flags: Any) -> None:
         layers = ", ".join(map(str, request.layers))
         notes.append(f"Wrote {', '.join(most)} and {last}{layers and f', for layers {layers}'}")
         contents |= written
-    files.write_outputs(contents)
+    write_generated(contents)
     click.echo("\n".join(notes), err=True)
 
 
@@ -130,7 +129,7 @@ def _host_files(
     name: str, request: Request, destinations: list[Destination], flags: dict[str, Any]
 ) -> dict[str, str]:
     # These bring in the oracle, which plain `emit` should not wait for.
-    from attngen.cli.npz import read_npz  # noqa: PLC0415
+    from attngen.cli.array_files import read_tables  # noqa: PLC0415
     from attngen.hosts import cpp, javascript, page  # noqa: PLC0415
 
     spec = request.spec
@@ -142,7 +141,7 @@ def _host_files(
         f"{name}.d.ts": javascript.declarations(bundles),
     }
     if flags["kernel"] == "attention":
-        inputs = read_npz(flags["inputs"]) if flags["inputs"] else None
+        inputs = read_tables(flags["inputs"], spec)
         html = page.page_source(name, spec, bundles, shape_from(spec, flags), inputs)
         texts["index.html" if name == "attention" else f"{name}.html"] = html
     return texts

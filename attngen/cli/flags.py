@@ -111,7 +111,13 @@ q_offset_flag = click.option(
     "--q-offset", metavar="N|end", callback=_q_offset, help="First query's place.  [default: end]"
 )
 inputs_flag = click.option(
-    "--inputs", type=Path, metavar="FILE.npz", help="The spec's tables.  [default: random]"
+    "--inputs",
+    type=Path,
+    metavar="FILE",
+    help="The spec's tables, as .npz or .safetensors.  [default: random]",
+)
+ignore_flag = click.option(
+    "--ignore", metavar="NAMES", multiple=True, callback=_names, help="Arrays to leave unread."
 )
 
 

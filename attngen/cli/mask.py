@@ -1,17 +1,18 @@
 """The command that draws a mask."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from attngen import api, files
+from attngen import api, checks, files
 from attngen.arrays import Array
 from attngen.call import Call
 from attngen.cli import drawing
-from attngen.cli.flags import json_flag, kernel_flags, q_offset_flag
-from attngen.cli.npz import read_npz
+from attngen.cli.array_files import read_arrays, refuse_unused
+from attngen.cli.flags import ignore_flag, json_flag, kernel_flags, q_offset_flag
 from attngen.cli.request import read_flags
 from attngen.errors import InputError
 from attngen.spec import Spec, traced_functions
@@ -30,7 +31,8 @@ _MOST_TILES = 2**26
 @q_offset_flag
 @click.option("--sequence", type=_INDEX, default=0, help="The b to draw.  [default: 0]")
 @click.option("--head", type=_INDEX, default=0, help="The h to draw.  [default: 0]")
-@click.option("--inputs", type=Path, metavar="FILE.npz", help="The mask's tables, and `mask`.")
+@click.option("--inputs", type=Path, metavar="FILE", help="The mask's tables, and `mask`.")
+@ignore_flag
 @click.option("-o", "--output", type=Path, metavar="FILE.png", help="Write an image.")
 @json_flag
 def mask(
@@ -40,6 +42,7 @@ def mask(
     sequence: int,
     head: int,
     inputs: Path | None,
+    ignore: list[str] | None,
     output: Path | None,
     as_json: bool,
     **flags: Any,
@@ -50,7 +53,7 @@ def mask(
     tile, lengths = (schedule["tile_q"], schedule["tile_kv"]), (q_len, kv_len or q_len)
     if lengths[0] * lengths[1] > _MOST_TILES * tile[0] * tile[1]:
         raise InputError(f"That is over {_MOST_TILES} tiles. Draw shorter lengths or larger tiles.")
-    arrays = read_npz(inputs) if inputs else {}
+    arrays = _read_inputs(inputs, request.spec, ignore or ()) if inputs else {}
     spec, call = _mask_call(request.spec, arrays, (sequence + 1, head + 1), lengths, q_offset)
     picture = drawing.IMAGE_CELLS if output else drawing.terminal_cells()
     found = tile_map(spec, call, tile, picture)
@@ -63,6 +66,14 @@ def mask(
         click.echo(files.format_json(sizes | counts))
     else:
         click.echo("\n".join(drawing.captions(found)) if output else drawing.as_text(found))
+
+
+def _read_inputs(path: Path, spec: Spec, ignored: Collection[str]) -> dict[str, Array]:
+    arrays, known = read_arrays(path, ignored), ("mask", *spec.inputs)
+    for name in sorted(arrays.keys() - known):
+        hint = checks.key_hint(name, known) if "mask" in name else checks.nearest(name, spec.inputs)
+        refuse_unused(path, name, hint or " Only tables and `mask` are read: flags give lengths.")
+    return arrays
 
 
 def _mask_call(
@@ -79,9 +90,7 @@ def _mask_call(
         name for name in tables + ["mask"] * ("mask" in spec.takes) if name not in arrays
     ]:
         raise InputError(f"The mask reads {', '.join(missing)}. Give that in --inputs FILE.npz.")
-    for name in arrays.keys() & {"q_lens", "kv_lens", "q_offset", "bias"} - set(tables):
-        click.echo(f"Ignoring {name}: flags give the lengths, and a bias skips no tile.", err=True)
-    dense = None if "mask" in tables else arrays.get("mask")
+    dense = None if "mask" in spec.inputs else arrays.get("mask")
     if dense is not None and 2 < dense.ndim <= 4:
         dense = dense[tuple(slice(count) for count in leading[4 - dense.ndim :])]
     q, k = (np.broadcast_to(np.float32(0), (*leading, length, 1)) for length in lengths)

@@ -42,7 +42,8 @@ def read_flags(flags: dict[str, Any]) -> Request:
 
 def read_layer_kinds(flags: dict[str, Any]) -> dict[str, Request]:
     """By the stem of its files: one request, or one for each kind of layer in a whole model."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    # --inputs names a file of arrays, and is not the Spec's field.
+    given = {name: value for name, value in flags.items() if value is not None and name != "inputs"}
     if "config" not in given:
         if "layer" in given:
             raise InputError("--layer picks a layer of a model. Pass --config too.")

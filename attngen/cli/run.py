@@ -12,9 +12,9 @@ from attngen.agreement import SPEC_KEYWORDS
 from attngen.arrays import Array
 from attngen.call import SIDE_ARRAYS
 from attngen.cli import EXIT_CHECK_FAILED
-from attngen.cli.flags import kernel_flags, q_offset_flag
-from attngen.cli.npz import read_npz, write_npz
-from attngen.cli.request import Request, read_flags
+from attngen.cli.array_files import read_arrays, refuse_unused, write_arrays
+from attngen.cli.flags import ignore_flag, kernel_flags, q_offset_flag
+from attngen.cli.request import read_flags
 from attngen.errors import InputError
 from attngen.spec import Spec
 from attngen.tolerance import expect
@@ -25,18 +25,26 @@ _READ_OFF_ARRAYS = ("head_dim", "v_head_dim", "q_heads_per_kv", "sinks")
 
 
 @click.command()
-@click.argument("source", metavar="IN.npz", type=Path)
-@click.option("-o", "--output", type=Path, metavar="OUT.npz", required=True)
+@click.argument("source", metavar="IN", type=Path)
+@click.option("-o", "--output", type=Path, metavar="OUT", required=True)
 @q_offset_flag
+@ignore_flag
 @click.option("--check", is_flag=True, help="Compare the result with the oracle.")
 @kernel_flags
-def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **flags: Any) -> None:
-    """Run attention on the arrays q, k and v of a file, and write `out`.
+def run(
+    source: Path,
+    output: Path,
+    q_offset: int | str | None,
+    ignore: list[str] | None,
+    check: bool,
+    **flags: Any,
+) -> None:
+    """Run attention on the arrays q, k and v of an .npz or .safetensors file, and write `out`.
 
-    Per-call arrays, such as kv_lens, and a spec's tables are taken from the file by name.
-    --dtype converts q, k and v, and `--takes lse` writes `lse` as well.
+    Per-call arrays, such as kv_lens, and a spec's tables are taken from the file by name, and any
+    other array is refused. --dtype converts q, k and v, and `--takes lse` writes `lse` as well.
     """
-    request, arrays = read_flags(flags), read_npz(source)
+    request, arrays = read_flags(flags), read_arrays(source, ignore or ())
     fields, declared = request.fields, request.spec
     if os.path.exists(output) and output.samefile(source):
         raise InputError(f"{output} is the input file. Write the result to another.")
@@ -50,7 +58,7 @@ def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **f
 
     options = {name: fields.get(name) for name in (*SPEC_KEYWORDS, "scale")}
     options["inputs"] = {name: arrays[name] for name in declared.inputs}
-    options |= _per_call(source, arrays, request)
+    options |= _per_call(source, arrays, request.spec, flags)
     if flags["scale"] is not None:
         options["scale"] = flags["scale"]
     if q_offset is not None:
@@ -63,7 +71,7 @@ def run(source: Path, output: Path, q_offset: int | str | None, check: bool, **f
         results = {"out": state.out, "lse": state.lse}
     else:
         results = {"out": api.attention(q, k, v, **options, **request.placement)}
-    write_npz(output, results)
+    write_arrays(output, results)
     click.echo(f"Wrote {' and '.join(results)} {results['out'].shape} to {output}", err=True)
     if check:
         share = expect(spec, call, tight=False).share_used(*results.values())
@@ -85,11 +93,12 @@ def _converted(name: str, array: Array, dtype: str | None) -> Array:
     return converted
 
 
-def _per_call(source: Path, arrays: dict[str, Array], request: Request) -> dict[str, Any]:
+def _per_call(
+    source: Path, arrays: dict[str, Array], spec: Spec, flags: dict[str, Any]
+) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    tables = request.spec.inputs
     for name, array in arrays.items():
-        if name in ("q", "k", "v", *tables):
+        if name in ("q", "k", "v", *spec.inputs):
             continue
         if name == "rope_tables":
             found[name] = tuple(np.atleast_1d(array))
@@ -98,16 +107,18 @@ def _per_call(source: Path, arrays: dict[str, Array], request: Request) -> dict[
                 name == "q_offset" and not array.ndim
             )
             found[name] = array.item() if is_number else array
-        elif name in SPEC_KEYWORDS and name not in request.fields:
-            raise InputError(
-                f"{source} holds {name}, which is read from flags and specs only. Give it there."
-            )
-        elif hint := checks.suggestion(name, _PER_CALL):
-            # Running without it would give a plausible result that is not the one wanted.
-            raise InputError(f"{source} holds the unknown array {name!r}.{hint}")
-        else:
-            click.echo(f"Ignoring the array {name!r}.", err=True)
+        elif name not in SPEC_KEYWORDS:
+            hint = checks.key_hint(name, (*_PER_CALL, *SPEC_KEYWORDS), _spelt)
+            refuse_unused(source, name, hint)
+        elif flags.get(name) is None and not np.array_equal(array, getattr(spec, name)):
+            refuse_unused(source, name, f" That is read from {_spelt(name)} only.")
     return found
+
+
+def _spelt(name: str) -> str:
+    if name.endswith("_mod"):
+        return f"the {name} of --spec"
+    return f"--{name}" if name in SPEC_KEYWORDS else repr(name)
 
 
 def _check_agreement(

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from attngen import files, tuning, tuning_store
+from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
-from attngen.cli.npz import read_npz
 from attngen.cli.request import read_flags, shape_from
 from attngen.errors import InputError
 from attngen.schedule import Schedule, chosen_fields
@@ -33,7 +33,7 @@ def autotune(budget: float, force: bool, inputs: Path | None, as_json: bool, **f
             shape=shape_from(request.spec, flags)._asdict(),
             target=flags["target"],
             arch=flags["arch"],
-            inputs=read_npz(inputs) if inputs else None,
+            inputs=read_tables(inputs, request.spec),
             budget=budget,
             force=force,
             verbose=True,

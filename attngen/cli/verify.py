@@ -9,8 +9,8 @@ import click
 
 from attngen import api, files, verification
 from attngen.cli import EXIT_CHECK_FAILED
+from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags
-from attngen.cli.npz import read_npz
 from attngen.cli.request import read_flags
 from attngen.errors import InputError
 
@@ -61,7 +61,7 @@ def _verify_all(as_json: bool, flags: dict[str, Any]) -> None:
 
 def _verify_kernel(inputs: Path | None, as_json: bool, flags: dict[str, Any]) -> None:
     request = read_flags(flags)
-    tables = read_npz(inputs) if inputs else None
+    tables = read_tables(inputs, request.spec)
     kernel = api.compile(request.spec, **request.placement)
     click.echo(repr(kernel), err=True)
     report = verification.verify(kernel, inputs=tables)
