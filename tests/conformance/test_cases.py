@@ -1,5 +1,6 @@
 """The package's conformance cases and random draws, which `attngen verify --all` runs too."""
 
+import json
 from fnmatch import fnmatchcase
 
 import pytest
@@ -8,7 +9,9 @@ from attngen.conformance.specs import ROTARY
 from attngen.conformance.subject import SUBJECTS, Refused
 from attngen.conformance.tasks import select
 from tests.backends import require_subject
+from tests.conformance import refusals
 
+PINNED = json.loads(refusals.PINNED.read_text())
 DRAWS_PER_FAMILY = 3
 WIDE = [
     "built_in/more_head_sizes/*",
@@ -45,12 +48,16 @@ def parameters():
 
 @pytest.mark.parametrize("task", list(parameters()))
 def test_case(task):
-    subject = require_subject(task.subject)
+    require_subject(task.subject)
     print(task.command)
     try:
         task.run()
     except Refused:
         # Otherwise a family that came to refuse too much would pass by skipping.
-        takes_everything = subject.dtype == "float32"
-        assert not takes_everything or "/each_value_" in task.case or "/groups_and_" in task.case
+        assert task.case in PINNED[task.subject]["refuses"]
         pytest.skip("left to another family")
+
+
+@pytest.mark.parametrize("family", refusals.FAMILIES)
+def test_a_family_refuses_only_what_it_did(family):
+    assert refusals.limits_of(family) == PINNED[family], refusals.__doc__
