@@ -5,7 +5,7 @@ from typing import Any
 
 from attngen import checks
 from attngen.arch import SUBGROUP_MATRIX, TARGETS, Arch, ArchChoice, resolve_arch
-from attngen.arrays import TARGET_OF_HOME, DeviceArray, View, as_torch, is_torch, to_host
+from attngen.arrays import TARGET_OF_HOME, DeviceArray, View, as_torch, is_torch
 from attngen.errors import InputError
 from attngen.runtime import default_target, open_device, open_matrix_device
 from attngen.runtime.device import Device
@@ -49,11 +49,13 @@ def usable_arch(device: Device, limit: Arch | None) -> Arch:
 
 
 def first_home(views: Iterable[View | None]) -> str:
-    """The library on whose stream a call runs: that of the first of these to be on a device."""
+    """Where a call's arrays live, such as "torch", "host" or "cupy+torch+ours".
+
+    The call runs on the stream of the library that comes first. DeviceArrays, "ours", come last.
+    """
     on_device = [view for view in views if view and view.home != "host"]
-    return next(
-        (view.home for view in on_device if not view.is_ours), "ours" if on_device else "host"
-    )
+    homes = dict.fromkeys("ours" if view.is_ours else view.home for view in on_device)
+    return "+".join(sorted(homes, key=lambda home: home == "ours")) or "host"
 
 
 def leader_of(given: Iterable[Any], views: Iterable[View | None]) -> tuple[Any, str]:
@@ -67,4 +69,5 @@ def like(leader: Any, home: str, view: View, device: Device) -> Any:
         return DeviceArray(view, device)
     if home != "host":
         return view.data
-    return as_torch(to_host(view)) if is_torch(leader) else to_host(view)
+    array = device.memory(view.home).download(view)
+    return as_torch(array) if is_torch(leader) else array

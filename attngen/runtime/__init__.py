@@ -6,6 +6,7 @@ from typing import Any
 from attngen import checks
 from attngen.arch import TARGETS
 from attngen.errors import DeviceError
+from attngen.runtime import forking
 from attngen.runtime.device import Device
 
 
@@ -30,6 +31,7 @@ def open_matrix_device() -> Device:
 @cache
 def default_target() -> str:
     """CUDA if it works, else WGSL."""
+    forking.refuse_if_forked("cuda")
     try:
         open_device("cuda")
     except DeviceError:

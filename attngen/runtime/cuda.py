@@ -7,28 +7,32 @@ from functools import cache
 
 import numpy as np
 
-from attngen import dtypes
 from attngen.arch import cuda_arch
 from attngen.arrays import Array, View
 from attngen.errors import DeviceError, UnsupportedError
 from attngen.program import Program
-from attngen.runtime import nvrtc
+from attngen.runtime import forking, nvrtc
 
 try:
     import cupy
 
+    from attngen.runtime.cuda_context import Context, Contexts
+    from attngen.runtime.cuda_faults import FaultFlag
     from attngen.runtime.cuda_launch import CudaExecutable
     from attngen.runtime.cuda_memory import (
         CudaMemory,
         CupyMemory,
-        OnDevice,
+        Gpu,
         TorchMemory,
         torch_chose_a_stream,
     )
+    from attngen.runtime.cuda_module import Module
+    from attngen.runtime.cuda_streams import Relay
 except (ImportError, OSError) as error:
     raise DeviceError(f"CUDA is not available: {error}. {nvrtc.INSTALL_HINT}") from error
 
 _opening = threading.Lock()
+_MEMORIES: dict[str, type[CudaMemory]] = {"torch": TorchMemory, "cupy": CupyMemory}
 
 
 def cuda_device_count() -> int:
@@ -40,6 +44,7 @@ def cuda_device_count() -> int:
 
 def open_cuda(ordinal: int | None) -> "CudaDevice":
     """The GPU with this ordinal, or CuPy's current one."""
+    forking.refuse_if_forked("cuda")
     if ordinal is None:
         cuda_device_count()
         try:
@@ -53,7 +58,7 @@ def open_cuda(ordinal: int | None) -> "CudaDevice":
 @cache
 def _open(ordinal: int) -> "CudaDevice":
     nvrtc.version()
-    with OnDevice(ordinal):
+    with Context(ordinal):
         return CudaDevice(ordinal)
 
 
@@ -66,42 +71,57 @@ class CudaDevice:
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self.capability: int = 10 * properties["major"] + properties["minor"]
         self.arch = cuda_arch(self.capability, properties["sharedMemPerBlockOptin"])
-        self.values: Mapping[str, int] = {"multiprocessors": properties["multiProcessorCount"]}
         self._cache_bytes: int = properties["l2CacheSize"]
+        if nvrtc.version()[0] > version // 1000:
+            raise DeviceError(
+                f"The driver is for {self.driver}, and cannot load what NVRTC "
+                f"{nvrtc.version()[0]} compiles. {nvrtc.INSTALL_HINT}"
+            )
+        chip, contexts = nvrtc.chip_name(self.capability, []), Contexts(ordinal)
+        with contexts.primary:
+            self._faults = FaultFlag(ordinal, chip)
+        self._gpu = Gpu(contexts, self._faults, Relay(contexts.primary))
+        self.values: Mapping[str, int] = {
+            "multiprocessors": properties["multiProcessorCount"],
+            "fault_address": self._faults.address,
+        }
 
     def memory(self, home: str) -> CudaMemory:
-        by_torch = home == "torch" or (home == "ours" and torch_chose_a_stream(self.ordinal))
-        return (TorchMemory if by_torch else CupyMemory)(self.ordinal)
+        if self._faults.word.value:
+            self._faults.check()
+        if kind := _MEMORIES.get(home):
+            return kind(self._gpu)
+        first, *others = homes = home.split("+")
+        if first == "ours" and torch_chose_a_stream(self.ordinal):
+            first = "torch"
+        memory = _MEMORIES.get(first, CupyMemory)(self._gpu)
+        if others and others[0] != "ours":
+            memory.share_with(_MEMORIES[others[0]])
+        if "ours" in homes:
+            memory.share_device_arrays()
+        return memory
 
     def write(self, view: View, array: Array) -> None:
-        self._copy(view.address, array.ctypes.data, view.nbytes)
+        self.memory("ours").write(view, array)
 
     def download(self, view: View) -> Array:
-        array = np.empty(view.shape, dtypes.numpy_dtype(view.dtype))
-        self._copy(array.ctypes.data, view.address, view.nbytes)
-        return array
-
-    def _copy(self, destination: int, source: int, nbytes: int) -> None:
-        runtime, stream = cupy.cuda.runtime, self.memory("ours").stream
-        if nbytes:
-            with OnDevice(self.ordinal):
-                runtime.memcpyAsync(destination, source, nbytes, runtime.memcpyDefault, stream)
-                runtime.streamSynchronize(stream)
+        return self.memory("ours").download(view)
 
     def load(self, program: Program) -> CudaExecutable:
+        forking.refuse_if_forked("cuda")
         features = program.manifest["requires"]["features"]
         if missing := set(features) - set(self.arch.features):
             raise UnsupportedError(f"The kernel needs {', '.join(missing)}; {self.name} lacks it.")
-        cubin = nvrtc.cached_cubin(program.source, nvrtc.chip_name(self.capability, features))
-        with OnDevice(self.ordinal):
-            return CudaExecutable(cubin, program.manifest)
+        image = nvrtc.cached_cubin(program.source, nvrtc.chip_name(self.capability, features))
+        with self._gpu.contexts.for_this_thread():
+            return CudaExecutable(Module(image, self.ordinal), program.manifest)
 
     def flaw_of(self, program: Program) -> str | None:
         chip = nvrtc.chip_name(self.capability, program.manifest["requires"]["features"])
         return nvrtc.compile_into_cache(program.source, chip).flaw
 
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
-        with OnDevice(self.ordinal):
+        with self.memory("cupy").context:
             # Clearing this evicts the inputs from L2, and lets the host run ahead of the device.
             ballast = cupy.empty(max(4 * self._cache_bytes, 2**28), np.uint8)
             events = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(repeats)]

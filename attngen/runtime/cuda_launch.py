@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import threading
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -13,25 +12,22 @@ from cuda.bindings import driver
 from attngen import formula
 from attngen.errors import DeviceError
 from attngen.program import Record
-from attngen.runtime.cuda_memory import CudaMemory, OnDevice
+from attngen.runtime.cuda_memory import CudaMemory, launching
+from attngen.runtime.cuda_module import Module
 from attngen.runtime.device import Grid, Launch, Scratch
 
-_MAX_DYNAMIC_SHARED_SIZE = 8
 _FORMATS = {"i64": "<q", "i32": "<i", "f32": "<f"}
 _SCRATCH_ALIGNMENT = 256
-# Launches fill shared structures and share scratch, so they go one at a time.
-_launching = threading.Lock()
+# Block 0 of scratch is for empty arrays, which are never read.
+_EMPTY_BLOCK: list[tuple[Any, int]] = [(None, _SCRATCH_ALIGNMENT)]
 
 
 class CudaExecutable:
-    def __init__(self, cubin: bytes, manifest: Record) -> None:
-        self.manifest = manifest
-        self._module = cupy.cuda.Module()
-        self._module.load(cubin)
-        self.functions = [self._module.get_function(p["entry"]).ptr for p in manifest["passes"]]
-        for function, launch in zip(self.functions, manifest["passes"], strict=True):
-            size = launch["dynamic_shared"]
-            cupy.cuda.driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, size)
+    def __init__(self, module: Module, manifest: Record) -> None:
+        self.module, self.manifest = module, manifest
+        self.functions = [
+            module.kernel(p["entry"], p["dynamic_shared"]) for p in manifest["passes"]
+        ]
 
     def prepare(
         self, values: Mapping[str, Any], grids: list[Grid], scratch: list[Scratch]
@@ -47,8 +43,7 @@ class _Launch:
         grids: list[Grid],
         scratch: list[Scratch],
     ) -> None:
-        # The executable keeps the module loaded.
-        self._executable, manifest = executable, executable.manifest
+        self._module, manifest = executable.module, executable.manifest
 
         # Scratch of one role is one block. Each array has that block's number, and its offset.
         sizes = dict.fromkeys((role for _, nbytes, role in scratch if nbytes), 0)
@@ -98,11 +93,14 @@ class _Launch:
 
     def __call__(self, memory: CudaMemory, handles: Mapping[str, int]) -> None:
         params, stream = self._params, memory.stream
-        with _launching, OnDevice(memory.ordinal):
+        if memory.is_capturing:
+            self._module.keep_for_good()
+        with launching, memory.context:
+            if memory.is_shared:
+                memory.wait_for_others()
             for index, name in self._pointers:
                 params[index] = handles[name]
-            # Block 0 is for empty arrays, which are never read.
-            blocks = [(None, _SCRATCH_ALIGNMENT), *memory.scratch(self._blocks)]
+            blocks = _EMPTY_BLOCK + memory.scratch(self._blocks) if self._blocks else _EMPTY_BLOCK
             for index, block, offset in self._scratch_pointers:
                 params[index] = blocks[block][1] + offset
             for launch, arguments, arguments_address, maps in self._steps:
@@ -111,6 +109,8 @@ class _Launch:
                     address = blocks[place[0]][1] + place[1] if place else handles[name]
                     arguments[index] = ctypes.addressof(make(address))
                 launch(stream, arguments_address, 0)
+            if memory.is_shared:
+                memory.make_others_wait()
 
 
 def _tensor_map_maker(binding: Record, values: Mapping[str, Any]) -> Callable[[int], Any]:

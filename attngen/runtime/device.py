@@ -8,12 +8,15 @@ from attngen.arrays import Array, View
 from attngen.program import Program
 
 Grid = tuple[int, int, int]
+Overrides = tuple[tuple[str, int], ...]
 
 
 class Memory(Protocol):
     """Allocates and converts arrays for one call, in the order of the stream it runs on."""
 
     home: str
+    overrides: Overrides
+    """Those of the device's `values` that differ for this call, as in a green context."""
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View: ...
 
@@ -24,8 +27,11 @@ class Memory(Protocol):
 
     def upload(self, array: Array) -> View: ...
 
-    def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
-        """Integers that do not fit `dtype` are clamped, or else keep their low bits."""
+    def download(self, view: View) -> Array:
+        """Of a packed array."""
+
+    def packed_copy(self, view: View, dtype: str) -> View:
+        """Integers that do not fit `dtype` saturate."""
 
     def assign(self, destination: View, source: View) -> None: ...
 
@@ -56,7 +62,10 @@ class Device(Hashable, Protocol):
     """What a manifest's formulas may know of the device."""
 
     def memory(self, home: str) -> Memory:
-        """For a call whose arrays live in `home`, which is "ours" if all are DeviceArrays."""
+        """For a call whose arrays live in `home`, as `first_home` names it.
+
+        Raises the fault that an earlier call has reported, if there is one.
+        """
 
     def write(self, view: View, array: Array) -> None:
         """Overwrite a DeviceArray's memory, in the order of the calls on it."""

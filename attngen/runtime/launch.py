@@ -1,16 +1,17 @@
 """Run a Program on arrays, guided by its manifest and nothing else."""
 
 import math
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from attngen import dtypes, formula
-from attngen.arrays import View, overlap, packed_strides, to_host
+from attngen.arrays import View, overlap, packed_strides
 from attngen.errors import UnsupportedError
 from attngen.program import Program, Record
-from attngen.runtime.device import Device, Launch, Memory, Scratch
+from attngen.runtime.device import Device, Launch, Memory, Overrides, Scratch
 
+_Values = tuple[tuple[str, Any], ...]
 _Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
 
 
@@ -21,7 +22,7 @@ class Launcher:
         self.program, self.device = program, device
         self._executable = device.load(program)
         self._arrays = {entry["name"]: entry for entry in program.manifest["arrays"]}
-        self._prepared = lru_cache(maxsize=64)(self._prepare)
+        self._prepared = lru_cache(maxsize=64)(self._plan)
 
     def run(
         self, memory: Memory, values: Mapping[str, Any], arrays: Mapping[str, View]
@@ -50,14 +51,17 @@ class Launcher:
             if self._arrays[name]["role"] == "input":
                 continue
             if arrays[name].home == "host":
-                arrays[name].data[...] = to_host(views[name])
+                arrays[name].data[...] = memory.download(views[name])
             else:
                 memory.assign(arrays[name], views[name])
         return None if copies else launch
 
-    def _prepare(self, given: tuple[tuple[str, Any], ...], layouts: _Layouts) -> Launch:
+    def _plan(self, given: _Values, layouts: _Layouts) -> Launch:
+        return _for_any_overrides(partial(self._prepare, given, layouts))
+
+    def _prepare(self, given: _Values, layouts: _Layouts, overrides: Overrides) -> Launch:
         manifest = self.program.manifest
-        values = {**self.device.values, **manifest["scalars"], **dict(given)}
+        values = {**manifest["scalars"], **self.device.values, **dict(overrides + given)}
         for name, shape, strides in layouts:
             values |= _layout_values(self._arrays[name], shape, strides, values)
         for name, value in manifest["derived"].items():
@@ -81,6 +85,12 @@ class Launcher:
             if e["role"] not in ("input", "output", "updated")
         ]
         return self._executable.prepare(values, grids, scratch)
+
+
+def _for_any_overrides(prepare: Callable[[Overrides], Launch]) -> Launch:
+    """A repeated call may come from a context that has fewer multiprocessors."""
+    prepared = cache(prepare)
+    return lambda memory, handles: prepared(memory.overrides)(memory, handles)
 
 
 def _layout_values(
@@ -115,8 +125,7 @@ def _readable(memory: Memory, view: View, entry: Record) -> View:
         return memory.upload(view.data)
     if _fits(view, entry):
         return view
-    # A length is best clamped. A table may hold hashes or bit sets, which clamping would merge.
-    return memory.packed_copy(view, entry["dtype"], clamp="strides" not in entry)
+    return memory.packed_copy(view, entry["dtype"])
 
 
 def _fits(view: View, entry: Record) -> bool:

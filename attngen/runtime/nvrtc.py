@@ -18,6 +18,7 @@ _HARMLESS_SPILL = 32
 @dataclass(frozen=True)
 class Compiled:
     cubin: bytes
+    """Or PTX, for a chip whose name starts with "compute"."""
     log: str
     """With ptxas's report of registers, spills and serialised wgmma."""
 
@@ -31,7 +32,25 @@ class Compiled:
 
 
 def chip_name(capability: int, features: list[str]) -> str:
-    return f"sm_{capability}{'a' if 'wgmma' in features else ''}"
+    """What to compile for, so that the result runs on a chip of this capability."""
+    known = _known_chips()
+    if capability in known:
+        return f"sm_{capability}{'a' if 'wgmma' in features else ''}"
+    # A cubin runs on the later chips of its generation. The driver compiles PTX for any later one.
+    if (generation := capability // 10 * 10) in known:
+        return f"sm_{generation}"
+    if earlier := [chip for chip in known if chip < capability]:
+        return f"compute_{max(earlier)}"
+    raise DeviceError(
+        f"This GPU is sm_{capability}, and NVRTC {'.'.join(map(str, version()))} compiles only for "
+        f'sm_{min(known)} and later. Install the extra `cuda12` instead, or use target="wgsl".'
+    )
+
+
+@cache
+def _known_chips() -> list[int]:
+    version()
+    return list(_nvrtc().nvrtcGetSupportedArchs()[1])
 
 
 @cache
@@ -55,8 +74,9 @@ def compile_source(source: str, chip: str) -> Compiled:
         text = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise DeviceError(f"NVRTC failed to compile for {chip} ({status.name}):\n{text}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
+        kind = "PTX" if chip.startswith("compute") else "CUBIN"
+        cubin = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, cubin)
         return Compiled(bytes(cubin), text)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -16,7 +16,7 @@ from attngen.arch import Arch
 from attngen.arrays import Array, View, packed_strides
 from attngen.errors import UnsupportedError
 from attngen.program import Program
-from attngen.runtime.device import Grid
+from attngen.runtime.device import Grid, Overrides
 from attngen.runtime.slices import Window, padded
 from attngen.runtime.stopwatch import Stopwatch
 from attngen.runtime.webgpu_buffers import (
@@ -56,6 +56,7 @@ class WebGpuDevice:
     """Also its own Memory, since WebGPU has one queue and one allocator."""
 
     home = "wgsl"
+    overrides: Overrides = ()
 
     def __init__(self, handle: Any, arch: Arch) -> None:
         info = handle.adapter.info
@@ -155,7 +156,7 @@ class WebGpuDevice:
                 read_into(self.handle.queue, view.data, content)
         return np.frombuffer(content, dtypes.numpy_dtype(view.dtype), view.size).reshape(view.shape)
 
-    def packed_copy(self, view: View, dtype: str, *, clamp: bool) -> View:
+    def packed_copy(self, view: View, dtype: str) -> View:
         """Buffers are always packed, so this only ever widens 16-bit floats."""
         copy, source = (
             self.empty(view.shape, dtype),
@@ -243,11 +244,13 @@ class _HostCallMemory:
     """For a call on host arrays alone, whose results need not fit in a buffer."""
 
     home = "wgsl"
+    overrides: Overrides = ()
 
     def __init__(self, device: WebGpuDevice) -> None:
         self._device = device
         self.zeros, self.allocate, self.upload = device.zeros, device.allocate, device.upload
         self.packed_copy, self.assign = device.packed_copy, device.assign
+        self.download = device.download
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
         device, nbytes = self._device, math.prod(shape) * dtypes.itemsize(dtype)
