@@ -79,6 +79,7 @@ def _safetensors(path: Path, ignored: Collection[str]) -> dict[str, Array]:
 
 def _npz(path: Path, ignored: Collection[str]) -> dict[str, Array]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        assert archive.zip is not None
         members = archive.zip.infolist()
         if sum(m.file_size for m in members) > max(FREE_EXPANSION, MAX_RATIO * path.stat().st_size):
             raise InputError(
