@@ -33,6 +33,8 @@ from attngen.spec import ELEMENT_TYPES, Spec, traced_functions
 
 # Lengths and offsets stay within this, which leaves room for their sums in 32 bits.
 MAX_LENGTH = 2**28 - 2**13
+# No two positions are this far apart, so a wider window is no limit.
+_FARTHEST = 2**29
 LENGTH_ARRAYS = ("q_lens", "kv_lens", "q_offset", "cu_seqlens_q", "cu_seqlens_kv")
 
 DOT, SCALE = var("dot", "float"), var("scale", "float")
@@ -90,6 +92,12 @@ class Lowered:
     tables: dict[str, Table]
     features: frozenset[str]
     """What a family has to accept."""
+    reach: int | None
+    """How far past its own position a query may see. None if there is no limit."""
+    score_hides: bool
+    """Whether a score may be made minus infinity, which hides its key as the mask does."""
+    has_gaps: bool
+    """Whether the keys that a sequence sees may be other than one unbroken run."""
 
 
 def user_table_name(name: str) -> str:
@@ -114,7 +122,29 @@ def lower(spec: Spec) -> Lowered:
     read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
     unread = {user_table_name(name) for name in spec.inputs} - read
     bound = {name: table for name, table in tables.items() if name not in unread}
-    return Lowered(mask, score, tile_bounds(mask, VALID_KEYS), bound, frozenset(features))
+    hides = score is not None and any(map(_may_be_minus_infinity, walk(score)))
+    gaps = hides or not features.isdisjoint(("mask", "mask_mod"))
+    bounds = tile_bounds(mask, VALID_KEYS)
+    return Lowered(mask, score, bounds, bound, frozenset(features), reach_of(spec), hides, gaps)
+
+
+def reach_of(spec: Spec) -> int | None:
+    right = 0 if spec.causal else spec.window and spec.window[1]
+    return right if isinstance(right, int) and right < _FARTHEST else None
+
+
+def band(spec: Spec) -> Node:
+    """The pairs that `causal` and `window` show."""
+    parts = [] if (reach := reach_of(spec)) is None else [KV_IDX <= Q_IDX + reach]
+    if spec.window and (left := spec.window[0]) is not None and left < _FARTHEST:
+        parts.append(KV_IDX >= Q_IDX - left)
+    return chain("and", parts)
+
+
+def _may_be_minus_infinity(node: Node) -> bool:
+    if node.op == "const":
+        return bool(node.value == -math.inf)
+    return node.op == "load" and node.type == "float" and "kv_idx" in node.reads
 
 
 def _tables(spec: Spec) -> dict[str, Table]:
@@ -133,13 +163,7 @@ def _tables(spec: Spec) -> dict[str, Table]:
 
 
 def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
-    parts = [KV_IDX <= Q_IDX] if spec.causal else []
-    left, right = spec.window or (None, None)
-    # No two positions are 2**29 apart, so a wider window is no limit.
-    if left is not None and left < 2**29:
-        parts.append(KV_IDX >= Q_IDX - left)
-    if right is not None and right < 2**29:
-        parts.append(KV_IDX <= Q_IDX + right)
+    parts = [band(spec)]
     if "mask_mod" in (functions := traced_functions(spec)):
         parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
     if "mask" in spec.takes:

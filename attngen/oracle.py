@@ -79,8 +79,9 @@ def blocks(spec: Spec, call: Call, groups: "Iterable[RowGroup] | None" = None) -
                 capped = spec.softcap * np.tanh(capped / spec.softcap)
             scores = np.where(rows.visible(), rows.adjusted(capped), -np.inf)
             weights, sums, lse = _softmax(scores, rows.sink)
-            out = np.where(weights.any(axis=1, keepdims=True), weights @ v_head, 0)
-        yield Block(rows, q_rows, k_head, v_head, scale, capped, scores, weights, sums, lse, out)
+            k_seen, v_seen = (_without_unseen(x, scores) for x in (k_head, v_head))
+            out = _weighted_sums(weights, scores != -np.inf, v_seen)
+        yield Block(rows, q_rows, k_seen, v_seen, scale, capped, scores, weights, sums, lse, out)
 
 
 def visible_pairs(spec: Spec, call: Call) -> int:
@@ -210,3 +211,21 @@ def _softmax(scores: Array, sink: float) -> tuple[Array, Array, Array]:
     sums = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
     weights /= np.where(sums == 0, 1, sums)
     return weights, sums, (top + np.log(sums))[:, 0]
+
+
+def _without_unseen(array: Array, scores: Array) -> Array:
+    """Zeros for the keys that none of these rows sees, if any of them is not finite."""
+    if np.isfinite(array).all():
+        return array
+    return np.where((scores != -np.inf).any(axis=0)[:, None], array, 0)
+
+
+def _weighted_sums(weights: Array, visible: Array, v: Array) -> Array:
+    """A value that is not finite reaches the rows that see it, and no others."""
+    is_finite = np.isfinite(v).all(axis=1)
+    if is_finite.all():
+        return np.asarray(weights @ v)
+    out: Array = weights[:, is_finite] @ v[is_finite]
+    for key in np.flatnonzero(~is_finite):
+        out[visible[:, key]] += weights[visible[:, key], key, None] * v[key]
+    return out

@@ -82,6 +82,7 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
         scratch=counter,
         dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
         persistent=plan.persistent,
+        addresses_all=lower(spec).has_gaps,
         tensor_map_rows={
             key_array(plan) if name == "k" else name: rows
             for name, rows in plan.tensor_map_rows.items()

@@ -23,6 +23,8 @@ class Pass:
     dynamic_shared: int = 0
     persistent: bool = False
     tensor_map_rows: dict[str, int] = field(default_factory=dict)
+    addresses_all: bool = False
+    """Whether arrays that have tensor maps are also read by address."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,12 +63,14 @@ class VariantCode:
     takes: tuple[str, ...]
     tables: list[Table]
     lengths: list[tuple[str, Code]]
-    """The steps that find a sequence's q_len, kv_len and q_offset."""
+    """The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees."""
     row: Terms
     column: Terms
     visible: Code
     score: Code
     plain_score: bool
+    score_hides: bool
+    has_gaps: bool
     earliest_key: Code
     somewhere: Code | None
     everywhere: Code
@@ -109,6 +111,8 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         visible=printer.print([lowered.mask], names),
         score=printer.print([score], names, fast_tanh=plan.fast_tanh),
         plain_score=lowered.score is None,
+        score_hides=lowered.score_hides,
+        has_gaps=lowered.has_gaps,
         earliest_key=printer.print([tile_bounds.earliest_key], _TILE),
         somewhere=None
         if tile_bounds.somewhere is TRUE
@@ -164,8 +168,9 @@ def _limit_labels(mask: Node) -> dict[Node, str]:
 
 def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, Code]]:
     """Values from device arrays are clamped, so that no value can cause a stray access."""
-    q_rows, kv_rows, q_len, kv_len = map(var, ("q_rows", "kv_rows", "q_len", "kv_len"))
-    names = {node: node.value for node in (BATCH, q_rows, kv_rows, q_len, kv_len)}
+    local = list(map(var, ("q_rows", "kv_rows", "q_len", "kv_len", "q_offset")))
+    q_rows, kv_rows, q_len, kv_len, q_offset = local
+    names = {node: node.value for node in (BATCH, *local)}
 
     def valid(table: str, rows: Node) -> Node:
         return clamp(lowered.tables[table].load(BATCH), ZERO, rows) if table in spec.takes else rows
@@ -177,5 +182,9 @@ def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, 
         "q_len": valid("q_lens", q_rows),
         "kv_len": valid("kv_lens", kv_rows),
         "q_offset": where(apply("ne", var("align_end"), 0), kv_len - q_len, given),
+        # Keys past the last query's reach are never loaded, so they may hold anything.
+        "seen_keys": kv_len
+        if lowered.reach is None
+        else clamp(q_offset + q_len + lowered.reach, ZERO, kv_len),
     }
     return [(name, printer.print([node], names)) for name, node in steps.items()]

@@ -36,7 +36,7 @@ class Details:
     k_bytes: int
     v_bytes: int
     clears_v_tail: bool
-    """Whether memory past a sequence's keys may hold NaN, which TMA would copy in."""
+    """Whether memory past the keys in reach may hold NaN, which TMA would copy in."""
 
 
 class CudaWgmma(Family):
@@ -134,7 +134,9 @@ class CudaWgmma(Family):
                 q_bytes=q_bytes,
                 k_bytes=k_bytes,
                 v_bytes=v_bytes,
-                clears_v_tail="kv_lens" in spec.takes or is_packed(spec),
+                clears_v_tail="kv_lens" in spec.takes
+                or is_packed(spec)
+                or lower(spec).reach is not None,
             ),
         )
 

@@ -99,7 +99,7 @@ struct Tile {
   int q_start, rows;     // the array rows to write, padding included
   int q_first, q_last;   // q_idx of the first and last row that is no padding
   int q_offset;
-  int kv_start, kv_len;  // the array rows that hold the sequence's keys
+  int kv_start, kv_len;  // the array rows of the sequence's keys, up to the last in reach
 };
 
 DEVICE Tile locate(const Params& p, Work work) {
@@ -110,6 +110,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
+  const int seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   Tile tile;
   tile.b = b;
@@ -122,7 +123,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   tile.q_last = min(first_row + TILE_Q, q_len) - 1 + q_offset;
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
-  tile.kv_len = first_row < q_len ? kv_len : 0;
+  tile.kv_len = first_row < q_len ? seen_keys : 0;
   return tile;
 }
 
@@ -191,8 +192,8 @@ DEVICE int earliest_key(const Params& p, const Tile& tile, int kv_first) {
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
-  const unsigned key = earliest_key(p, tile, kv_first);
-  return key < tile.kv_len ? key / TILE_KV * TILE_KV : tile.kv_len;
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(earliest_key(p, tile, kv_first), tile.kv_len);
 }
 
 // Such a tile runs no mask code.
@@ -242,6 +243,16 @@ struct Team {
   DEVICE Team() { top = MINUS_INFINITY; }
 
   DEVICE int column_of(int i) const { return 4 * (i / 4 * LANES + lane) + i % 4; }
+
+  // load(r, column) gives an element of the row in slot r.
+  template <typename Load>
+  DEVICE void load_queries(Load load) {
+    #pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      #pragma unroll
+      for (int i = 0; i < 4 * K_PATCHES; ++i) q[r][i] = column_of(i) < HEAD_DIM ? load(r, column_of(i)) : 0.0f;
+    }
+  }
 
   // Takes in TEAM_KEYS keys. k_quad(j, i) and v_quad(j, i) give this lane's patch i of key j, and
   // score(j, dot_product) is minus infinity for a hidden one.
@@ -307,6 +318,21 @@ struct Team {
     // One at a time, equal weights would all be rounded the same way.
     sum += step_sum;
   }
+
+  DEVICE void store(const Params& p, const Tile& tile, int own_row, bool with_lse) const {
+    const float own_factor = finish_row(p, tile, own_row, top, sum, with_lse && lane < ROWS);
+    #pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      const float factor = from_lane(own_factor, r);
+      Element* out = out_row(p, tile, own_row ^ r);
+      #pragma unroll
+      for (int i = 0; i < 4 * V_PATCHES; ++i) {
+        if ((own_row ^ r) < tile.rows && column_of(i) < V_HEAD_DIM) {
+          out[column_of(i)] = narrow(factor == 0.0f ? 0.0f : o[r][i] * factor);
+        }
+      }
+    }
+  }
 };
 
 // ---- The kernel ----
@@ -328,15 +354,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   Team team;
   const int rank = threadIdx.x / (SPREAD * LANES) * SPREAD + threadIdx.x % SPREAD;
   const int own_row = rank * ROWS + team.lane % ROWS;
-  #pragma unroll
-  for (int r = 0; r < ROWS; ++r) {
-    const bool live = tile.q_first + (own_row ^ r) <= tile.q_last;
-    #pragma unroll
-    for (int i = 0; i < 4 * K_PATCHES; ++i) {
-      const int column = team.column_of(i);
-      team.q[r][i] = live && column < HEAD_DIM ? load_q(p, tile, own_row ^ r, column) : 0.0f;
-    }
-  }
+  team.load_queries([&](int r, int column) {
+    return tile.q_first + (own_row ^ r) <= tile.q_last ? load_q(p, tile, own_row ^ r, column) : 0.0f;
+  });
   const Row row = row_terms(p, tile, tile.q_first + own_row);
 
   for (int kv_first = next_tile(p, tile, 0); kv_first < tile.kv_len;
@@ -362,17 +382,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
           });
     }
   }
-
-  const float own_factor = finish_row(p, tile, own_row, team.top, team.sum, team.lane < ROWS);
-  #pragma unroll
-  for (int r = 0; r < ROWS; ++r) {
-    const float factor = from_lane(own_factor, r);
-    Element* out = out_row(p, tile, own_row ^ r);
-    #pragma unroll
-    for (int i = 0; i < 4 * V_PATCHES; ++i) {
-      if ((own_row ^ r) < tile.rows && team.column_of(i) < V_HEAD_DIM) {
-        out[team.column_of(i)] = narrow(factor == 0.0f ? 0.0f : team.o[r][i] * factor);
-      }
-    }
-  }
+  team.store(p, tile, own_row, true);
 }

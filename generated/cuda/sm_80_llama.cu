@@ -99,7 +99,7 @@ struct Tile {
   int q_start, rows;     // the array rows to write, padding included
   int q_first, q_last;   // q_idx of the first and last row that is no padding
   int q_offset;
-  int kv_start, kv_len;  // the array rows that hold the sequence's keys
+  int kv_start, kv_len;  // the array rows of the sequence's keys, up to the last in reach
 };
 
 DEVICE Tile locate(const Params& p, Work work) {
@@ -110,6 +110,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
+  const int seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   Tile tile;
   tile.b = b;
@@ -122,7 +123,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   tile.q_last = min(first_row + TILE_Q, q_len) - 1 + q_offset;
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
-  tile.kv_len = first_row < q_len ? kv_len : 0;
+  tile.kv_len = first_row < q_len ? seen_keys : 0;
   return tile;
 }
 
@@ -191,8 +192,8 @@ DEVICE int earliest_key(const Params& p, const Tile& tile, int kv_first) {
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
-  const unsigned key = earliest_key(p, tile, kv_first);
-  return key < tile.kv_len ? key / TILE_KV * TILE_KV : tile.kv_len;
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(earliest_key(p, tile, kv_first), tile.kv_len);
 }
 
 // Such a tile runs no mask code.

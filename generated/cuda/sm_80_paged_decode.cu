@@ -119,7 +119,7 @@ struct Tile {
   int q_start, rows;     // the array rows to write, padding included
   int q_first, q_last;   // q_idx of the first and last row that is no padding
   int q_offset;
-  int kv_start, kv_len;  // the array rows that hold the sequence's keys
+  int kv_start, kv_len;  // the array rows of the sequence's keys, up to the last in reach
 };
 
 DEVICE Tile locate(const Params& p, Work work) {
@@ -130,6 +130,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int q_len = q_rows;
   const int kv_len = min(max(read_kv_lens(p, b), 0), kv_rows);
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
+  const int seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   Tile tile;
   tile.b = b;
@@ -142,7 +143,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   tile.q_last = min(first_row + TILE_Q, q_len) - 1 + q_offset;
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
-  tile.kv_len = first_row < q_len ? kv_len : 0;
+  tile.kv_len = first_row < q_len ? seen_keys : 0;
   return tile;
 }
 
@@ -231,8 +232,8 @@ DEVICE int earliest_key(const Params& p, const Tile& tile, int kv_first) {
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
-  const unsigned key = earliest_key(p, tile, kv_first);
-  return key < tile.kv_len ? key / TILE_KV * TILE_KV : tile.kv_len;
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(earliest_key(p, tile, kv_first), tile.kv_len);
 }
 
 // Such a tile runs no mask code.
@@ -371,6 +372,7 @@ struct Share {
   Tile tile;                   // of the block's first head
   int heads, rows;             // row r is query r / heads of head r % heads
   int split, splits;
+  int first_key;               // of the block's first turn
   int first_row, part, parts;  // of this thread's unit, which idles if part >= parts
 };
 
@@ -412,7 +414,9 @@ DEVICE Share share_of(const Params& p, int unit) {
   share.heads = min(BLOCK_HEADS, Q_HEADS_PER_KV - member);
   share.rows = max(share.tile.q_last - share.tile.q_first + 1, 0) * share.heads;
   share.split = blockIdx.x / p.split_items;
-  share.splits = splits_for(p, max(share.tile.kv_len - next_shared_tile(p, share, 0), 1));
+  const int first_key = next_shared_tile(p, share, 0);
+  share.splits = splits_for(p, max(share.tile.kv_len - first_key, 1));
+  share.first_key = first_key + share.split * TILE_KV;
 
   const int row_groups = max((share.rows + UNIT_ROWS - 1) / UNIT_ROWS, 1);
   share.first_row = unit % row_groups * UNIT_ROWS;
@@ -728,7 +732,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   const float bytes = float(p.split_items) * tile.kv_len * (HEAD_DIM + V_HEAD_DIM) * sizeof(Element);
   const auto policy = cache_policy(bytes <= 0x1p26f);
 
-  int kv_first = next_own_tile(p, share, share.split * TILE_KV), ahead = kv_first;
+  int kv_first = next_own_tile(p, share, share.first_key), ahead = kv_first;
   // Page numbers are read a tile early, so that no copy waits for them.
   Place places[(8 * TILE_KV + THREADS - 1) / THREADS];
   const auto read_pages = [&] {

@@ -53,6 +53,9 @@ DEVICE float fast_exp2(float x) {
 using Element = unsigned short;  // the bits of a float16
 
 struct Params {
+  const Element* q;
+  const Element* k;
+  const Element* v;
   Element* out;
   const int* in_document_ids;
   int* summary;
@@ -117,7 +120,7 @@ struct Tile {
   int q_start, rows;     // the array rows to write, padding included
   int q_first, q_last;   // q_idx of the first and last row that is no padding
   int q_offset;
-  int kv_start, kv_len;  // the array rows that hold the sequence's keys
+  int kv_start, kv_len;  // the array rows of the sequence's keys, up to the last in reach
 };
 
 DEVICE Tile locate(const Params& p, Work work) {
@@ -128,6 +131,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
+  const int seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   Tile tile;
   tile.b = b;
@@ -140,8 +144,23 @@ DEVICE Tile locate(const Params& p, Work work) {
   tile.q_last = min(first_row + TILE_Q, q_len) - 1 + q_offset;
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
-  tile.kv_len = first_row < q_len ? kv_len : 0;
+  tile.kv_len = first_row < q_len ? seen_keys : 0;
   return tile;
+}
+
+DEVICE const Element* q_row(const Params& p, const Tile& tile, int row) {
+  return p.q + tile.array_batch * p.q_batch_stride + tile.h * p.q_head_stride +
+         (tile.q_start + row) * p.q_row_stride;
+}
+
+DEVICE const Element* k_row(const Params& p, const Tile& tile, int key) {
+  return p.k + tile.array_batch * p.k_batch_stride + tile.h / Q_HEADS_PER_KV * p.k_head_stride +
+         (tile.kv_start + key) * p.k_row_stride;
+}
+
+DEVICE const Element* v_row(const Params& p, const Tile& tile, int key) {
+  return p.v + tile.array_batch * p.v_batch_stride + tile.h / Q_HEADS_PER_KV * p.v_head_stride +
+         (tile.kv_start + key) * p.v_row_stride;
 }
 
 DEVICE Element* out_row(const Params& p, const Tile& tile, int row) {
@@ -265,6 +284,18 @@ DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
 DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
   const unsigned index = unsigned(kv_first) / TILE_KV;
   return (summary_word(p, tile, index) >> (16 + index % 16) & 1) == 0;
+}
+
+DEVICE float widen(Element x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+}
+
+DEVICE Element narrow(float x) {
+  Element bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
 }
 
 // ---- Softmax on a strip of 16 rows ----
@@ -426,6 +457,200 @@ DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, i
   }
 }
 
+// ---- Hidden values that are not finite ----
+//
+// On tensor cores such a value spoils its column in every row, since zero times NaN is NaN. A warp
+// that finds this does its rows again, slowly, and skips each pair that is hidden.
+
+DEVICE float load_q(const Params& p, const Tile& tile, int row, int column) {
+  return widen(__ldg(q_row(p, tile, row) + column));
+}
+
+DEVICE float load_k(const Params& p, const Tile& tile, int key, int column) {
+  return widen(__ldg(k_row(p, tile, key) + column));
+}
+
+DEVICE float load_v(const Params& p, const Tile& tile, int key, int column) {
+  return widen(__ldg(v_row(p, tile, key) + column));
+}
+
+// ---- Teams ----
+//
+// A team of LANES threads shares ROWS query rows. Each lane keeps patches of all those rows' Q and
+// output in registers, and owns the softmax of one row. Lane l keeps row l ^ r in its slot r, so
+// the team exchanges scores and weights by plain xor shuffles.
+
+constexpr int LANES = 32;
+constexpr int ROWS = 2;
+constexpr int SPREAD = 1;  // distance between a team's threads
+constexpr int K_PATCHES = 1;
+constexpr int V_PATCHES = 1;
+constexpr int TEAM_KEYS = 1;
+
+DEVICE float from_lane(float value, int lane_xor) {
+  return lane_xor ? __shfl_xor_sync(ALL_LANES, value, lane_xor * SPREAD) : value;
+}
+
+struct Team {
+  const int lane = threadIdx.x / SPREAD % LANES;
+  float q[ROWS][4 * K_PATCHES], o[ROWS][4 * V_PATCHES] = {};
+  float top, sum = 0.0f;  // of the row that this lane owns
+
+  // nvcc shows initializers to the host compiler, which lacks the intrinsic.
+  DEVICE Team() { top = MINUS_INFINITY; }
+
+  DEVICE int column_of(int i) const { return 4 * (i / 4 * LANES + lane) + i % 4; }
+
+  // load(r, column) gives an element of the row in slot r.
+  template <typename Load>
+  DEVICE void load_queries(Load load) {
+    #pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      #pragma unroll
+      for (int i = 0; i < 4 * K_PATCHES; ++i) q[r][i] = column_of(i) < HEAD_DIM ? load(r, column_of(i)) : 0.0f;
+    }
+  }
+
+  // Takes in TEAM_KEYS keys. k_quad(j, i) and v_quad(j, i) give this lane's patch i of key j, and
+  // score(j, dot_product) is minus infinity for a hidden one.
+  template <typename K, typename V, typename Score>
+  DEVICE void attend(K k_quad, V v_quad, Score score) {
+    // Scores: each lane's partial dot products go to the row's owner.
+    float s[TEAM_KEYS], new_top = top;
+    #pragma unroll
+    for (int j = 0; j < TEAM_KEYS; ++j) {
+      float partial[ROWS] = {}, dot_product = 0.0f;
+      #pragma unroll
+      for (int i = 0; i < K_PATCHES; ++i) {
+        const float4 k = k_quad(j, i);
+        #pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+          const float* x = &q[r][4 * i];
+          partial[r] = fmaf(x[3], k.w, fmaf(x[2], k.z, fmaf(x[1], k.y, fmaf(x[0], k.x, partial[r]))));
+        }
+      }
+      #pragma unroll
+      for (int r = 0; r < ROWS; ++r) dot_product += from_lane(partial[r], r);
+      #pragma unroll
+      for (int far = ROWS; far < LANES; far *= 2) dot_product += from_lane(dot_product, far);
+      s[j] = score(j, dot_product);
+      new_top = fmaxf(new_top, s[j]);
+    }
+
+    // Softmax: when a maximum grows, what has been summed so far shrinks to match.
+    if (__any_sync(ALL_LANES, new_top > top)) {
+      const float rescale = new_top > top ? __expf(top - new_top) : 1.0f;
+      top = new_top;
+      sum *= rescale;
+      #pragma unroll
+      for (int r = 0; r < ROWS; ++r) {
+        const float factor = from_lane(rescale, r);
+        #pragma unroll
+        for (int i = 0; i < 4 * V_PATCHES; ++i) o[r][i] *= factor;
+      }
+    }
+
+    // Weighted sum of values: each owner's weights go to the whole team.
+    float step_sum = 0.0f;
+    #pragma unroll
+    for (int j = 0; j < TEAM_KEYS; ++j) {
+      const float weight = s[j] == MINUS_INFINITY ? 0.0f : __expf(s[j] - top);
+      step_sum += weight;
+      float weights[ROWS];
+      #pragma unroll
+      for (int r = 0; r < ROWS; ++r) weights[r] = from_lane(weight, r);
+      #pragma unroll
+      for (int i = 0; i < V_PATCHES; ++i) {
+        const float4 v = v_quad(j, i);
+        #pragma unroll
+        for (int r = 0; r < ROWS; ++r) {
+          if (weights[r] == 0.0f) continue;  // a hidden value may be NaN
+          float* x = &o[r][4 * i];
+          x[0] += weights[r] * v.x;
+          x[1] += weights[r] * v.y;
+          x[2] += weights[r] * v.z;
+          x[3] += weights[r] * v.w;
+        }
+      }
+    }
+    // One at a time, equal weights would all be rounded the same way.
+    sum += step_sum;
+  }
+
+  DEVICE void store(const Params& p, const Tile& tile, int own_row, bool with_lse) const {
+    const float own_factor = finish_row(p, tile, own_row, top, sum, with_lse && lane < ROWS);
+    #pragma unroll
+    for (int r = 0; r < ROWS; ++r) {
+      const float factor = from_lane(own_factor, r);
+      Element* out = out_row(p, tile, own_row ^ r);
+      #pragma unroll
+      for (int i = 0; i < 4 * V_PATCHES; ++i) {
+        if ((own_row ^ r) < tile.rows && column_of(i) < V_HEAD_DIM) {
+          out[column_of(i)] = narrow(factor == 0.0f ? 0.0f : o[r][i] * factor);
+        }
+      }
+    }
+  }
+};
+
+// Four columns from `first` on, with zeros past DIM.
+template <int DIM, typename Load>
+DEVICE float4 load_quad(int first, Load load) {
+  float x[4];
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) x[i] = DIM % (4 * LANES) == 0 || first + i < DIM ? load(first + i) : 0.0f;
+  return {x[0], x[1], x[2], x[3]};
+}
+
+// Takes in TEAM_KEYS keys from `first` on. A key past `end` is hidden, and the last one is read in
+// its place: loads need no branch.
+DEVICE void attend_in_place(const Params& p, const Tile& tile, const Row& row, Team& team, int first, int end) {
+  const auto key = [&](int j) { return min(first + j, end - 1); };
+  team.attend(
+      [&](int j, int i) {
+        return load_quad<HEAD_DIM>(team.column_of(4 * i), [&](int c) { return load_k(p, tile, key(j), c); });
+      },
+      [&](int j, int i) {
+        return load_quad<V_HEAD_DIM>(team.column_of(4 * i), [&](int c) { return load_v(p, tile, key(j), c); });
+      },
+      [&](int j, float dot_product) {
+        const Column column = column_terms(p, tile, row, key(j));
+        const float score = score_of(p, tile, row, column, dot_product);
+        return first + j < end && is_visible(p, tile, row, column) ? score : MINUS_INFINITY;
+      });
+}
+
+// Rows whose very scores are NaN have nothing to gain.
+DEVICE bool is_spoilt(const Strip& strip, const Output& o) {
+  float even = 0.0f, odd = 0.0f;
+  #pragma unroll
+  for (int i = 0; i < V_HEAD_DIM / 2; i += 4) {
+    even += o[i];
+    odd += o[i + 1];
+  }
+  return __any_sync(ALL_LANES, !isfinite(even + odd) && !(isnan(strip.sum[0]) && isnan(strip.sum[1])));
+}
+
+DEVICE void redo_rows(const Params& p, const Tile& tile, int first_row, int count) {
+  __syncwarp();
+  const int end_row = min(first_row + count, tile.q_last - tile.q_first + 1);
+  #pragma unroll 1
+  for (; first_row < end_row; first_row += ROWS) {
+    Team team;
+    const int own_row = first_row + team.lane % ROWS;
+    team.load_queries([&](int r, int column) { return load_q(p, tile, min(own_row ^ r, end_row - 1), column); });
+    const Row row = row_terms(p, tile, tile.q_first + own_row);
+    #pragma unroll 1
+    for (int kv_first = next_tile(p, tile, 0); kv_first < tile.kv_len;
+         kv_first = next_tile(p, tile, kv_first + TILE_KV)) {
+      const int end = min(kv_first + TILE_KV, tile.kv_len);
+      #pragma unroll 1
+      for (int key = kv_first; key < end; key += TEAM_KEYS) attend_in_place(p, tile, row, team, key, end);
+    }
+    team.store(p, tile, own_row, false);
+  }
+}
+
 // ---- Hopper instructions ----
 
 using Barrier = unsigned long long;
@@ -583,6 +808,24 @@ struct Producer {
   }
 
   DEVICE void load_last_v(const Tile& tile, int kv_first) {
+    // Rows past the keys in reach may hold NaN, which a weight of zero would not cancel.
+    const int keys = tile.kv_len - kv_first;
+    if (keys < TILE_KV && tile.kv_start + tile.kv_len < p.kv_len) {
+      const unsigned stage = v_uses % STAGES;
+      load_v(tile, kv_first, &shared.tail_landed);
+      __syncwarp();
+      wait(shared.tail_landed, tails++);
+      for (int panel = 0; panel < V_BYTES; panel += TILE_KV * 128) {
+        #pragma unroll 1
+        for (int byte = keys * 128 + threadIdx.x % 32 * 16; byte < TILE_KV * 128; byte += 512) {
+          *reinterpret_cast<uint4*>(&shared.v[stage][panel + byte]) = {};
+        }
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      __syncwarp();
+      if (leads) arrive(shared.v_full[stage]);
+      return;
+    }
     load_v(tile, kv_first);
   }
 
@@ -731,6 +974,7 @@ struct Consumer {
       release(q_free);
     }
     store_strip(p, tile, strip, first_row, o);
+    if (is_spoilt(strip, o)) redo_rows(p, tile, first_row, 16);
   }
 
   DEVICE void run() {

@@ -105,7 +105,7 @@ struct Tile {
   int q_start, rows;     // the array rows to write, padding included
   int q_first, q_last;   // q_idx of the first and last row that is no padding
   int q_offset;
-  int kv_start, kv_len;  // the array rows that hold the sequence's keys
+  int kv_start, kv_len;  // the array rows of the sequence's keys, up to the last in reach
 };
 
 DEVICE Tile locate(const Params& p, Work work) {
@@ -116,6 +116,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   const int q_len = q_rows;
   const int kv_len = kv_rows;
   const int q_offset = (p.align_end != 0) ? (kv_len - q_len) : p.q_shift;
+  const int seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   Tile tile;
   tile.b = b;
@@ -128,7 +129,7 @@ DEVICE Tile locate(const Params& p, Work work) {
   tile.q_last = min(first_row + TILE_Q, q_len) - 1 + q_offset;
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
-  tile.kv_len = first_row < q_len ? kv_len : 0;
+  tile.kv_len = first_row < q_len ? seen_keys : 0;
   return tile;
 }
 
@@ -185,8 +186,8 @@ DEVICE int earliest_key(const Params& p, const Tile& tile, int kv_first) {
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
-  const unsigned key = earliest_key(p, tile, kv_first);
-  return key < tile.kv_len ? key / TILE_KV * TILE_KV : tile.kv_len;
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(earliest_key(p, tile, kv_first), tile.kv_len);
 }
 
 // Such a tile runs no mask code.
@@ -523,6 +524,24 @@ struct Producer {
   }
 
   DEVICE void load_last_v(const Tile& tile, int kv_first) {
+    // Rows past the keys in reach may hold NaN, which a weight of zero would not cancel.
+    const int keys = tile.kv_len - kv_first;
+    if (keys < TILE_KV && tile.kv_start + tile.kv_len < p.kv_len) {
+      const unsigned stage = v_uses % STAGES;
+      load_v(tile, kv_first, &shared.tail_landed);
+      __syncwarp();
+      wait(shared.tail_landed, tails++);
+      for (int panel = 0; panel < V_BYTES; panel += TILE_KV * 128) {
+        #pragma unroll 1
+        for (int byte = keys * 128 + threadIdx.x % 32 * 16; byte < TILE_KV * 128; byte += 512) {
+          *reinterpret_cast<uint4*>(&shared.v[stage][panel + byte]) = {};
+        }
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      __syncwarp();
+      if (leads) arrive(shared.v_full[stage]);
+      return;
+    }
     load_v(tile, kv_first);
   }
 

@@ -128,7 +128,7 @@ struct Tile {
   q_last: i32,
   q_offset: i32,
   kv_start: i32,  // the array rows that hold the sequence's keys
-  first_key: i32, // the slice's keys run from here up to kv_len
+  first_key: i32, // the slice's keys run from here up to kv_len, or to the last in reach
   kv_len: i32,
 }
 
@@ -163,6 +163,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   let q_len = q_rows;
   let kv_len = kv_rows;
   let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
+  let seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   let end_row = min(first_row + TILE_Q, min(q_len, out_rows));
   var tile = Tile();
@@ -178,7 +179,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
   tile.first_key = first_key;
-  tile.kv_len = select(0, min(kv_len, end_key), first_row < end_row);
+  tile.kv_len = select(0, min(seen_keys, end_key), first_row < end_row);
   return tile;
 }
 
@@ -250,7 +251,8 @@ fn earliest_key(tile: Tile, kv_first: i32) -> i32 {
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 fn next_tile(tile: Tile, kv_first: i32) -> i32 {
   let key = earliest_key(tile, max(kv_first, tile.first_key));
-  return select(tile.kv_len, key / TILE_KV * TILE_KV, key < tile.kv_len);
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(key, tile.kv_len);
 }
 
 // Such a tile runs no mask code.
@@ -646,13 +648,13 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(subgroup_id) subgroup: u
     score_block(subgroup, 1, &queries);
     workgroupBarrier();
 
+    let shows_all = shows_every_pair(tile, kv_first);
     stage_v(thread);
     stage_k(thread);
     let following = next_tile(tile, upcoming + TILE_KV);
     fetch_v(tile, upcoming, thread);
     fetch_k(tile, following, thread);
 
-    let shows_all = shows_every_pair(tile, kv_first);
     var is_stale = false;
     is_stale |= weigh(tile, row0, lane, 0, kv_first, shows_all);
     is_stale = subgroupAny(is_stale);

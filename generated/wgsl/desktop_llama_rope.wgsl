@@ -142,7 +142,7 @@ struct Tile {
   q_last: i32,
   q_offset: i32,
   kv_start: i32,  // the array rows that hold the sequence's keys
-  first_key: i32, // the slice's keys run from here up to kv_len
+  first_key: i32, // the slice's keys run from here up to kv_len, or to the last in reach
   kv_len: i32,
 }
 
@@ -177,6 +177,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   let q_len = q_rows;
   let kv_len = kv_rows;
   let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
+  let seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   let end_row = min(first_row + TILE_Q, min(q_len, out_rows));
   var tile = Tile();
@@ -192,7 +193,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
   tile.first_key = first_key;
-  tile.kv_len = select(0, min(kv_len, end_key), first_row < end_row);
+  tile.kv_len = select(0, min(seen_keys, end_key), first_row < end_row);
   return tile;
 }
 
@@ -264,7 +265,8 @@ fn earliest_key(tile: Tile, kv_first: i32) -> i32 {
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 fn next_tile(tile: Tile, kv_first: i32) -> i32 {
   let key = earliest_key(tile, max(kv_first, tile.first_key));
-  return select(tile.kv_len, key / TILE_KV * TILE_KV, key < tile.kv_len);
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(key, tile.kv_len);
 }
 
 // Such a tile runs no mask code.
@@ -646,12 +648,12 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   var kv_first = next_tile(tile, 0);
   fetch_tile(tile, kv_first, thread);
   while (kv_first < tile.kv_len) {
+    let shows_all = shows_every_pair(tile, kv_first);
     workgroupBarrier();
     stage_tile(thread);
     workgroupBarrier();
     let upcoming = next_tile(tile, kv_first + TILE_KV);
     fetch_tile(tile, upcoming, thread);
-    let shows_all = shows_every_pair(tile, kv_first);
 
     for (var part = 0; part < STEPS; part++) {
       let key = kv_first + part * STEP_KEYS;

@@ -153,7 +153,7 @@ struct Tile {
   q_last: i32,
   q_offset: i32,
   kv_start: i32,  // the array rows that hold the sequence's keys
-  first_key: i32, // the slice's keys run from here up to kv_len
+  first_key: i32, // the slice's keys run from here up to kv_len, or to the last in reach
   kv_len: i32,
 }
 
@@ -188,6 +188,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   let q_len = q_rows;
   let kv_len = min(max(read_kv_lens(b), 0), kv_rows);
   let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
+  let seen_keys = min(max(q_offset + q_len, 0), kv_len);
 
   let end_row = min(first_row + TILE_Q, min(q_len, out_rows));
   var tile = Tile();
@@ -203,7 +204,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
   tile.first_key = first_key;
-  tile.kv_len = select(0, min(kv_len, end_key), first_row < end_row);
+  tile.kv_len = select(0, min(seen_keys, end_key), first_row < end_row);
   return tile;
 }
 
@@ -275,7 +276,8 @@ fn earliest_key(tile: Tile, kv_first: i32) -> i32 {
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 fn next_tile(tile: Tile, kv_first: i32) -> i32 {
   let key = earliest_key(tile, max(kv_first, tile.first_key));
-  return select(tile.kv_len, key / TILE_KV * TILE_KV, key < tile.kv_len);
+  // Tiles start at a visible key, so whatever lies before it is never loaded.
+  return min(key, tile.kv_len);
 }
 
 // Such a tile runs no mask code.
@@ -523,6 +525,7 @@ struct Share {
   rows: i32,
   split: i32,
   splits: i32,
+  first_key: i32,  // of the workgroup's first turn
   row_groups: i32,
   parts: i32,      // teams that share a tile
 }
@@ -556,9 +559,11 @@ fn share_of(index: i32) -> Share {
   share.rows = max(share.tile.q_last - share.tile.q_first + 1, 0) * share.heads;
 
   // Lengths are known only here, so the grid may hold more splits than this sequence needs.
-  let span = max(share.tile.kv_len - next_shared_tile(share, 0), 1);
+  let first_key = next_shared_tile(share, 0);
+  let span = max(share.tile.kv_len - first_key, 1);
   let rounds = (span - 1) / SPLIT_KEYS / p.filling_splits + 1;
   share.split = index / p.split_items;
+  share.first_key = first_key + share.split * TILE_KV;
   share.splits = min(min(rounds * p.filling_splits, p.splits), (span - 1) / TILE_KV + 1);
   share.row_groups = max((share.rows + ROWS - 1) / ROWS, 1);
   share.parts = min(TEAMS / share.row_groups, p.most_parts);
@@ -705,7 +710,7 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   var top = LOWEST_SCORE;
   var sum = 0.0;
 
-  for (var kv_first = next_own_tile(share, share.split * TILE_KV); kv_first < tile.kv_len;
+  for (var kv_first = next_own_tile(share, share.first_key); kv_first < tile.kv_len;
        kv_first = next_own_tile(share, kv_first + share.splits * TILE_KV)) {
     let end = min(kv_first + TILE_KV, tile.kv_len);
     for (var first = kv_first; first < end; first += STEP_KEYS * share.parts) {

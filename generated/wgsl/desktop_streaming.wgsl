@@ -127,7 +127,7 @@ struct Tile {
   q_last: i32,
   q_offset: i32,
   kv_start: i32,  // the array rows that hold the sequence's keys
-  first_key: i32, // the slice's keys run from here up to kv_len
+  first_key: i32, // the slice's keys run from here up to kv_len, or to the last in reach
   kv_len: i32,
 }
 
@@ -162,6 +162,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   let q_len = q_rows;
   let kv_len = kv_rows;
   let q_offset = select(p.q_shift, kv_len - q_len, p.align_end != 0);
+  let seen_keys = kv_len;
 
   let end_row = min(first_row + TILE_Q, min(q_len, out_rows));
   var tile = Tile();
@@ -177,7 +178,7 @@ fn locate_in(work: Work, region: Region) -> Tile {
   tile.q_offset = q_offset;
   tile.kv_start = kv_start;
   tile.first_key = first_key;
-  tile.kv_len = select(0, min(kv_len, end_key), first_row < end_row);
+  tile.kv_len = select(0, min(seen_keys, end_key), first_row < end_row);
   return tile;
 }
 
@@ -438,6 +439,27 @@ fn stage_tile(thread: u32) {
   stage_v(thread + 3 * THREADS, next_v[3]);
 }
 
+// The top bit of an element is set here if it is infinite or NaN.
+fn flaws(x: Quad) -> vec4u { return (bitcast<vec4u>(vec4f(x)) & vec4u(0x7f800000u)) + 0x00800000u; }
+
+fn is_seen(tile: Tile, kv_idx: i32) -> bool {
+  for (var q_idx = tile.q_first; q_idx <= tile.q_last; q_idx++) {
+    let row = row_terms(tile, q_idx);
+    let column = column_terms(tile, row, kv_idx);
+    if (is_visible(tile, row, column)) { return true; }
+  }
+  return false;
+}
+
+// A weight of zero would not cancel a NaN. A thread that has staged one clears what no row sees.
+fn clear_unseen_values(tile: Tile, kv_first: i32, thread: u32) {
+  let found = flaws(next_v[0]) | flaws(next_v[1]) | flaws(next_v[2]) | flaws(next_v[3]);
+  if (((found.x | found.y | found.z | found.w) & 0x80008000u) == 0u) { return; }
+  for (var index = thread; index < TILE_KV * V_PATCHES * LANES; index += THREADS) {
+    if (!is_seen(tile, kv_first + i32(index / (V_PATCHES * LANES)))) { stage_v(index, Quad(0)); }
+  }
+}
+
 fn load_query_patch(tile: Tile, own_row: i32, quad: i32) -> Patch {
   let r0 = widen(load_q(tile, own_row ^ 0, quad));
   let r1 = widen(load_q(tile, own_row ^ 1, quad));
@@ -489,12 +511,13 @@ fn attention(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) 
   var kv_first = next_tile(tile, 0);
   fetch_tile(tile, kv_first, thread);
   while (kv_first < tile.kv_len) {
+    let shows_all = shows_every_pair(tile, kv_first);
     workgroupBarrier();
     stage_tile(thread);
+    if (!shows_all) { clear_unseen_values(tile, kv_first, thread); }
     workgroupBarrier();
     let upcoming = next_tile(tile, kv_first + TILE_KV);
     fetch_tile(tile, upcoming, thread);
-    let shows_all = shows_every_pair(tile, kv_first);
 
     for (var part = 0; part < STEPS; part++) {
       let key = kv_first + part * STEP_KEYS;

@@ -6,9 +6,10 @@ import numpy as np
 
 from attngen import dtypes
 from attngen.arrays import Array
-from attngen.conformance.asserts import assert_close, assert_refused, normal
+from attngen.conformance.asserts import assert_close, assert_refused, kv, normal
 from attngen.conformance.case import case
 from attngen.conformance.subject import Subject
+from attngen.rope import Rope
 
 
 def column(subject: Subject, values: Any, dtype: str | None = None) -> Array:
@@ -78,6 +79,47 @@ def garbage_in_a_part_filled_page(subject: Subject, garbage: float) -> None:
     pool[1, 0, 0] = 5
     q = np.ones((1, 1, 1, subject.head_dim), subject.dtype)
     assert_values(subject.attention(q, pool, pool, page_table=[[1, 2, 0]], kv_lens=[1]), 5)
+
+
+def _outside_the_middle(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return (kv_idx < 37) | (kv_idx >= 290)
+
+
+def _hides_the_middle(score: Any, *indices: Any) -> Any:
+    return np.where(_outside_the_middle(*indices), score, -np.inf)
+
+
+_KEYS = np.arange(333)
+_ENDS = _outside_the_middle(0, 0, 0, _KEYS)
+# The keywords of a call of 19 queries, and the keys that some query sees.
+_UNSEEN = {
+    "window": (dict(window=(150, 0)), _KEYS >= 164),
+    "causal": (dict(causal=True, q_offset=131), _KEYS < 150),
+    "band": (dict(window=(9, 5), q_offset=100), (_KEYS >= 91) & (_KEYS < 124)),
+    "mask": (dict(mask=_ENDS, causal=True), _ENDS),
+    "bias": (dict(bias=np.where(_ENDS, 0, -np.inf)), _ENDS),
+    "mask_mod": (dict(mask_mod=_outside_the_middle, window=(300, 0)), _ENDS & (_KEYS >= 14)),
+    "score_mod": (dict(score_mod=_hides_the_middle), _ENDS),
+    "rope": (dict(mask=_ENDS, rope=Rope(style="half")), _ENDS),
+}
+
+
+@case(call=_UNSEEN)
+def garbage_in_keys_that_no_query_sees(subject: Subject, call: tuple[Any, Array]) -> None:
+    options, seen = call
+    q = normal(1, 4, 19, subject.head_dim, dtype=subject.dtype)
+    k, v = kv(1, 2, _KEYS.size, subject.head_dim, dtype=subject.dtype)
+    for garbage in (np.nan, -np.inf):
+        dirty = [np.where(seen[:, None], x, x.dtype.type(garbage)) for x in (k, v)]
+        out, lse = subject.attention_state(q, *dirty, **options)
+        assert_close(out, q, k, v, lse=lse, **options)
+        assert_close(out, q, *dirty, lse=lse, **options)
+
+
+@case()
+def nan_in_a_visible_value_is_not_hidden(subject: Subject) -> None:
+    out = scalar_attention(subject, [1], [1, 1, 1], [1, np.nan, 3], mask=[True, True, False])
+    np.testing.assert_array_equal(out, np.nan)
 
 
 @case()
