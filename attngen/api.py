@@ -10,6 +10,7 @@ from attngen.agreement import check_values, spec_for
 from attngen.arch import ArchChoice, resolve_arch
 from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrowed, to_host, view_of
 from attngen.call import Call, read_call, shape_of
+from attngen.compiling import compilable
 from attngen.emission import build_program
 from attngen.errors import InputError
 from attngen.kernel import Kernel
@@ -29,6 +30,7 @@ _KEYWORDS = tuple(AttentionOptions.__annotations__)
 _replays = (Replays(), Replays())
 
 
+@compilable
 def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
     """softmax(q k^T * scale) v, on a kernel compiled for this variant on first use.
 
@@ -54,11 +56,13 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
     return _attend(q, k, v, options, lse=False).out
 
 
+@compilable
 def attention_state(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> AttentionState:
     """`attention`, with each row's log-sum-exp beside the output."""
     return _attend(q, k, v, options, lse=True)
 
 
+@compilable
 def reference(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Array:
     """What `attention` should give, as a float64 numpy array computed on the host.
 
@@ -94,6 +98,7 @@ def emit(
     return build_program(as_spec(spec), resolve_arch(arch, target), as_schedule(schedule))
 
 
+@compilable
 def compile(
     spec: Spec,
     *,
@@ -112,6 +117,7 @@ def compile(
     return Kernel(spec, *place(None, target, arch), schedule)
 
 
+@compilable
 def to_device(array: Any, *, target: str | None = None, arch: ArchChoice = None) -> DeviceArray:
     """Copy `array` to the device of `target`, where it stays between calls.
 

@@ -9,6 +9,7 @@ from attngen import dtypes
 from attngen.append_call import read_append
 from attngen.arch import Arch, ArchChoice
 from attngen.arrays import View
+from attngen.compiling import compilable
 from attngen.emission.append import build_append_program
 from attngen.errors import InputError
 from attngen.placement import device_of, first_home, place, usable_arch
@@ -22,6 +23,7 @@ _ROW_ARRAYS = ("k_cache", "v_cache", "k_new", "v_new")
 _replays = Replays()
 
 
+@compilable
 def append_kv(
     k_cache: Any,
     v_cache: Any,

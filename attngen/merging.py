@@ -8,6 +8,7 @@ from attngen import checks, dtypes
 from attngen.arch import Arch, ArchChoice
 from attngen.arguments import check_shape, side_array
 from attngen.arrays import View, view_of
+from attngen.compiling import compilable
 from attngen.emission.merge import build_merge_program
 from attngen.errors import InputError
 from attngen.placement import device_of, first_home, leader_of, like, place, usable_arch
@@ -17,6 +18,7 @@ from attngen.spec import LAYOUTS
 from attngen.state import AttentionState
 
 
+@compilable
 def merge_states(
     parts: Iterable[AttentionState | tuple[Any, Any]],
     *,

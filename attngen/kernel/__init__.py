@@ -9,6 +9,7 @@ from attngen import checks
 from attngen.agreement import check_call, check_values
 from attngen.arch import Arch
 from attngen.call import PER_CALL, read_call, shape_of
+from attngen.compiling import compilable
 from attngen.errors import InputError
 from attngen.kernel.loading import Repertoire
 from attngen.kernel.running import run, zero_offsets
@@ -50,6 +51,7 @@ class Kernel:
         """That of `program`, with every field that its family uses filled in."""
         return Schedule(**self.program.manifest["schedule"])
 
+    @compilable
     def __call__(self, q: Any, k: Any, v: Any, **options: Unpack[CallOptions]) -> Any:
         """The output: the same kind of array as q, or `out` if that is given."""
         arguments = {"q": q, "k": k, "v": v, **options}
@@ -60,6 +62,7 @@ class Kernel:
         self._replays.keep(key, replay)
         return state.out
 
+    @compilable
     def state(self, q: Any, k: Any, v: Any, **options: Unpack[CallOptions]) -> AttentionState:
         """The output and the log-sum-exp. Compiles once more unless the spec takes "lse"."""
         key, handles = signature({"q": q, "k": k, "v": v, **options})

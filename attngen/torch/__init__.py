@@ -7,6 +7,7 @@ if find_spec("torch") is None:
         'attngen.torch needs PyTorch. Install it with `pip install "attngen[torch]"`.', name="torch"
     )
 
+from attngen.torch import calls  # noqa: F401  Exported programs need its operators.
 from attngen.torch.flex import flex_attention, flex_spec
 from attngen.torch.sdpa import scaled_dot_product_attention
 

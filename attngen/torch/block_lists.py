@@ -19,6 +19,7 @@ from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
 from attngen.expr.node import ZERO, Node
 from attngen.spec import Spec, traced_functions
+from attngen.torch.dynamo import untraced
 from attngen.torch.functions import Mod, traced
 from attngen.torch.ops import Tensor
 
@@ -72,7 +73,7 @@ def _without_tables(functions: str, tables: list[Tensor]) -> Node | None:
     return None if tables else traced_functions(Spec.from_json(functions))["mask_mod"].node
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def _remembered(block_mask: Any, shape: tuple[int, ...], device: Any) -> Any:
     lists = (
         *(block_mask.kv_num_blocks, block_mask.kv_indices),

@@ -1,4 +1,4 @@
-"""Attention with FlexAttention functions, inside and outside of torch.compile.
+"""Attention with FlexAttention functions, inside torch.compile.
 
 Dynamo cannot follow our tracer, but it does turn the function given to a higher-order operator into
 a graph, guard the numbers that it captures, and pass the tensors in. We trace that graph instead,
@@ -8,29 +8,29 @@ so all that reaches the compiler is one call of `attngen::attention`.
 from typing import Any
 
 import torch
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-from torch._dynamo.variables import higher_order_ops
-from torch._higher_order_ops.base_hop import BaseHOP
 
 from attngen.errors import InputError
 from attngen.expr.trace import PARAMETERS
+from attngen.torch.dynamo import private_names
 from attngen.torch.functions import Mod, as_tensors, serialised, traced
 from attngen.torch.ops import OPERATOR, Tensor, attend
 from attngen.torch.tracing import Tracer
 
+with private_names():
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch._dynamo.variables.higher_order_ops import (
+        BaseHOPVariable,
+        _hop_name_to_variable_class,
+    )
+    from torch._higher_order_ops.base_hop import BaseHOP
 
-def attend_with(
+
+def attend_in_graph(
     q: Tensor, k: Tensor, v: Tensor, mask_mod: Mod | None, score_mod: Mod | None, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """`attend`, with functions in place of their expressions."""
-    if mask_mod is None and score_mod is None:
-        return attend(q, k, v, **options)
-    if not torch.compiler.is_dynamo_compiling():
-        return attend(q, k, v, *traced(mask_mod, score_mod, q.device), **options)
-
     def body() -> tuple[Tensor, Tensor | None]:
         if not torch.compiler.is_dynamo_compiling():  # It gave up on this function.
-            return attend_with(q, k, v, mask_mod, score_mod, **options)
+            return attend(q, k, v, *traced(mask_mod, score_mod, q.device), **options)
         score, *indices = [_PARAMETER(q.detach(), place) for place in range(_PARAMETER_COUNT)]
         # Until this graph is traced, the functions' roles and results stand for text and tables.
         roles, results = "", []
@@ -46,7 +46,7 @@ def attend_with(
     return result
 
 
-class _InDynamo(higher_order_ops.BaseHOPVariable):  # type: ignore[misc]
+class _InDynamo(BaseHOPVariable):  # type: ignore[misc]
     # q, k and v are often views of one tensor.
     supports_aliasing = True
 
@@ -99,4 +99,4 @@ torch.library.define("attngen::_parameter", "(Tensor like, int place) -> Tensor"
 torch.library.register_fake("attngen::_parameter", _parameter)
 _PARAMETER, _PARAMETER_COUNT = torch.ops.attngen._parameter.default, len(PARAMETERS["score_mod"])
 _TRACE_AND_ATTEND = _TraceAndAttend()
-higher_order_ops._hop_name_to_variable_class[_TRACE_AND_ATTEND.name()] = _InDynamo
+_hop_name_to_variable_class[_TRACE_AND_ATTEND.name()] = _InDynamo

@@ -9,7 +9,7 @@ from attngen import checks
 from attngen.errors import InputError, UnsupportedError
 from attngen.spec import Spec
 from attngen.torch import block_lists, operands
-from attngen.torch.compiled import attend_with
+from attngen.torch.attending import attend_with
 from attngen.torch.functions import Mod, spec_fields
 from attngen.torch.ops import Tensor
 

@@ -12,6 +12,7 @@ from attngen.expr.node import Node, make, rewrite, walk
 from attngen.expr.trace import Traced
 from attngen.spec import ELEMENT_TYPES, Input, Spec, spec_record
 from attngen.torch.captures import Captures
+from attngen.torch.dynamo import untraced
 from attngen.torch.numbers import with_changing_numbers_lifted
 from attngen.torch.ops import Tensor
 from attngen.torch.tracing import Tracer
@@ -35,7 +36,7 @@ class _Trace(NamedTuple):
 _traces: dict[Hashable, _Trace] = {}
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def traced(mask_mod: Mod | None, score_mod: Mod | None, device: Any) -> tuple[str, list[Tensor]]:
     captures = Captures(mask_mod, score_mod)
     key = (captures.key, device)

@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from attngen.errors import InputError, UnsupportedError
 from attngen.torch import block_lists, operands
-from attngen.torch.compiled import attend_with
+from attngen.torch.attending import attend_with
 from attngen.torch.model_masks import ModelMask, describe_mask
 from attngen.torch.ops import Tensor, attend
 

@@ -9,7 +9,7 @@ import torch
 from transformers import masking_utils
 
 from attngen.errors import InputError
-from attngen.torch.compiled import attend_with
+from attngen.torch.attending import attend_with
 from attngen.torch.functions import Mod, traced
 from attngen.torch.ops import Tensor, attend
 

@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from inspect import unwrap
 from typing import Any, TypeAlias
 
 import torch
 
-from attngen.api import attention, attention_state
+from attngen import api
 from attngen.errors import InputError, UnsupportedError
 from attngen.spec import Spec
 
 Tensor: TypeAlias = torch.Tensor
+# An operator may run while torch compiles, and must not record itself.
+_attention, _attention_state = unwrap(api.attention), unwrap(api.attention_state)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # Exported graphs hold this schema, so an argument may only be added at its end, with a default.
@@ -126,9 +129,9 @@ def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
         if names:
             options["inputs"] = dict(zip(names, map(_narrowed, tables), strict=True))
     if lse:
-        state = attention_state(q, k, v, **options)
+        state = _attention_state(q, k, v, **options)
         return state.out, state.lse
-    return attention(q, k, v, **options), None
+    return _attention(q, k, v, **options), None
 
 
 def _new_output(q: Tensor, v: Tensor, by_token: bool) -> Tensor:
@@ -158,12 +161,16 @@ def _narrowed(x: Tensor) -> Tensor:
     return x.int() if x.is_cuda else x
 
 
+def drop_scratch(like: Tensor) -> None:
+    """torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay."""
+    if like.is_cuda:
+        sys.modules["attngen.runtime.cuda_memory"].drop_kept_scratch(like.get_device())
+
+
 def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     q = arguments[0]
     out, lse = _launch(*arguments)
-    if q.is_cuda:
-        # torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay.
-        sys.modules["attngen.runtime.cuda_memory"].drop_kept_scratch(q.get_device())
+    drop_scratch(q)
     return out, q.new_empty((0,), dtype=torch.float32) if lse is None else lse
 
 
