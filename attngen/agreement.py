@@ -10,6 +10,7 @@ from attngen import checks, dtypes
 from attngen.arguments import check_rope_tables
 from attngen.arrays import integer_limits
 from attngen.call import Call
+from attngen.coverage import check_coverage
 from attngen.errors import InputError, UnsupportedError
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
@@ -100,6 +101,7 @@ def check_values(spec: Spec, call: Call) -> None:
         known |= {f"table {name}": limits for name, limits in _table_ranges(call).items()}
         if problem := _overflow(function.node, tuple(known.items())):
             raise UnsupportedError(f"For these sizes and tables, {role} {problem}")
+    check_coverage(spec, call, _variable_ranges(call))
 
 
 def _alignment_is_open(spec: Spec, call: Call) -> bool:
@@ -112,8 +114,9 @@ def _alignment_is_open(spec: Spec, call: Call) -> bool:
         if "cu_seqlens_kv" not in arrays:
             return True
         a, b = arrays["cu_seqlens_q"], arrays["cu_seqlens_kv"]
-        same = a.data is b.data or (a.home == b.home == "host" and np.array_equal(a.data, b.data))
-        return not same
+        if a.values is None or b.values is None:
+            return a.data is not b.data
+        return not np.array_equal(a.values, b.values)
     return call.q_len != call.kv_len
 
 

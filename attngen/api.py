@@ -8,7 +8,7 @@ import numpy as np
 from attngen import checks, dtypes, oracle
 from attngen.agreement import check_values, spec_for
 from attngen.arch import ArchChoice, resolve_arch
-from attngen.arrays import Array, DeviceArray, host_view, integer_limits, narrowed, to_host, view_of
+from attngen.arrays import Array, DeviceArray, known_of, narrowed, to_host, view_of
 from attngen.call import Call, read_call, shape_of
 from attngen.compiling import compilable
 from attngen.emission import build_program
@@ -18,6 +18,7 @@ from attngen.kernel.loading import load_for_shape
 from attngen.kernel.running import run
 from attngen.options import AttentionOptions
 from attngen.placement import device_of, place
+from attngen.precision import check_precision
 from attngen.program import Program
 from attngen.replay import Replays, signature
 from attngen.runtime.device import Device
@@ -132,11 +133,11 @@ def resident(array: Any, device: Device) -> DeviceArray:
     dtype, kind = host.dtype.name, dtypes.table_dtype(host.dtype.name)
     if kind is None:
         raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
-    if dtype not in dtypes.KERNEL_DTYPES:
-        host = narrowed("array", host)
-    view = device.memory("ours").empty(host.shape, host.dtype.name)
-    device.write(view, np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C"))
-    view.limits = integer_limits(host_view(host))
+    stored = host if dtype in dtypes.KERNEL_DTYPES else narrowed("array", host)
+    stored = np.asarray(stored, dtypes.numpy_dtype(stored.dtype.name), order="C")
+    view = device.memory("ours").empty(stored.shape, stored.dtype.name)
+    device.write(view, stored)
+    view.known = known_of(host, stored)
     return DeviceArray(view, device, dtype if kind == "int32" else None)
 
 
@@ -156,6 +157,8 @@ def describe(
         )
     spec = spec_for(call, options, lse=lse, dtype=dtype)
     check_values(spec, call)
+    if not exact:
+        check_precision(spec, call.inputs)
     return spec, call
 
 
@@ -178,6 +181,6 @@ def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) ->
     home = device_of({**call.arrays, "out": call.out})
     device, limit = place(home, options.get("target"), options.get("arch"))
     launcher = load_for_shape(spec, device, limit, wanted, shape_of(call))
-    state, replay = run(launcher, call, (q, k, v, options.get("out")))
+    state, replay = run(spec, launcher, call, (q, k, v, options.get("out")))
     _replays[lse].keep(key, replay)
     return state

@@ -8,13 +8,14 @@ import numpy as np
 
 from attngen import checks, dtypes
 from attngen.arguments import (
-    check_pages,
+    bad_page,
     check_positions,
     check_range,
     check_rope_tables,
     check_shape,
     lengths_between,
     paged_capacity,
+    pages_holding,
     read_rope_tables,
     side_array,
     writable,
@@ -117,7 +118,7 @@ def _new_counts(arrays: Mapping[str, View], sizes: Mapping[str, int]) -> Array |
     if q_lens := arrays.get("q_lens"):
         check_shape("q_lens", q_lens, (sizes["batch"],), "[batch]")
         check_range("q_lens", q_lens, 0, sizes["q_len"] if counts is None else counts)
-        counts = q_lens.data if q_lens.home == "host" and counts is not None else None
+        counts = None if counts is None else q_lens.values
     return counts
 
 
@@ -125,19 +126,22 @@ def _check_room(arrays: Mapping[str, View], sizes: Mapping[str, int], counts: Ar
     lens, table, capacity = arrays["kv_lens"], arrays.get("page_table"), sizes["kv_len"]
     check_shape("kv_lens", lens, (sizes["batch"],), "[batch]")
     check_range("kv_lens", lens, 0, min(capacity, MAX_LENGTH))
-    keys = None
-    if lens.home == "host" and counts is not None:
-        keys = (lens.data, lens.data.astype(np.int64) + counts)
-        if (over := keys[1] > capacity).any():
-            b = int(over.argmax())
-            raise InputError(
-                f"Sequence {b} holds {lens.data[b]} keys, so {counts[b]} more exceed the cache's "
-                f"capacity of {capacity}. Nothing was written."
-            )
-    if table is not None:
-        check_pages(table, sizes["pages"], sizes["page_size"], keys)
-    if table is not None and table.home == "host" and keys is not None and sizes["batch"]:
-        _check_distinct_slots(table.data, sizes["page_size"], keys)
+    if (held := lens.values) is None or counts is None:
+        return
+    ends = held.astype(np.int64) + counts
+    if (over := ends > capacity).any():
+        b = int(over.argmax())
+        raise InputError(
+            f"Sequence {b} holds {held[b]} keys, so {counts[b]} more exceed the cache's "
+            f"capacity of {capacity}. Nothing was written."
+        )
+    if table is None or (numbers := table.values) is None or not sizes["batch"]:
+        return
+    # On a device, a negative page pads a batch whose size a graph has fixed.
+    wrong = (numbers >= sizes["pages"]) | ((numbers < 0) & (table.home == "host"))
+    for b, entry in np.argwhere(wrong & pages_holding(numbers, sizes["page_size"], held, ends)):
+        raise bad_page(numbers, sizes["pages"], b, entry)
+    _check_distinct_slots(numbers, sizes["page_size"], (held, ends))
 
 
 def _check_distinct_slots(table: Array, page_size: int, keys: tuple[Array, Array]) -> None:
@@ -145,7 +149,8 @@ def _check_distinct_slots(table: Array, page_size: int, keys: tuple[Array, Array
     slots = [
         table[b, entry].astype(np.int64) * page_size + row for b, (entry, row) in enumerate(places)
     ]
-    values, uses = np.unique(np.concatenate(slots), return_counts=True)
+    taken = np.concatenate(slots)
+    values, uses = np.unique(taken[taken >= 0], return_counts=True)
     if (uses > 1).any():
         raise InputError(
             f"Two new tokens would go to one slot of page {values[uses.argmax()] // page_size}. "
@@ -156,12 +161,12 @@ def _check_distinct_slots(table: Array, page_size: int, keys: tuple[Array, Array
 def _known_positions(arrays: Mapping[str, View], counts: Array | None) -> list[tuple[str, Array]]:
     given, lens, offsets = (arrays.get(n) for n in ("q_positions", "kv_lens", "cu_seqlens_q"))
     source = given or lens
-    if counts is None or source is None or source.home != "host":
+    if counts is None or source is None or (values := source.values) is None:
         return []
     if given is None:
-        return [("positions", source.data[b] + np.arange(n)) for b, n in enumerate(counts)]
-    lines = np.atleast_2d(given.data)
-    starts = offsets.data if offsets else np.zeros_like(counts)
+        return [("positions", values[b] + np.arange(n)) for b, n in enumerate(counts)]
+    lines, starts = np.atleast_2d(values), offsets.values if offsets else np.zeros_like(counts)
+    assert starts is not None, "the counts are known"
     return [
         ("q_positions", lines[b % len(lines), starts[b] : starts[b] + count])
         for b, count in enumerate(counts)

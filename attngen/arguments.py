@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from attngen import checks, dtypes
-from attngen.arrays import Array, View, host_view, narrowed, view_of, without_repeats
+from attngen.arrays import Array, Known, View, host_view, narrowed, view_of, without_repeats
 from attngen.errors import InputError
 
 _KIND_FIXES = {
@@ -29,7 +29,11 @@ def side_array(name: str, given: object, kind: str | None) -> View:
 
 
 def narrowed_view(name: str, view: View) -> View:
-    return host_view(narrowed(name, view.data)) if view.home == "host" else view
+    if view.home != "host":
+        return view
+    narrow = host_view(narrowed(name, view.data))
+    narrow.known = Known(view.data) if narrow.dtype == "float32" != view.dtype else None
+    return narrow
 
 
 def writable(name: str, given: object) -> View:
@@ -47,28 +51,26 @@ def check_shape(name: str, view: View, shape: tuple[int, ...], meaning: str) -> 
 
 
 def check_range(name: str, view: View, low: int, high: Any) -> None:
-    if view.home == "host" and (wrong := (view.data < low) | (view.data > high)).any():
+    if (values := view.values) is not None and (wrong := (values < low) | (values > high)).any():
         index = int(wrong.argmax())
         limit = np.broadcast_to(high, view.shape)[index]
-        raise InputError(
-            f"{name}[{index}] must be from {low} to {limit}; found {view.data[index]}."
-        )
+        raise InputError(f"{name}[{index}] must be from {low} to {limit}; found {values[index]}.")
 
 
 def lengths_between(name: str, offsets: View, total: int) -> Array | None:
-    """The lengths of packed sequences; None if the offsets are on a device."""
+    """The lengths of packed sequences; None if only a device has the offsets."""
     if len(offsets.shape) != 1 or offsets.size < 2:
         raise InputError(
             f"{name} must have the shape [batch + 1], for a batch of at least 1; found "
             f"{offsets.shape}."
         )
-    if offsets.home != "host":
+    if (values := offsets.values) is None:
         return None
-    lengths: Array = np.diff(offsets.data.astype(np.int64))
-    if offsets.data[0] != 0 or lengths.min() < 0 or offsets.data[-1] > total:
+    lengths: Array = np.diff(values.astype(np.int64))
+    if values[0] != 0 or lengths.min() < 0 or values[-1] > total:
         raise InputError(
             f"{name} must start at 0, never decrease, and end within the {total} tokens; "
-            f"found {checks.shown(offsets.data.tolist())}."
+            f"found {checks.shown(values.tolist())}."
         )
     return lengths
 
@@ -125,18 +127,14 @@ def paged_capacity(table: View, pool: View, batch: int, page_size: int) -> int:
     return table.shape[1] * page_size
 
 
-def check_pages(table: View, pages: int, page_size: int, keys: tuple[Any, Any] | None) -> None:
-    """`keys` is each sequence's range of keys in use, or None if only the device knows it."""
-    if table.home != "host":
-        return
-    wrong = table.data >= pages
-    if keys is not None:
-        starts, (first, end) = np.arange(table.shape[1]) * page_size, map(np.atleast_1d, keys)
-        used = np.maximum(starts, first[:, None]) < np.minimum(starts + page_size, end[:, None])
-        wrong = (wrong | (table.data < 0)) & used
-    if wrong.any():
-        b, entry = np.argwhere(wrong)[0]
-        raise InputError(
-            f"page_table[{b}, {entry}] must be a page from 0 to {pages - 1}; found "
-            f"{table.data[b, entry]}."
-        )
+def pages_holding(table: Array, page_size: int, first: Any, end: Any) -> Array:
+    """Which entries of a page table hold each sequence's keys from `first` up to `end`."""
+    starts = np.arange(table.shape[1]) * page_size
+    first, end = np.reshape(first, (-1, 1)), np.reshape(end, (-1, 1))
+    return np.asarray(np.maximum(starts, first) < np.minimum(starts + page_size, end))
+
+
+def bad_page(table: Array, pages: int, b: int, entry: int) -> InputError:
+    return InputError(
+        f"page_table[{b}, {entry}] must be a page from 0 to {pages - 1}; found {table[b, entry]}."
+    )

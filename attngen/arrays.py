@@ -16,6 +16,13 @@ Array = NDArray[Any]
 TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Known:
+    """One set of values. New ones get a new object, so identity tells of any change."""
+
+    values: Array
+
+
 @dataclass(slots=True)
 class View:
     data: Any
@@ -31,8 +38,13 @@ class View:
     """The CUDA ordinal, or the WebGPU device."""
     is_ours: bool = False
     """Whether it is a DeviceArray's. Those belong to no library, and so to no one's stream."""
-    limits: tuple[int, int] | None = None
-    """The least and greatest of a device's integers, if they were seen on their way there."""
+    known: "Known | None" = None
+    """The values as the user gave them, where they were seen on their way to `data`."""
+
+    @property
+    def values(self) -> Array | None:
+        """The user's own values. None if only a device has them."""
+        return self.known.values if self.known else self.data if self.home == "host" else None
 
     @property
     def handle(self) -> Any:
@@ -92,7 +104,7 @@ class DeviceArray:
             ) from error
         stored = np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C")
         self._device.write(view, stored)
-        view.limits = integer_limits(host_view(stored))
+        view.known = known_of(host, stored)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
@@ -205,6 +217,11 @@ def to_host(view: View) -> Array:
     return np.asarray(view_of("array", host).data)
 
 
+def own_values(view: View) -> Array:
+    """Like `to_host`, but as the user gave them, before any rounding."""
+    return view.known.values if view.known else to_host(view)
+
+
 def without_repeats(view: View) -> View:
     """`view` with each broadcast axis cut to size 1, so that no copy of it is ever expanded."""
     strides = view.data.strides if view.home == "host" else view.strides
@@ -224,11 +241,20 @@ def narrowed(name: str, array: Array) -> Array:
         return array.astype(dtype, copy=False)
 
 
+def known_of(given: Array, stored: Array) -> Known | None:
+    """What to remember of an array on its way to a device, for the checks of later calls."""
+    if stored.dtype.kind in "bi":
+        return Known(np.array(stored))
+    is_rounded = stored.dtype == np.float32 and given.dtype != stored.dtype
+    return Known(np.array(given)) if is_rounded and (given != stored).any() else None
+
+
 def integer_limits(view: View) -> tuple[int, int] | None:
     """None for other types, and where they could only be learnt by reading a device."""
-    if view.home == "host" and view.size and view.data.dtype.kind in "iu":
-        return int(view.data.min()), int(view.data.max())
-    return view.limits
+    values = view.values
+    if values is not None and values.size and values.dtype.kind in "iu":
+        return int(values.min()), int(values.max())
+    return None
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,11 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from attngen import checks
 from attngen.arguments import (
-    check_pages,
     check_positions,
     check_range,
     check_shape,
@@ -20,7 +17,7 @@ from attngen.arguments import (
     side_array,
     writable,
 )
-from attngen.arrays import Array, View, host_view, view_of, without_repeats
+from attngen.arrays import Array, View, view_of, without_repeats
 from attngen.errors import InputError
 from attngen.lowering import MAX_LENGTH, user_table_name
 from attngen.spec import LAYOUTS, check_packing
@@ -183,10 +180,6 @@ def _check_side_arrays(call: Call) -> None:
         if name in arrays:
             check_shape(name, arrays[name], (call.batch,), "[batch]")
             check_range(name, arrays[name], low, high)
-    if "page_table" in arrays:
-        lens = arrays.get("kv_lens") or host_view(np.array(call.kv_len))
-        keys = (0, lens.data) if lens.home == "host" else None
-        check_pages(arrays["page_table"], call.pages, call.page_size, keys)
     if "sinks" in arrays:
         check_shape("sinks", arrays["sinks"], (call.heads,), "[query heads]")
     for side, length in (("q", call.q_len), ("kv", call.kv_len)):

@@ -43,8 +43,8 @@ def append_kv(
 ) -> None:
     """Write each sequence's new keys and values after the `kv_lens` that it holds, in place.
 
-    Lengths on the host are checked first. With lengths on the device, a token that has no valid
-    slot is dropped. `kv_lens` is not changed.
+    A token that has no room is an error, unless its page on the device is negative: that pads a
+    batch. `kv_lens` is not changed.
 
     Args:
         page_table: [batch, max_pages]. The caches are then pools of pages.

@@ -4,10 +4,12 @@ Causal, window, lengths, the mask array and the user's function all become the o
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 from attngen.expr.bounds import TileBounds, tile_bounds
+from attngen.expr.lookups import DirectIndex, direct_indices, possibly
 from attngen.expr.node import (
     BATCH,
     HEAD,
@@ -26,6 +28,7 @@ from attngen.expr.node import (
     var,
     walk,
     where,
+    without_claims,
 )
 from attngen.expr.ranges import ANY_INT, Range, integer_ranges
 from attngen.expr.solve import solve_for_key
@@ -41,6 +44,7 @@ DOT, SCALE = var("dot", "float"), var("scale", "float")
 # Of the sequence at hand, as opposed to the parameters that give the arrays' sizes.
 VALID_KEYS, ROW_OFFSET = var("valid_keys"), var("row_offset")
 
+_PAIR_AXES = (("q", 2, Q_IDX - ROW_OFFSET), ("kv", 3, KV_IDX))
 _RANGES: dict[str, Range] = {
     "b": (0, 2**31 - 1),
     "h": (0, 2**31 - 1),
@@ -141,6 +145,34 @@ def band(spec: Spec) -> Node:
     return chain("and", parts)
 
 
+def shown_by(spec: Spec) -> Node:
+    """The pairs that `causal`, `window` and `mask_mod` show, with lookups as users write them."""
+    function = traced_functions(spec).get("mask_mod")
+    return band(spec) & function.node if function else band(spec)
+
+
+@lru_cache(maxsize=256)
+def direct_indices_of(spec: Spec) -> tuple[DirectIndex, ...]:
+    matters = {"mask_mod": band(spec), "score_mod": shown_by(spec)}
+    found = direct_indices({f.node: matters[role] for role, f in traced_functions(spec).items()})
+    return tuple(replace(x, matters=possibly(x.matters, lambda n: n is SCORE)) for x in found)
+
+
+def overrun(spec: Spec) -> Node:
+    """The pairs that need an entry past the end of a table, which only their lengths can show."""
+    tables, parts = lower(spec).tables, []
+    for direct in direct_indices_of(spec):
+        table = tables.get(user_table_name(direct.table))
+        if table and direct.index in (Q_IDX, KV_IDX):
+            leaves = _inline(direct.leaves(var(table.size(direct.axis))), tables, SCORE)
+            parts.append(leaves & _broadcast(tables["mask"]) if "mask" in tables else leaves)
+    for name, (side, axis, index) in product(("mask", "bias"), _PAIR_AXES):
+        if name in tables and f"cu_seqlens_{side}" in spec.takes:
+            size = var(tables[name].size(axis))
+            parts.append((size > 1) & (index >= size))
+    return chain("or", parts)
+
+
 def _may_be_minus_infinity(node: Node) -> bool:
     if node.op == "const":
         return bool(node.value == -math.inf)
@@ -203,7 +235,7 @@ def _inline(function: Node, tables: dict[str, Table], score: Node) -> Node:
             )
         return node
 
-    return rewrite(function, rule)
+    return rewrite(without_claims(function), rule)
 
 
 def _guarded(index: Node, size: Node) -> Node:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from attngen.arrays import Array, narrowed, to_host
+from attngen.arrays import Array, own_values, to_host
 from attngen.call import Call
 from attngen.expr.numbers import as_numbers, as_table
 from attngen.rope import Rope, magnitude
@@ -113,7 +113,7 @@ class RowGroup:
     def sink(self) -> float:
         if not self.spec.sinks:
             return -np.inf
-        return float(narrowed("sinks", self.arrays["sinks"])[self.h])
+        return float(_in_range(self.arrays["sinks"][self.h]))
 
     @property
     def kv_idx(self) -> Array:
@@ -148,7 +148,7 @@ class RowGroup:
         array = self.arrays[name]
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
         indices: tuple[Any, ...] = (self.sequence.b, self.h, self.rows, self.kv_idx)
-        return narrowed(name, array[tuple(map(np.minimum, indices, np.subtract(array.shape, 1)))])
+        return _in_range(array[tuple(map(np.minimum, indices, np.subtract(array.shape, 1)))])
 
     def _call(self, function: Callable[..., Any], *score: Array) -> Array:
         indices = (self.sequence.b, self.h, self.q_idx, self.kv_idx)
@@ -158,7 +158,7 @@ class RowGroup:
 
 def row_groups(spec: Spec, call: Call) -> Iterator[RowGroup]:
     arrays = side_arrays(call)
-    tables = {name: as_table(narrowed(name, to_host(view))) for name, view in call.inputs.items()}
+    tables = {name: as_table(own_values(view)) for name, view in call.inputs.items()}
     for sequence in sequences(call, arrays):
         step = max(_BLOCK_SCORES // max(sequence.kv_len, 1), 1)
         for h, first in product(range(call.heads), range(0, sequence.q_len, step)):
@@ -181,10 +181,10 @@ def rotation(spec: Spec, call: Call) -> Callable[[Array, Sequence, str, Any], Ar
         positions = sequence.positions(side)[rows]
         if "rope_cos" in arrays:
             cos, sin = (
-                narrowed(name, arrays[name].take(positions, axis=0, mode="clip"))
+                arrays[name].take(positions, axis=0, mode="clip").astype(np.float64)
                 for name in ("rope_cos", "rope_sin")
             )
-            return rotated(rope, x, cos + 1j * sin.astype(np.float64))
+            return rotated(rope, x, cos + 1j * sin)
         return rotated(rope, x, magnitude(rope) * np.exp(1j * np.outer(positions, frequencies)))
 
     return turn
@@ -202,6 +202,15 @@ def rotated(rope: Rope, x: Array, turns: Array) -> Array:
     x = x.astype(np.float64)
     x[..., first], x[..., second] = turned.real, turned.imag
     return x
+
+
+def _in_range(values: Array) -> Array:
+    """Floats beyond those of kernels are infinite."""
+    if values.dtype == bool:
+        return values
+    with np.errstate(over="ignore"):
+        single = values.astype(np.float32)
+    return np.where(np.isinf(single), single, values.astype(np.float64))
 
 
 def _softmax(scores: Array, sink: float) -> tuple[Array, Array, Array]:

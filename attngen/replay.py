@@ -125,9 +125,7 @@ def _read(name: str, array: Any, handles: Handles) -> Hashable:
         else:
             raise MayChange
     handles[name], layout = _readers[kind](array)
-    # The check for overflow reads these.
-    limits = array._view.limits if kind is DeviceArray else None
-    return layout if limits is None else (layout, limits)
+    return layout
 
 
 def _read_tensor(x: Any) -> tuple[int, Hashable]:
@@ -144,7 +142,7 @@ def _read_cupy(x: Any) -> tuple[int, Hashable]:
 
 def _read_device_array(x: DeviceArray) -> tuple[Any, Hashable]:
     view = x._view
-    return view.handle, (view.dtype, view.shape, view.device)
+    return view.handle, (view.dtype, view.shape, view.device, view.known)
 
 
 _readers: dict[type, Callable[[Any], tuple[Any, Hashable]]] = {DeviceArray: _read_device_array}

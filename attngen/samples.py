@@ -9,8 +9,10 @@ import numpy as np
 
 from attngen import checks, dtypes
 from attngen.arrays import Array
+from attngen.coverage import claimed_counts
 from attngen.errors import InputError
 from attngen.expr.node import walk
+from attngen.lowering import direct_indices_of
 from attngen.rope import rotated_width
 from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
 
@@ -18,6 +20,8 @@ from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, val
 # "probe" has equal scores and one-hot values, so each key's presence shows in the output by itself.
 FILLS = ("normal", "sharp", "probe")
 _PAGE_SIZES = (16, 1, 7, 200)
+# Queries stand less than this far past the last key.
+_MOST_LEAD = 4
 _PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 
 
@@ -44,7 +48,7 @@ def make_sample(
     q_len: int,
     kv_len: int,
     batch: int = 2,
-    kv_heads: int = 2,
+    kv_heads: int | None = None,
     fill: str = "normal",
     ragged: bool = True,
     inputs: Mapping[str, Any] | None = None,
@@ -58,6 +62,7 @@ def make_sample(
     page_size = page_size or _PAGE_SIZES[seed % len(_PAGE_SIZES)]
     if is_paged(spec):
         kv_len += -kv_len % page_size
+    kv_heads = sample_kv_heads(spec) if kv_heads is None else kv_heads
     heads = kv_heads * spec.q_heads_per_kv
     q, k, v = (
         _normal(rng, (batch, count, length, dim))
@@ -75,8 +80,8 @@ def make_sample(
         v[:, :, keys, keys % v.shape[-1]] = rng.choice([-1, 1], (batch, kv_heads, kv_len))
 
     options = _side_arrays(spec, rng, (batch, heads, q_len, kv_len), ragged)
-    longest = max(batch, heads, q_len, kv_len)
-    tables = {name: _table(entry, rng, longest) for name, entry in spec.inputs.items()}
+    shapes = table_shapes(spec, batch, heads, q_len, kv_len)
+    tables = {name: _table(entry, rng, shapes[name]) for name, entry in spec.inputs.items()}
     options["inputs"] = tables | dict(inputs or {})
     for array, name in ((q, "q_lens"), (k, "kv_lens"), (v, "kv_lens")):
         for b, length in enumerate(options.get(name, ())):
@@ -132,7 +137,7 @@ def _side_arrays(
         return np.asarray(rng.random(odds.shape, np.float32) < (odds if ragged else 1))
 
     # The caller's tables must cover every position, and those of queries may not be negative.
-    reach = q_len + kv_len + 4 if "rope_tables" in spec.takes else 2**20
+    reach = q_len + kv_len + _MOST_LEAD if "rope_tables" in spec.takes else 2**20
 
     def positions(side: str, length: int) -> Array:
         packed = f"cu_seqlens_{side}" in spec.takes
@@ -146,7 +151,7 @@ def _side_arrays(
     makers: dict[str, Callable[[], Any]] = {
         "q_lens": lambda: lengths(q_len),
         "kv_lens": lambda: lengths(kv_len),
-        "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, 4, batch),
+        "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, _MOST_LEAD, batch),
         "mask": mask,
         "q_positions": lambda: positions("q", q_len),
         "kv_positions": lambda: positions("kv", kv_len),
@@ -165,9 +170,29 @@ def _side_arrays(
     return options
 
 
-def _table(entry: Input, rng: np.random.Generator, longest: int) -> Array:
+def sample_kv_heads(spec: Spec, wanted: int = 2) -> int:
+    """`wanted`, unless a function was made for fewer heads than that gives."""
+    claims = [claimed_counts(function.node) for function in traced_functions(spec).values()]
+    most = [claim["h"] // spec.q_heads_per_kv for claim in claims if "h" in claim]
+    return max(min([wanted, *most]), 1)
+
+
+def table_shapes(spec: Spec, batch: int, heads: int, q_len: int, kv_len: int) -> dict[str, Any]:
+    """Long enough for every direct index, and never as long as all the packed tokens."""
+    longest = max(batch, heads, q_len, kv_len + _MOST_LEAD)
+    while is_packed(spec) and longest in (batch * q_len, batch * kv_len):
+        longest += 1
+    shapes = {name: [*[3] * 4, longest][5 - x.rank :] for name, x in spec.inputs.items()}
+    needs = {"b": batch, "h": heads, "q_idx": longest, "kv_idx": longest}
+    for direct in direct_indices_of(spec):
+        index, shape = direct.index, shapes[direct.table]
+        size = index.args[1].value if index.op == "among" else needs[index.value]
+        shape[direct.axis] = max(shape[direct.axis], size)
+    return shapes
+
+
+def _table(entry: Input, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Small values. Integers never fall along the last axis, as document numbers and offsets do."""
-    shape = (3,) * (entry.rank - 1) + (longest,) if entry.rank else ()
     if entry.dtype == "bool":
         return np.asarray(rng.random(shape) < 0.7)
     if entry.dtype == "float32":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attngen.arrays import Array, to_host
+from attngen.arrays import Array, own_values
 from attngen.call import SIDE_ARRAYS, Call
 from attngen.lowering import LENGTH_ARRAYS, MAX_LENGTH
 
@@ -42,7 +42,7 @@ class Sequence:
 
 def side_arrays(call: Call) -> dict[str, Array]:
     names = call.arrays.keys() & {*SIDE_ARRAYS, "q_offset", "rope_cos", "rope_sin"}
-    return {name: to_host(call.arrays[name]) for name in names}
+    return {name: own_values(call.arrays[name]) for name in names}
 
 
 def sequences(call: Call, arrays: dict[str, Array]) -> Iterator[Sequence]:
@@ -56,9 +56,13 @@ def sequences(call: Call, arrays: dict[str, Array]) -> Iterator[Sequence]:
         yield Sequence(arrays, b, array_batch, q_start, q_len, kv_start, kv_len, offset)
 
 
+def known_arrays(call: Call) -> dict[str, Array]:
+    return {name: x for name, view in call.arrays.items() if (x := view.values) is not None}
+
+
 def host_positions(call: Call, *, keys: bool) -> Iterator[tuple[str, Array]]:
     """The positions in use, as far as they are known without reading from a device."""
-    on_host = {name: view.data for name, view in call.arrays.items() if view.home == "host"}
+    on_host = known_arrays(call)
     on_device = call.arrays.keys() - on_host.keys()
     for side in ("q", "kv") if keys else ("q",):
         name = f"{side}_positions"
@@ -66,7 +70,7 @@ def host_positions(call: Call, *, keys: bool) -> Iterator[tuple[str, Array]]:
         if side == "q" and name not in call.arrays and not isinstance(call.q_offset, int):
             needs |= {"q_offset"} if call.q_offset == "array" else {*LENGTH_ARRAYS}
         if on_device.isdisjoint(needs):
-            yield from ((name, sequence.positions(side)) for sequence in sequences(call, on_host))
+            yield from ((name, x.positions(side)) for x in sequences(call, on_host) if x.kv_len)
 
 
 def _span(arrays: dict[str, Array], side: str, b: int, total: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,10 @@ from typing import Any
 from attngen import checks, files
 from attngen.arch import Arch, read_arch
 from attngen.errors import Error, InputError
+from attngen.expr.node import without_claims
+from attngen.expr.trace import Traced
 from attngen.schedule import Schedule, chosen_fields
-from attngen.spec import Spec, spec_from_record, spec_record
+from attngen.spec import Spec, spec_from_record, spec_record, traced_functions
 
 TUNING_VERSION = 1
 # Raise this when kernels change enough to make earlier winners stale. Those are kept, but not used.
@@ -61,13 +63,16 @@ def bucket_of(batch: int, heads: int, q_len: int, kv_len: int) -> Bucket:
 def key_of(name: str, driver: str, arch: Arch, spec: Spec) -> dict[str, Any]:
     """The scale and the log-sum-exp hardly change a kernel, so they share its results."""
     takes = [name for name in spec.takes if name != "lse"]
+    functions: dict[str, Any] = {
+        role: Traced(role, without_claims(f.node)) for role, f in traced_functions(spec).items()
+    }
     offered = arch.to_dict() | {"features": list(arch.features)}
     return {
         "generator": GENERATOR,
         "device": name,
         "driver": driver,
         "arch": {k: v for k, v in offered.items() if k != "name"},
-        "spec": spec_record(spec) | {"scale": None, "takes": takes},
+        "spec": spec_record(replace(spec, **functions)) | {"scale": None, "takes": takes},
     }
 
 

@@ -43,6 +43,7 @@ def alibi(heads: int, *, max_bias: float = 8.0) -> Mod:
     whole = 2 ** (heads.bit_length() - 1)
 
     def score_mod(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        h = evaluate.among(h, heads)
         step = h + 1 if heads == whole else np.where(h < whole, h + 1, h - whole + 0.5)
         return score - np.exp2(step * (-max_bias / whole)) * abs((kv_idx - q_idx).astype(float))
 
@@ -131,7 +132,9 @@ def t5_bias(*, bidirectional: bool, buckets: int = 32, max_distance: int = 128) 
             bucket = bucket + (distance >= start)
         if bidirectional:
             bucket = bucket + count * (kv_idx > q_idx)
-        return score + relative_bias[bucket, h]
+        return (
+            score + relative_bias[evaluate.among(bucket, 2 * count if bidirectional else count), h]
+        )
 
     return score_mod
 

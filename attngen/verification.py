@@ -13,7 +13,7 @@ from attngen.arrays import Array
 from attngen.call import read_call
 from attngen.errors import InputError, UnsupportedError
 from attngen.kernel import Kernel, device_of_kernel, pinned_alternatives
-from attngen.samples import Sample, make_sample
+from attngen.samples import Sample, make_sample, sample_kv_heads
 from attngen.spec import traced_functions
 from attngen.tolerance import expect
 
@@ -109,7 +109,8 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
         results.append(check_sample(kernel, sample, f"{fill}, {q_len} queries, {kv_len} keys"))
     functions = traced_functions(kernel.spec).values()
     if any(function.node.reads & {"b", "h"} for function in functions):
-        shape = dict(batch=3, kv_heads=-(-16 // kernel.spec.q_heads_per_kv), q_len=17, kv_len=40)
+        kv_heads = sample_kv_heads(kernel.spec, -(-16 // kernel.spec.q_heads_per_kv))
+        shape = dict(batch=3, kv_heads=kv_heads, q_len=17, kv_len=40)
         sample = make_sample(kernel.spec, **shape, fill="normal", ragged=True, inputs=inputs)
         # A function may be written for fewer heads, and overflow with these.
         with contextlib.suppress(UnsupportedError):

@@ -10,6 +10,7 @@ import numpy as np
 from attngen import dtypes
 from attngen.api import describe
 from attngen.arrays import Array
+from attngen.conformance.subject import Subject
 from attngen.errors import InputError
 from attngen.kernel import Kernel
 from attngen.samples import make_sample
@@ -63,3 +64,8 @@ def assert_refused(message: str) -> Iterator[None]:
         assert_that(re.search(message, str(error)), f"refused for another reason: {error}")
     else:
         raise AssertionError(f"no error said {message!r}")
+
+
+def assert_reported(subject: Subject, message: str) -> contextlib.AbstractContextManager[None]:
+    """Around a call on wrong values that only the device has. WGSL kernels can only clamp them."""
+    return assert_refused(message) if subject.target == "cuda" else contextlib.nullcontext()

@@ -8,7 +8,7 @@ import numpy as np
 
 from attngen.arrays import Array
 from attngen.conformance.random_functions import TABLES
-from attngen.samples import FILLS, Sample, make_sample
+from attngen.samples import FILLS, Sample, make_sample, sample_kv_heads
 from attngen.schedule import Schedule
 from attngen.spec import Spec, is_packed, is_paged, value_dim
 
@@ -49,7 +49,10 @@ def _shape(spec: Spec, schedule: Schedule, rng: random.Random) -> dict[str, int]
 
     width = spec.head_dim + value_dim(spec)
     while True:
-        batch, kv_heads = rng.choice((1, 1, 2, 3, 5)), rng.choice((1, 1, 2, 3))
+        batch, kv_heads = (
+            rng.choice((1, 1, 2, 3, 5)),
+            sample_kv_heads(spec, rng.choice((1, 1, 2, 3))),
+        )
         q_len, kv_len = near(schedule.tile_q or 1, 3), near(schedule.tile_kv or 1, 9)
         if rng.random() < (0.35 if schedule.decode else 0.05):
             # Enough keys for several blocks to share a row.

@@ -42,7 +42,7 @@ class Framed:
             self.array = self._inner(whole.data)
         else:
             strides = tuple(whole.strides[axis] for axis in self._axes)
-            view = replace(whole, shape=inner.shape, strides=strides)
+            view = replace(whole, shape=inner.shape, strides=strides, known=None)
             self.array = DeviceArray(view, whole.device)
 
     def read(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 from attngen import api
 from attngen.arch import PRESETS, TARGETS, Arch
-from attngen.arrays import DeviceArray
+from attngen.arrays import DeviceArray, view_of
 from attngen.errors import DeviceError, UnsupportedError
 from attngen.families import FAMILIES, choose
 from attngen.families.base import Family
@@ -124,6 +124,12 @@ class Subject:
 
     def to_device(self, array: Any) -> DeviceArray:
         return api.to_device(array, target=self.target, arch=self.arch)
+
+    def unseen(self, array: Any) -> DeviceArray:
+        """On the device, like a CuPy or torch array: the host knows none of its values."""
+        on_device = self.to_device(array)
+        view_of("array", on_device).known = None
+        return on_device
 
     def _require_call(self, q: Any, k: Any, v: Any, options: dict[str, Any], *, lse: bool) -> None:
         if not self.takes(api.describe(q, k, v, options, lse=lse)[0]):

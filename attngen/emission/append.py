@@ -8,6 +8,7 @@ from attngen.emission.header import launch_lines
 from attngen.emission.manifest import build_manifest, rows_array, table_array
 from attngen.emission.records import SMALL_PASS_THREADS, Pass, Slicing, array_batch
 from attngen.emission.rendering import render
+from attngen.emission.reports import fault_scalars, reported_faults
 from attngen.emission.rope_code import rope_code
 from attngen.emission.slicing import Box, rows_reach
 from attngen.families.base import ceil_div
@@ -52,6 +53,7 @@ def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
     tables, storage = list(lower(spec).tables.values()), storage_of(spec.dtype, arch)
     features = ["shader-f16"] * (storage == "f16")
     items: Formula = ["*", *places["new"], parts]
+    reported = reported_faults(spec, arch.target, appends=True)
     manifest = build_manifest(
         arch,
         {
@@ -59,7 +61,7 @@ def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
             "requires": dict(features=features, shared_bytes=0, subgroup_size=0),
         },
         sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
-        scalars={},
+        scalars=fault_scalars(reported),
         derived={},
         conditions=[
             (["<=", "kv_len", MAX_LENGTH], f"the capacity must not exceed {MAX_LENGTH}"),
@@ -87,6 +89,7 @@ def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
         ],
         variant=variant | dict(tables=tables, rope=rope, helpers=()),
         manifest=manifest,
+        faults=reported,
         storage=storage,
         run=run,
     )

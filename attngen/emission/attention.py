@@ -7,6 +7,7 @@ from attngen.emission.manifest import build_manifest, rows_array, table_array
 from attngen.emission.passes import passes_of, shared_sizes
 from attngen.emission.records import array_batch, kv_heads
 from attngen.emission.rendering import render
+from attngen.emission.reports import fault_scalars, reported_faults
 from attngen.emission.variant_code import variant_code
 from attngen.families import choose, schedule_of
 from attngen.families.base import Plan
@@ -30,11 +31,13 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
         },
     }
     arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)
+    reported = reported_faults(spec, arch.target)
     manifest = build_manifest(
         arch,
         description,
         sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
-        scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1},
+        scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1}
+        | fault_scalars(reported),
         derived=shared_sizes(spec, plan),
         conditions=_conditions(spec),
         arrays=arrays,
@@ -47,6 +50,7 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
         plan=plan,
         variant=variant_code(spec, plan, arch.target),
         manifest=manifest,
+        faults=reported,
     )
     return Program(source, manifest)
 

@@ -44,6 +44,8 @@ def launch_lines(manifest: Record) -> list[str]:
             f"Also set scale = {scalars['scale']:.9g}, and align_end = 1 to align the last query "
             "with the last key. With align_end = 0, the first query stands at position q_shift."
         )
+    if "fault_address" in scalars:
+        lines += _filled("Set fault_address to 0, or to an int that `report` may write.")
     lines += ["", "Launch, in this order:"]
     for launch in manifest["passes"]:
         grid = ", ".join(map(formula.as_text, launch["grid"]))

@@ -125,6 +125,7 @@ def _params(
             types |= {name: kind for name in names if isinstance(name, str)}
     types |= {name: "i32" for name in sizes if name not in types}
     types |= {name: "f32" if isinstance(x, float) else "i32" for name, x in scalars.items()}
+    types |= {"fault_address": "i64"} if "fault_address" in scalars else {}
     fields, offset = [], 0
     # Widest first, so that no field needs padding before it.
     for name, kind in sorted(types.items(), key=lambda item: -_PARAM_BYTES[item[1]]):

@@ -9,6 +9,7 @@ from attngen import dtypes
 from attngen.emission import passes
 from attngen.emission.decode_passes import FAN_IN
 from attngen.emission.records import SMALL_PASS_THREADS
+from attngen.emission.reports import reported_faults
 from attngen.emission.rope_code import RopeCode, rope_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
@@ -29,7 +30,17 @@ from attngen.expr.node import (
 from attngen.expr.printer import TYPE_NAMES, Code, Printer
 from attngen.expr.solve import is_limit
 from attngen.families.base import Plan
-from attngen.lowering import DOT, MAX_LENGTH, ROW_OFFSET, SCALE, VALID_KEYS, Lowered, Table, lower
+from attngen.lowering import (
+    DOT,
+    MAX_LENGTH,
+    ROW_OFFSET,
+    SCALE,
+    VALID_KEYS,
+    Lowered,
+    Table,
+    lower,
+    overrun,
+)
 from attngen.spec import Spec, is_packed, value_dim
 
 _TILE = {
@@ -71,6 +82,9 @@ class VariantCode:
     plain_score: bool
     score_hides: bool
     has_gaps: bool
+    overrun: Code | None
+    """Whether a pair needs an entry past the end of a table."""
+    reach: int | None
     earliest_key: Code
     somewhere: Code | None
     everywhere: Code
@@ -87,6 +101,7 @@ class VariantCode:
     helpers: set[str]
     small_pass_threads: int = SMALL_PASS_THREADS
     fan_in: int = FAN_IN
+    max_length: int = MAX_LENGTH
 
 
 def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
@@ -113,6 +128,10 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         plain_score=lowered.score is None,
         score_hides=lowered.score_hides,
         has_gaps=lowered.has_gaps,
+        overrun=printer.print([overrun(spec)], _TILE | {Q_IDX: "q_idx", KV_IDX: "kv_idx"})
+        if "SHORT_TABLE" in reported_faults(spec, target)
+        else None,
+        reach=lowered.reach,
         earliest_key=printer.print([tile_bounds.earliest_key], _TILE),
         somewhere=None
         if tile_bounds.somewhere is TRUE

@@ -89,7 +89,7 @@ def _interval(node: Node, spans: dict[Node, Interval]) -> Interval | None:
     if not node.reads & {"q_idx", "kv_idx"}:
         return node, node
     # Drivers round floats in their own ways, so an interval of floats could hide a visible pair.
-    if any(x.type == "float" for x in (node, *node.args)) or node.op == "load":
+    if any(x.type == "float" for x in (node, *node.args)) or node.op in ("load", "lookup"):
         return None
     if not all(arg in spans for arg in node.args):
         return None

@@ -15,6 +15,10 @@ def erf(x: Any) -> Any:
     return x.erf() if hasattr(x, "erf") else _erf(x)
 
 
+def among(x: Any, count: int) -> Any:
+    return x.among(count) if hasattr(type(x), "among") else x
+
+
 def _cast(dtype: type) -> Callable[[Any], Any]:
     return lambda x: (x if hasattr(x, "astype") else np.asarray(x)).astype(dtype)
 
@@ -44,6 +48,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": floor_divide,
     "mod": remainder,
     "erf": erf,
+    "among": among,
     "where": np.where,
     "to_int": _cast(np.int64),
     "to_float": _cast(np.float64),

@@ -21,6 +21,8 @@ SIGNATURES: dict[str, tuple[int, tuple[Type, ...]]] = {
     **dict.fromkeys(("neg", "abs"), (1, _NUMBERS)),
     **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
     **dict.fromkeys(("shl", "shr"), (2, ("int",))),
+    # Its first operand, with the claim that this counts as many things as the second says.
+    "among": (2, ("int",)),
     **dict.fromkeys(
         ("exp", "exp2", "log", "log2", "sqrt", "tanh", "erf", "floor", "ceil"), (1, ("float",))
     ),
@@ -130,6 +132,8 @@ def apply(op: str, *operands: Operand) -> Node:
         raise TypeError(f"{op} does not take ({', '.join(arg.type for arg in args)})")
     if op == "where" and args[0].type != "bool":
         raise TypeError(f"where takes a bool condition, not {args[0].type}")
+    if op == "among" and args[1].op != "const":
+        raise TypeError("among takes a constant count")
     result: Type = "bool" if op in COMPARISONS else _CASTS.get(op, shared[0].type)
     return _fold(op, args) or make(op, result, args)
 
@@ -214,6 +218,11 @@ def rewrite(root: Node, rule: Callable[[Node], Node]) -> Node:
         else:
             done[node] = rule(make(node.op, node.type, args, node.value))
     return done[root]
+
+
+def without_claims(root: Node) -> Node:
+    """What `root` computes, which no "among" changes."""
+    return rewrite(root, lambda node: node.args[0] if node.op == "among" else node)
 
 
 def terms(node: Node, op: str) -> list[Node]:

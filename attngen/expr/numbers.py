@@ -23,35 +23,48 @@ class _Numbers(np.ndarray[Any, Any]):
         # In-place operators must broadcast and change type as they do on symbols.
         kwargs.pop("out", None)
         plain = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        if ufunc in _COMPARISONS and any(np.asarray(x).dtype.kind == "f" for x in plain):
+        kind = _Doubles if any(isinstance(x, _Doubles) for x in inputs) else _Numbers
+        if (
+            kind is _Numbers
+            and ufunc in _COMPARISONS
+            and any(np.asarray(x).dtype.kind == "f" for x in plain)
+        ):
             # Otherwise a table's 0.1 would exceed the constant 0.1, as it does in no kernel.
             plain = [np.asarray(x, np.float32) for x in plain]
         result = _GUARDED.get(ufunc, getattr(ufunc, method))(*plain, **kwargs)
-        return tuple(map(as_numbers, result)) if isinstance(result, tuple) else as_numbers(result)
+        if isinstance(result, tuple):
+            return tuple(as_numbers(x, kind) for x in result)
+        return as_numbers(result, kind)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         result = super().__array_function__(function, types, args, kwargs)
-        return as_numbers(result) if function is np.where else result
+        kind = _Doubles if _Doubles in types else _Numbers
+        return as_numbers(result, kind) if function is np.where else result
 
     def __getitem__(self, key: Any) -> Any:
-        return as_numbers(super().__getitem__(key))
+        return as_numbers(super().__getitem__(key), type(self))
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        return as_numbers(_widened(np.asarray(self).astype(dtype, *args, **kwargs)))
+        return as_numbers(_widened(np.asarray(self).astype(dtype, *args, **kwargs)), type(self))
 
 
-def as_numbers(array: Any) -> Any:
-    return np.asarray(array).view(_Numbers)
+class _Doubles(_Numbers):
+    """What comes of a table that float32 cannot hold. It is compared as it stands."""
+
+
+def as_numbers(array: Any, kind: type[_Numbers] = _Numbers) -> Any:
+    return np.asarray(array).view(kind)
 
 
 def _widened(array: NDArray[Any]) -> NDArray[Any]:
-    return array.astype(
-        {"b": bool, "i": np.int64, "f": np.float64}.get(array.dtype.kind, array.dtype)
-    )
+    return array.astype({"b": bool, "i": np.int64, "u": np.int64}.get(array.dtype.kind, np.float64))
 
 
 def as_table(array: NDArray[Any]) -> Any:
-    return _Table(_widened(array))[()]
+    wide = _widened(array)
+    with np.errstate(over="ignore"):
+        is_exact = np.array_equal(wide.astype(np.float32), wide, equal_nan=True)
+    return _Table(wide, _Numbers if is_exact else _Doubles)[()]
 
 
 @dataclass(frozen=True)
@@ -59,12 +72,13 @@ class _Table:
     """Indexing as kernels do it: negative indices count from the end, and the rest is clamped."""
 
     array: NDArray[Any]
+    kind: type[_Numbers]
     indices: tuple[Any, ...] = ()
 
     def __getitem__(self, key: Any) -> Any:
         indices = self.indices + (key if isinstance(key, tuple) else (key,))
         if len(indices) < self.array.ndim:
-            return _Table(self.array, indices)
+            return _Table(self.array, self.kind, indices)
         pairs = zip(map(np.asarray, indices), self.array.shape, strict=True)
         clamped = (np.clip(np.where(i < 0, i + size, i), 0, size - 1) for i, size in pairs)
-        return as_numbers(self.array[tuple(clamped)])
+        return as_numbers(self.array[tuple(clamped)], self.kind)

@@ -84,6 +84,8 @@ def _range(op: str, a: Range, b: Range = (0, 0)) -> Range:
             ends = [a[0] - b[1], a[1] - b[0]]
         case "mul":
             ends = [x * y for x in a for y in b]
+        case "among":
+            ends = [*a]
         case "neg":
             ends = [-a[0], -a[1]]
         case "not":

@@ -190,6 +190,9 @@ class Symbol:
     def erf(self) -> "Symbol":
         return _operate("erf", self)
 
+    def among(self, count: int) -> "Symbol":
+        return Symbol(apply("among", self.node, count))
+
     def astype(self, dtype: Any) -> "Symbol":
         name = dtypes.name_of(np.dtype(dtype))
         if name not in ("bool", "int32", "int64", "float32", "float64"):

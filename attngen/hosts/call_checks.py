@@ -6,14 +6,29 @@ since Python, which evaluates those too, sees more of a call and checks it more 
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from attngen.coverage import claimed_counts
+from attngen.expr.evaluate import evaluate
+from attngen.expr.lookups import DirectIndex, possibly
+from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX
 from attngen.formula import Formula
 from attngen.hosts.overflow import integers_fit
+from attngen.lowering import LENGTH_ARRAYS, direct_indices_of, reach_of, user_table_name
 from attngen.program import Record
 from attngen.rope import Rope, rotated_width
 from attngen.spec import Spec, spec_from_record, traced_functions
 
 Condition = tuple[Formula, str]
 _NO_PAIRS: Formula = ["==", ["min", "batch", "heads", "q_len", "kv_len"], 0]
+_SIDES = ((0, "q"), (1, "kv"))
+_END_OF_QUERIES: Formula = ["if", "align_end", "kv_len", ["-", ["+", "q_shift", "q_len"], 0]]
+_EXTENTS: dict[str, Formula] = {
+    "b": "batch",
+    "h": "heads",
+    "q_idx": _END_OF_QUERIES,
+    "kv_idx": ["min", "kv_len", _END_OF_QUERIES],
+}
 
 
 def call_checks(manifest: Record) -> Iterator[Condition]:
@@ -25,6 +40,7 @@ def call_checks(manifest: Record) -> Iterator[Condition]:
     if spec.rope and "rope_cos" in arrays:
         yield from _rope_conditions(spec, spec.rope, attends="align_end" in manifest["scalars"])
     yield from _function_conditions(spec)
+    yield from _size_conditions(spec, arrays)
 
 
 def _table_conditions(arrays: dict[str, Record]) -> Iterator[Condition]:
@@ -109,3 +125,40 @@ def _function_conditions(spec: Spec) -> Iterator[Condition]:
                 f"the sizes must be smaller, or an integer in {role} could leave 32 bits "
                 "(floats there would not)",
             )
+
+
+def _size_conditions(spec: Spec, arrays: dict[str, Record]) -> Iterator[Condition]:
+    for role, function in traced_functions(spec).items():
+        if count := claimed_counts(function.node).get("h"):
+            yield ["<=", "heads", count], f"heads must be at most the {count} that {role} is for"
+    shared = [(name, 2 + axis, side) for name in ("mask", "bias") for axis, side in _SIDES]
+    is_whole = set(LENGTH_ARRAYS).isdisjoint(spec.takes)
+    for direct in direct_indices_of(spec):
+        name, index = user_table_name(direct.table), direct.index
+        if index in (Q_IDX, KV_IDX) and "b" not in direct.lookup.reads:
+            shared.append((name, direct.axis, "kv"))
+        needs = index.args[1].value if index.args else _EXTENTS[index.value]
+        if index is KV_IDX and reach_of(spec) is None and "q_idx" not in direct.matters.reads:
+            needs = "kv_len"
+        if name in arrays and (index.args or _last_is_read(direct, is_whole)):
+            yield (
+                ["max", _NO_PAIRS, ["<=", needs, f"{name}_size{direct.axis}"]],
+                f"axis {direct.axis} of {name} must have an entry for each index into it",
+            )
+    for name, axis, side in dict.fromkeys(shared):
+        if name in arrays and f"cu_seqlens_{side}" in arrays:
+            is_by_token = ["==", f"{name}_size{axis}", ["max", f"{side}_len", 2]]
+            lines = f"{name}_size0" if name in ("mask", "bias") else 1
+            yield (
+                ["max", ["<=", "batch", 1], ["<=", 2, lines], ["==", is_by_token, 0]],
+                f"{name} must not have an entry for each packed token, since indices restart in "
+                "each sequence",
+            )
+
+
+def _last_is_read(direct: DirectIndex, is_whole: bool) -> bool:
+    """Whether the function reads the entry of the last index, however large that is."""
+    matters = possibly(direct.matters, lambda node: node.op == "lookup")
+    sizes = np.add.outer(2 ** np.arange(28), [-1, 0, 1])
+    is_read = np.all(evaluate(matters, dict.fromkeys(_EXTENTS, sizes), {}))
+    return bool(is_read) and (is_whole or direct.index in (BATCH, HEAD))

@@ -15,6 +15,7 @@ from attngen.kernel.loading import Repertoire
 from attngen.kernel.running import run, zero_offsets
 from attngen.options import CallOptions
 from attngen.placement import device_of
+from attngen.precision import check_precision
 from attngen.program import Program
 from attngen.replay import Replay, Replays, signature
 from attngen.runtime.device import Device
@@ -86,6 +87,7 @@ class Kernel:
         call = read_call(*qkv, spec.layout, options)
         check_call(spec, call)
         check_values(spec, call)
+        check_precision(spec, call.inputs)
         if (home := device_of({**call.arrays, "out": call.out})) and home is not self._device:
             raise InputError(
                 f"This kernel runs on {self._device.name} ({self.target}), and the arrays are on "
@@ -93,7 +95,7 @@ class Kernel:
             )
         if "q_offset" in spec.takes and call.q_offset != "array":
             call.arrays["q_offset"] = zero_offsets(self._device, call.batch.bit_length())
-        return run(repertoire.for_shape(shape_of(call)), call, (*qkv, options.get("out")))
+        return run(spec, repertoire.for_shape(shape_of(call)), call, (*qkv, options.get("out")))
 
     def __repr__(self) -> str:
         return f"<attngen.Kernel on {self._device.name} ({self.target}): {self.schedule}>"

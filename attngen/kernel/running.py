@@ -9,9 +9,11 @@ from attngen.arrays import DeviceArray, View
 from attngen.call import Call
 from attngen.errors import InputError
 from attngen.placement import first_home, leader_of, like
+from attngen.precision import guard_wide_tables
 from attngen.replay import Replay
 from attngen.runtime.device import Device
 from attngen.runtime.launch import Launcher
+from attngen.spec import Spec
 from attngen.state import AttentionState
 
 
@@ -25,7 +27,7 @@ def zero_offsets(device: Device, bits: int) -> View:
 
 
 def run(
-    launcher: Launcher, call: Call, given: tuple[Any, Any, Any, Any]
+    spec: Spec, launcher: Launcher, call: Call, given: tuple[Any, Any, Any, Any]
 ) -> tuple[AttentionState, Replay | None]:
     """Launch a checked call. `given` is q, k, v and out as the caller passed them."""
     main, dtype = [*(call.arrays[name] for name in "qkv"), call.out], call.arrays["q"].dtype
@@ -34,6 +36,7 @@ def run(
     leader, home = leader_of(given, main)
     library = first_home([*main, *call.arrays.values()])
     memory = launcher.device.memory(library)
+    guard_wide_tables(spec, call.inputs, memory)
     views = call.arrays | ({"out": call.out} if call.out else {})
     made = {} if call.out else {"out": memory.empty(call.out_shape, dtype)}
     if "lse" in launcher.program.manifest["spec"]["takes"]:

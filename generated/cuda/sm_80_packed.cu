@@ -22,6 +22,7 @@
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 // Also set scale = 0.125, and align_end = 1 to align the last query with the last key. With
 // align_end = 0, the first query stands at position q_shift.
+// Set fault_address to 0, or to an int that `report` may write.
 //
 // Launch, in this order:
 //   attention: grid (work_count, 1, 1), 128 threads, 49216 bytes of dynamic shared memory; takes
@@ -67,6 +68,7 @@ struct Params {
   long long out_batch_stride;
   long long out_row_stride;
   long long out_head_stride;
+  long long fault_address;
   int batch;
   int heads;
   int q_len;
@@ -233,6 +235,29 @@ DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
 DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
   const int kv_last = kv_first + TILE_KV - 1;
   return kv_last <= min(tile.q_first, tile.kv_len - 1);
+}
+
+// ---- Values that only the device can check ----
+//
+// Wrong ones never cause a stray access. They are reported, and the results are then of no use.
+
+enum Fault { BAD_LENGTH = 1 };
+
+DEVICE void report(const Params& p, Fault fault) {
+  if (p.fault_address) *reinterpret_cast<volatile int*>(p.fault_address) = fault;
+}
+
+// The grid's threads take a sequence each.
+DEVICE void check_lengths(const Params& p) {
+  #pragma unroll 1
+  for (unsigned b = blockIdx.x * blockDim.x + threadIdx.x; b < p.batch; b += gridDim.x * blockDim.x) {
+    bool is_right = true;
+    const unsigned q_start = read_cu_seqlens_q(p, b), q_end = read_cu_seqlens_q(p, b + 1);
+    is_right &= q_start <= (b > 0 ? q_end : 0) && q_end <= p.q_len;
+    const unsigned kv_start = read_cu_seqlens_kv(p, b), kv_end = read_cu_seqlens_kv(p, b + 1);
+    is_right &= kv_start <= (b > 0 ? kv_end : 0) && kv_end <= p.kv_len;
+    if (!is_right) report(p, BAD_LENGTH);
+  }
 }
 
 // ---- Softmax on a strip of 16 rows ----
@@ -516,6 +541,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const __grid_con
   copy_rows<TILE_Q, HEAD_DIM, true>(q_tile, q_row(p, tile, 0), p.q_row_stride,
                                     tile.q_last - tile.q_first + 1);
   copy_k(kv_first);
+  check_lengths(p);
   Strip strips[STRIPS];
   Output o[STRIPS] = {};
   #pragma unroll

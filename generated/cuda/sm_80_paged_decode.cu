@@ -29,6 +29,7 @@
 //   partial_slots = if(splits <= 1, 0, splits + ceil_div(splits, 16))
 // Also set scale = 0.0883883476, and align_end = 1 to align the last query with the last key. With
 // align_end = 0, the first query stands at position q_shift.
+// Set fault_address to 0, or to an int that `report` may write.
 //
 // Launch, in this order:
 //   attention: grid (work_count, 1, 1), 256 threads, 147456 bytes of dynamic shared memory; takes
@@ -75,6 +76,7 @@ struct Params {
   long long out_batch_stride;
   long long out_row_stride;
   long long out_head_stride;
+  long long fault_address;
   int page_table_size0;
   int page_table_size1;
   int page_table_stride0;
@@ -355,6 +357,40 @@ DEVICE void rotate_rows(const Params& p, char* tile, int first_row, int count, i
   }
 }
 
+// ---- Values that only the device can check ----
+//
+// Wrong ones never cause a stray access. They are reported, and the results are then of no use.
+
+enum Fault { BAD_LENGTH = 1, BAD_PAGE = 2 };
+
+DEVICE void report(const Params& p, Fault fault) {
+  if (p.fault_address) *reinterpret_cast<volatile int*>(p.fault_address) = fault;
+}
+
+// The grid's threads take a sequence each.
+DEVICE void check_lengths(const Params& p) {
+  #pragma unroll 1
+  for (unsigned b = blockIdx.x * blockDim.x + threadIdx.x; b < p.batch; b += gridDim.x * blockDim.x) {
+    bool is_right = true;
+    is_right &= unsigned(read_kv_lens(p, b)) <= p.kv_len;
+    if (!is_right) report(p, BAD_LENGTH);
+  }
+}
+
+// The `turns` blocks that have these rows share out the keys.
+DEVICE void check_tile(const Params& p, const Tile& tile, int turn, int turns) {
+  if (tile.kv_len == 0) return;
+  // A page that holds no visible key may be anything, as when a window has left it behind.
+  const unsigned first_key = earliest_key(p, tile, 0);
+  const unsigned entries = first_key < tile.kv_len ? (tile.kv_len - 1u) / p.page_size + 1 : 0;
+  #pragma unroll 1
+  for (unsigned entry = first_key / p.page_size + turn * THREADS + threadIdx.x; entry < entries;
+       entry += turns * THREADS) {
+    const unsigned page = read_page_table(p, tile.b * p.page_table_stride0 + entry * p.page_table_stride1);
+    if (page >= p.pages) report(p, BAD_PAGE);
+  }
+}
+
 // ---- Splitting the keys ----
 //
 // A block takes a few queries of all the heads that share a KV head, so K and V are read once for
@@ -423,6 +459,11 @@ DEVICE Share share_of(const Params& p, int unit) {
   share.part = unit / row_groups;
   share.parts = min(UNITS / row_groups, MOST_PARTS);
   return share;
+}
+
+// The block's number among those that have the same queries.
+DEVICE int turn_of(const Params& p, const Share& share) {
+  return share.split * (p.heads / Q_HEADS_PER_KV) + share.tile.h / Q_HEADS_PER_KV;
 }
 
 DEVICE int query_of(const Share& share, unsigned row) {
@@ -726,6 +767,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   __syncwarp();
   const Share& share = shares[threadIdx.x / 32];
   const Tile& tile = share.tile;
+  check_lengths(p);
   if (share.split >= share.splits) return;
   const auto after = [&](int key) { return next_own_tile(p, share, key + share.splits * TILE_KV); };
   // Keys are read once. A cache about the size of L2 streams faster if it displaces nothing there.
@@ -765,6 +807,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   });
   commit_copies();
   fill(STAGES - 1);
+  check_tile(p, tile, turn_of(p, share), p.heads / Q_HEADS_PER_KV * share.splits);
 
   const unsigned lane = threadIdx.x % 32;
   Tile heads[2];

@@ -23,12 +23,14 @@ VARIANTS = {
 }
 PASSES = {"attention", "summarise_mask", "choose_rope_list", "rotate_keys"}
 CASES = [
-    "memory/bad_lengths_on_the_device_are_clamped",
-    "memory/bad_sequence_offsets_on_the_device_are_clamped",
+    "memory/bad_lengths_on_the_device",
+    "memory/bad_sequence_offsets_on_the_device",
     "memory/odd_count_of_16_bit_elements/float16",
-    "paged/bad_pages_on_the_device_are_clamped",
+    "paged/bad_pages_on_the_device",
     "kv_cache/append_writes_its_slots_and_no_others",
-    "kv_cache/tokens_with_no_valid_slot_are_dropped",
+    "kv_cache/tokens_with_no_valid_slot_go_nowhere",
+    "faults/garbage_in_keys_that_no_query_sees/mask",
+    "faults/garbage_in_keys_that_no_query_sees/band",
     "kv_cache/merging_plain_pairs",
 ]
 

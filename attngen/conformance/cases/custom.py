@@ -7,6 +7,7 @@ import numpy as np
 from attngen import variants
 from attngen.conformance.asserts import (
     assert_close,
+    assert_reported,
     assert_sample,
     assert_that,
     assert_verified,
@@ -81,6 +82,22 @@ def table_indices_wrap_once_and_then_clamp(subject: Subject) -> None:
     v = np.repeat(np.arange(10).reshape(1, 10, 1), subject.head_dim, axis=2).astype(subject.dtype)
     out = subject.attention(0 * v, v, v, mask_mod=pick, inputs={"keys": [7, 8, 9]})
     np.testing.assert_array_equal(out[0, :, 0], [7, 7, 7, 8, 9, 7, 8, 9, 9, 9])
+
+
+@case()
+def tables_too_short_for_lengths_on_the_device(subject: Subject) -> None:
+    q, k, v = qkv(2, 1, 100, subject.head_dim, dtype=subject.dtype)
+    options = dict(mask_mod=variants.documents(), inputs={"document_ids": np.arange(50) // 20})
+    fitting: dict[str, Any] = dict(kv_lens=[50, 30], causal=True, **options)
+    out = subject.attention(q[:, :, :9], k, v, **fitting | dict(kv_lens=subject.unseen([50, 30])))
+    assert_close(out, q[:, :, :9], k, v, **fitting)
+    with assert_reported(subject, "too short"):
+        subject.attention(q[:, :, :9], k, v, **fitting | dict(kv_lens=subject.unseen([50, 51])))
+    ends, rows = subject.unseen([0, 40, 100]), [x[0].swapaxes(0, 1) for x in (q, k, v)]
+    packed = dict(layout="bshd", cu_seqlens_q=ends, cu_seqlens_kv=ends)
+    subject.attention(*rows, mask=np.ones((60, 60), bool), **packed)
+    with assert_reported(subject, "too short"):
+        subject.attention(*rows, mask=np.ones((60, 59), bool), **packed)
 
 
 @case()

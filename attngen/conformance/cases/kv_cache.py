@@ -7,7 +7,15 @@ import numpy as np
 
 from attngen import oracle
 from attngen.arrays import Array, DeviceArray
-from attngen.conformance.asserts import assert_close, assert_refused, assert_that, kv, normal, qkv
+from attngen.conformance.asserts import (
+    assert_close,
+    assert_refused,
+    assert_reported,
+    assert_that,
+    kv,
+    normal,
+    qkv,
+)
 from attngen.conformance.case import case
 from attngen.conformance.specs import HALF, INTERLEAVED, TWO_LISTS
 from attngen.conformance.subject import Subject
@@ -116,13 +124,41 @@ def a_refused_append_leaves_the_cache_unchanged(subject: Subject) -> None:
 
 
 @case(per_family=False)
-def tokens_with_no_valid_slot_are_dropped(subject: Subject) -> None:
+def tokens_with_no_valid_slot_go_nowhere(subject: Subject) -> None:
     held = [3, 2**31 - 1, -1, 0, 0, 1]
     pages = [[0, 1], [2, 2], [2, 2], [-1, 2], [2**31 - 1, 2], [3, 4]]
-    *caches, lens, table = resident(subject, *np.zeros((2, 4, 1, 2, 8)), held, pages)
-    append_kv(*caches, *np.ones((2, 6, 1, 2, 8), np.float32), kv_lens=lens, page_table=table)
+    caches, new = (
+        resident(subject, *np.zeros((2, 4, 1, 2, 8))),
+        np.ones((2, 6, 1, 2, 8), np.float32),
+    )
+    with assert_reported(subject, "earlier call"):
+        append_kv(*caches, *new, kv_lens=subject.unseen(held), page_table=subject.unseen(pages))
+        caches[0].numpy()
     for cache in caches:
         np.testing.assert_array_equal(cache.numpy().mean((1, 3)), [[0, 0], [0, 1], [0, 0], [0, 1]])
+
+
+@case(per_family=False)
+def a_lost_token_is_an_error(subject: Subject) -> None:
+    *caches, k, v = resident(subject, *np.zeros((2, 2, 1, 4, 8)), *np.ones((2, 2, 1, 1, 8)))
+    lens, table = resident(subject, [0, 0], [[1], [-1]])
+    for step in range(4):
+        append_kv(*caches, k, v, kv_lens=lens, page_table=table)
+        lens.assign(step + 1)
+    np.testing.assert_array_equal(caches[0].numpy().mean((1, 2, 3)), [0, 1])
+    with assert_refused("capacity of 4. Nothing was written"):
+        append_kv(*caches, k, v, kv_lens=lens, page_table=table)
+    with assert_refused(r"page_table\[0, 0\] must be a page from 0 to 1; found 2"):
+        lens.assign(0)
+        table.assign([[2], [0]])
+        append_kv(*caches, k, v, kv_lens=lens, page_table=table)
+    for message, held, page in (("no room", 4, 1), ("outside the pool", 0, 2)):
+        with assert_reported(subject, message):
+            unseen = dict(
+                kv_lens=subject.unseen([held, 0]), page_table=subject.unseen([[page], [-1]])
+            )
+            append_kv(*caches, k, v, **unseen)
+            caches[0].numpy()
 
 
 @case(

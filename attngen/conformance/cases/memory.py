@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from attngen.arrays import Array
-from attngen.conformance.asserts import assert_close, assert_refused, normal, qkv
+from attngen.conformance.asserts import assert_close, assert_refused, assert_reported, normal, qkv
 from attngen.conformance.case import case
 from attngen.conformance.frames import Framed
 from attngen.conformance.specs import HALF
@@ -82,21 +82,32 @@ def bad_indices_on_the_host_are_refused(subject: Subject) -> None:
             subject.attention(q, k, v, **options)
 
 
+def _assert_each_is_caught(subject: Subject, rows: list[Array], wild: Any, **tame: Any) -> None:
+    for name, wrong in wild:
+        with assert_refused(name):
+            subject.attention(*rows, **tame | {name: subject.to_device(wrong)})
+        with assert_reported(subject, "cu_seqlens did not rise"):
+            subject.attention(*rows, **tame | {name: subject.unseen(wrong)})
+
+
 @case()
-def bad_lengths_on_the_device_are_clamped(subject: Subject) -> None:
-    q, k, v = qkv(3, 1, 140, subject.head_dim, dtype=subject.dtype)
+def bad_lengths_on_the_device(subject: Subject) -> None:
+    rows = qkv(3, 1, 140, subject.head_dim, dtype=subject.dtype)
     wild = dict(q_lens=[2**31 - 1, 9, -5], kv_lens=[141, -(2**31), 7], q_offset=[2**31 - 1, 0, -9])
-    on_device = {name: subject.to_device(x) for name, x in wild.items()}
-    out = subject.attention(q, k, v, causal=True, **on_device)
     tame = dict(q_lens=[140, 9, 0], kv_lens=[140, 0, 7], q_offset=[140, 0, -9])
-    assert_close(out, q, k, v, causal=True, **tame)
+    _assert_each_is_caught(subject, rows, wild.items(), causal=True, **tame)
+    with assert_reported(subject, "kv_lens"):
+        unseen = {name: subject.unseen(x) for name, x in wild.items()}
+        assert_close(subject.attention(*rows, causal=True, **unseen), *rows, causal=True, **tame)
 
 
 @case()
-def bad_sequence_offsets_on_the_device_are_clamped(subject: Subject) -> None:
-    q, k, v = qkv(150, 1, subject.head_dim, dtype=subject.dtype)
+def bad_sequence_offsets_on_the_device(subject: Subject) -> None:
+    rows = qkv(150, 1, subject.head_dim, dtype=subject.dtype)
     wild = dict(cu_seqlens_q=[0, 20, 2**31 - 1, 151], cu_seqlens_kv=[0, -(2**31), 99, 2**31 - 1])
-    on_device = {name: subject.to_device(x) for name, x in wild.items()}
-    out = subject.attention(q, k, v, layout="bshd", **on_device)
-    tame = dict(cu_seqlens_q=[0, 20, 150, 150], cu_seqlens_kv=[0, 0, 99, 150])
-    assert_close(out, q, k, v, layout="bshd", **tame)
+    tame = dict(cu_seqlens_q=[0, 20, 150, 150], cu_seqlens_kv=[0, 0, 99, 150], layout="bshd")
+    more = [("cu_seqlens_q", [0, 70, 30, 150]), ("cu_seqlens_kv", [1, 2, 3, 4])]
+    _assert_each_is_caught(subject, rows, [*wild.items(), *more], **tame)
+    with assert_reported(subject, "cu_seqlens"):
+        unseen = {name: subject.unseen(x) for name, x in wild.items()}
+        assert_close(subject.attention(*rows, layout="bshd", **unseen), *rows, **tame)

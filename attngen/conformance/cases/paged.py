@@ -8,6 +8,8 @@ import numpy as np
 from attngen import variants
 from attngen.conformance.asserts import (
     assert_close,
+    assert_refused,
+    assert_reported,
     assert_sample,
     assert_verified,
     kv,
@@ -40,11 +42,39 @@ def pages_give_what_the_contiguous_cache_does(subject: Subject) -> None:
 
 
 @case()
-def bad_pages_on_the_device_are_clamped(subject: Subject) -> None:
+def bad_pages_on_the_device(subject: Subject) -> None:
     q, k, v = qkv(3, 1, 4, subject.head_dim, dtype=subject.dtype)
-    wild = subject.to_device([[-1, 1], [2**31 - 1, 3], [-(2**31), 2]])
-    out = subject.attention(q, k, v, page_table=wild)
-    assert_close(out, q, k, v, page_table=[[0, 1], [2, 2], [0, 2]])
+    wild = [[-1, 1], [2**31 - 1, 3], [-(2**31), 2]]
+    with assert_refused(r"page_table\[0, 0\] must be a page from 0 to 2; found -1"):
+        subject.attention(q, k, v, page_table=subject.to_device(wild))
+    with assert_reported(subject, "a page outside the pool"):
+        out = subject.attention(q, k, v, page_table=subject.unseen(wild))
+        assert_close(out, q, k, v, page_table=[[0, 1], [2, 2], [0, 2]])
+
+
+@case(
+    hiding={
+        "window": dict(window=(400, 0)),
+        "function": dict(mask_mod=variants.sink_window(sink_tokens=0, left=400), q_offset="end"),
+        "mask": dict(mask=np.arange(900) >= 497),
+    }
+)
+def only_pages_in_use_must_exist(subject: Subject, hiding: dict[str, Any]) -> None:
+    """The three queries see the keys from 497 on, which start in page 165."""
+    q = normal(1, 4, 3, subject.head_dim, dtype=subject.dtype)
+    k, v = kv(301, 2, 3, subject.head_dim, dtype=subject.dtype)
+    k[0] = v[0] = np.nan
+    table = 1 + np.arange(300)[None]
+    freed = np.where(table <= 165, -1, table)
+    for place in (subject.to_device, subject.unseen):
+        out = subject.attention(q, k, v, page_table=place(freed), **hiding)
+        assert_close(out, q, k, v, page_table=table, **hiding)
+    for entry in (165, 299):
+        wrong = np.where(table == entry + 1, 301, freed)
+        with assert_refused(rf"page_table\[0, {entry}\]"):
+            subject.attention(q, k, v, page_table=subject.to_device(wrong), **hiding)
+        with assert_reported(subject, "a page outside the pool"):
+            subject.attention(q, k, v, page_table=subject.unseen(wrong), **hiding)
 
 
 @case(group=[1, 7, 16, 150])

@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from attngen.conformance.asserts import assert_close, assert_that, assert_verified, kv, normal, qkv
+from attngen.conformance.asserts import (
+    assert_close,
+    assert_refused,
+    assert_reported,
+    assert_that,
+    assert_verified,
+    kv,
+    normal,
+    qkv,
+)
 from attngen.conformance.case import case
 from attngen.conformance.specs import HALF, INTERLEAVED, ROTARY, TWO_LISTS
 from attngen.conformance.subject import Refused, Subject
@@ -74,9 +83,13 @@ def packed_positions_restart_in_each_sequence(subject: Subject) -> None:
 
 
 @case()
-def device_positions_beyond_the_tables_are_clamped(subject: Subject) -> None:
+def device_positions_beyond_the_tables(subject: Subject) -> None:
     q, k, v = qkv(1, 3, subject.head_dim, dtype=subject.dtype)
-    options = dict(rope=HALF, rope_tables=HALF.tables(5, subject.head_dim))
-    wild = subject.to_device([2**31 - 1, -(2**31), 2])
-    out = subject.attention(q, k, v, q_positions=wild, kv_positions=wild, **options)
-    assert_close(out, q, k, v, rope=HALF, q_positions=[4, 0, 2], kv_positions=[4, 0, 2])
+    options: dict[str, Any] = dict(rope=HALF, rope_tables=HALF.tables(5, subject.head_dim))
+    wild, tame = [2**31 - 1, -(2**31), 2], dict(q_positions=[4, 0, 2], kv_positions=[4, 0, 2])
+    for name in tame:
+        with assert_refused("rope_tables cover 0 to 4"):
+            subject.attention(q, k, v, **tame | {name: subject.to_device(wild)}, **options)
+        with assert_reported(subject, "outside rope_tables"):
+            out = subject.attention(q, k, v, **tame | {name: subject.unseen(wild)}, **options)
+            assert_close(out, q, k, v, rope=HALF, **tame)
