@@ -12,7 +12,7 @@ import wgpu
 
 from attngen.arch import PORTABLE, Arch
 from attngen.errors import DeviceError
-from attngen.runtime import cpu_driver
+from attngen.runtime import cpu_driver, forking
 from attngen.runtime.dawn import start_dawn
 from attngen.runtime.dawn_link import DAWN
 from attngen.runtime.webgpu import WebGpuDevice
@@ -59,6 +59,7 @@ _opening = threading.Lock()
 
 def open_webgpu() -> WebGpuDevice:
     """The best sound adapter whose name holds the text in ATTNGEN_ADAPTER, if that is set."""
+    forking.refuse_if_forked("wgsl")
     with _opening:
         return _dawn() if _dawn_is_wanted() else _best(os.environ.get("ATTNGEN_ADAPTER", ""))
 
@@ -68,6 +69,7 @@ def _dawn_is_wanted() -> bool:
 
 
 def open_dawn() -> WebGpuDevice:
+    forking.refuse_if_forked("wgsl")
     with _opening:
         return _dawn()
 
@@ -100,6 +102,7 @@ def _best(wanted: str) -> WebGpuDevice:
 
 def survey(wanted: str = "") -> Iterator[tuple[str, WebGpuDevice | DeviceError]]:
     """Each adapter's name with its device, or with why it is refused. Best first."""
+    forking.refuse_if_forked("wgsl")
     if _dawn_is_wanted():
         yield DAWN, _dawn()
         return

@@ -3,6 +3,7 @@
 A driver's threads and locks do not survive a fork, so the child would wait for them for ever.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,15 @@ def note_opening(target: str, abandon: Callable[[], None] | None = None) -> None
         os.register_at_fork(after_in_child=partial(_inherited.add, target))
         if abandon:
             os.register_at_fork(after_in_child=abandon)
+
+
+def skip_inherited_exit_handlers() -> None:
+    """Mesa's join the parent's threads, which crashes a child. Python's own still run."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        # The last to be registered runs first, and on_exit hands over the status.
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def is_forked(target: str) -> bool:

@@ -16,6 +16,7 @@ from attngen.arch import Arch
 from attngen.arrays import Array, View, packed_strides
 from attngen.errors import UnsupportedError
 from attngen.program import Program
+from attngen.runtime import forking
 from attngen.runtime.device import Grid, Overrides
 from attngen.runtime.slices import Window, padded
 from attngen.runtime.stopwatch import Stopwatch
@@ -52,6 +53,13 @@ _WIDENED = {
 }
 
 
+def _abandon_driver() -> None:
+    """In a forked child, releasing the parent's objects would wait for the parent's threads."""
+    for kind in (wgpu.GPUObjectBase, wgpu.GPUAdapter):
+        kind.__del__ = lambda _: None
+    forking.skip_inherited_exit_handlers()
+
+
 class WebGpuDevice:
     """Also its own Memory, since WebGPU has one queue and one allocator."""
 
@@ -76,8 +84,10 @@ class WebGpuDevice:
         self._pipeline = lru_cache(maxsize=16)(self._compile_utility)
         self.launching = threading.Lock()
         self._scratch: dict[str, Any] = {}
+        forking.note_opening("wgsl", _abandon_driver)
 
     def memory(self, home: str) -> "WebGpuDevice | _HostCallMemory":
+        forking.refuse_if_forked("wgsl")
         return _HostCallMemory(self) if home == "host" else self
 
     def load(self, program: Program) -> WebGpuExecutable:

@@ -13,6 +13,7 @@ import wgpu
 
 from attngen.errors import DeviceError, Error, UnsupportedError
 from attngen.program import Program, Record
+from attngen.runtime import forking
 from attngen.runtime.dawn_link import Remote
 from attngen.runtime.device import Grid, Launch, Scratch
 from attngen.runtime.slices import Window, array_bytes, needs_slices, padded, slices_of
@@ -28,6 +29,7 @@ _Pools = dict[tuple[str, ...], list[int]]
 
 @contextlib.contextmanager
 def device_errors(doing: str) -> Iterator[None]:
+    forking.refuse_if_forked("wgsl")
     try:
         yield
     except Error:

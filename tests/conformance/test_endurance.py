@@ -1,10 +1,8 @@
 """Many threads, many calls, and devices that run out of memory or are lost."""
 
 import gc
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import wgpu
 import attngen as ag
 from attngen.runtime import open_device
 from tests.backends import assert_close, normal, qkv, require
+from tests.processes import run_alone
 from tests.small_devices import device_like, is_cpu, small_device, use
 
 # Between them, its prefill and decode kernels use every kind of scratch.
@@ -187,9 +186,4 @@ def lose_a_cuda_context():
 def test_a_lost_cuda_device():
     """In a process of its own, since CUDA never recovers."""
     require("cuda")
-    code = "from tests.conformance.test_endurance import lose_a_cuda_context as f; f()"
-    root = Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
+    run_alone(lose_a_cuda_context)
