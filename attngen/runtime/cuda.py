@@ -32,7 +32,8 @@ except (ImportError, OSError) as error:
     raise DeviceError(f"CUDA is not available: {error}. {nvrtc.INSTALL_HINT}") from error
 
 _opening = threading.Lock()
-_MEMORIES: dict[str, type[CudaMemory]] = {"torch": TorchMemory, "cupy": CupyMemory}
+_Library = type[CudaMemory] | None
+_MEMORIES: dict[str, _Library] = {"torch": TorchMemory, "cupy": CupyMemory, "host": CupyMemory}
 
 
 def cuda_device_count() -> int:
@@ -62,6 +63,13 @@ def _open(ordinal: int) -> "CudaDevice":
         return CudaDevice(ordinal)
 
 
+@cache
+def _libraries(home: str) -> tuple[_Library, _Library, bool]:
+    """That of the call's stream, the other if it has arrays too, and whether any are ours."""
+    first, second, *_ = names = [*home.split("+"), ""]
+    return _MEMORIES.get(first), _MEMORIES.get(second), "ours" in names
+
+
 class CudaDevice:
     def __init__(self, ordinal: int) -> None:
         properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
@@ -89,16 +97,12 @@ class CudaDevice:
     def memory(self, home: str) -> CudaMemory:
         if self._faults.word.value:
             self._faults.check()
-        if kind := _MEMORIES.get(home):
-            return kind(self._gpu)
-        first, *others = homes = home.split("+")
-        if first == "ours" and torch_chose_a_stream(self.ordinal):
-            first = "torch"
-        memory = _MEMORIES.get(first, CupyMemory)(self._gpu)
-        if others and others[0] != "ours":
-            memory.share_with(_MEMORIES[others[0]])
-        if "ours" in homes:
-            memory.share_device_arrays()
+        kind, other, has_ours = _libraries(home)
+        if kind is None:
+            kind = TorchMemory if torch_chose_a_stream(self.ordinal) else CupyMemory
+        memory = kind(self._gpu, has_ours)
+        if other:
+            memory.share_with(other)
         return memory
 
     def write(self, view: View, array: Array) -> None:

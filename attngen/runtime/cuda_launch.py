@@ -79,9 +79,9 @@ class _Launch:
             *[ctypes.addressof(self._params)] * len(bindings)
         )
         maps = [
-            (index, binding["array"], _tensor_map_maker(binding, values))
-            for index, binding in enumerate(bindings)
-            if binding["kind"] == "tensor_map"
+            (index, b["array"], self._scratch.get(b["array"]), _tensor_map_maker(b, values))
+            for index, b in enumerate(bindings)
+            if b["kind"] == "tensor_map"
         ]
         shape = (function, *grid, *launch["block"], launch["dynamic_shared"])
         return (
@@ -96,25 +96,23 @@ class _Launch:
         if memory.is_capturing:
             self._module.keep_for_good()
         with launching, memory.context:
-            if memory.is_shared:
-                memory.wait_for_others()
+            is_awaited = memory.is_shared and memory.wait_for_others()
             for index, name in self._pointers:
                 params[index] = handles[name]
             blocks = _EMPTY_BLOCK + memory.scratch(self._blocks) if self._blocks else _EMPTY_BLOCK
             for index, block, offset in self._scratch_pointers:
                 params[index] = blocks[block][1] + offset
             for launch, arguments, arguments_address, maps in self._steps:
-                for index, name, make in maps:
-                    place = self._scratch.get(name)
+                for index, name, place, make in maps:
                     address = blocks[place[0]][1] + place[1] if place else handles[name]
-                    arguments[index] = ctypes.addressof(make(address))
+                    arguments[index] = make(address)[1]
                 launch(stream, arguments_address, 0)
-            if memory.is_shared:
+            if is_awaited:
                 memory.make_others_wait()
 
 
 def _tensor_map_maker(binding: Record, values: Mapping[str, Any]) -> Callable[[int], Any]:
-    """From an address to a tensor map. The cache also keeps the map alive until the launch."""
+    """From an address to a tensor map and its own. The cache keeps it alive until the launch."""
     sizes, strides = (
         [formula.evaluate(item, values) for item in binding[key]]
         for key in ("sizes", "byte_strides")
@@ -141,4 +139,5 @@ def _encode_tensor_map(binding: Record, sizes: list[int], strides: list[int], ad
         raise DeviceError(
             f"No tensor map describes sizes {sizes} with byte strides {strides}: {status.name}."
         )
-    return (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(tensor_map.getPtr(), 128))
+    copy = (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(tensor_map.getPtr(), 128))
+    return copy, ctypes.addressof(copy)

@@ -41,19 +41,20 @@ class Gpu(NamedTuple):
 class CudaMemory(ABC):
     """One call's. Work on its arrays goes inside `with launching, memory.context`.
 
-    If it `is_shared`, that work goes between `wait_for_others` and `make_others_wait` too.
+    It begins with `wait_for_others`, and ends with `make_others_wait`.
     """
 
     home: str
-    is_shared = _has_device_arrays = False
     _other_stream: int | None = None
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, has_device_arrays: bool) -> None:
         self._gpu = gpu
         self.context = context = gpu.contexts.for_this_thread()
         self.ordinal, self.overrides = context.ordinal, context.overrides
         self.stream = stream = self.current_stream(self.ordinal)
         self.is_capturing = stream != 0 and cuda_streams.is_capturing(stream, context)
+        # DeviceArrays belong to no stream, so the calls that have one keep their order.
+        self.is_shared = self._in_relay = has_device_arrays and not self.is_capturing
 
     @staticmethod
     @abstractmethod
@@ -88,22 +89,19 @@ class CudaMemory(ABC):
                 "current in both libraries, or take all the arrays from one."
             )
 
-    def share_device_arrays(self) -> None:
-        """DeviceArrays belong to no stream, so the calls that have one keep their order."""
-        if not self.is_capturing:
-            self.is_shared = self._has_device_arrays = True
-
-    def wait_for_others(self) -> None:
-        if self._other_stream is not None:
-            cuda_streams.follow(self.stream, self._other_stream)
-        if self._has_device_arrays:
-            self._gpu.relay.take(self.stream, self.context)
+    def wait_for_others(self) -> bool:
+        """Whether any may need to wait in turn. It has nothing to do unless `is_shared`."""
+        must_hand_on = self._in_relay and self._gpu.relay.take(self.stream, self.context)
+        if self._other_stream is None:
+            return must_hand_on
+        cuda_streams.follow(self.stream, self._other_stream)
+        return True
 
     def make_others_wait(self) -> None:
         """They may read what this call writes, and overwrite or free what it reads."""
         if self._other_stream is not None:
             cuda_streams.follow(self._other_stream, self.stream)
-        if self._has_device_arrays:
+        if self._in_relay:
             self._gpu.relay.hand_on(self.stream, self.context)
 
     @contextlib.contextmanager

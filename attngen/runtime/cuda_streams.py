@@ -13,10 +13,8 @@ PER_THREAD_STREAM = 2
 
 
 def is_capturing(stream: int, context: Context) -> bool:
-    if not stream:
-        return False
     with context:
-        return bool(_runtime.streamIsCapturing(stream))
+        return stream != 0 and bool(_runtime.streamIsCapturing(stream))
 
 
 def follow(stream: int, leader: int) -> None:
@@ -47,12 +45,15 @@ class Relay:
         with primary:
             self._event = _runtime.eventCreateWithFlags(_runtime.eventDisableTiming)
 
-    def take(self, stream: int, context: Context) -> None:
+    def take(self, stream: int, context: Context) -> bool:
+        """Whether `hand_on` has anything to do."""
         if stream != self._last_stream or stream == PER_THREAD_STREAM or context.key:
             if not self._last_stream:
                 with self._primary:
                     _runtime.eventRecord(self._event, 0)
             _runtime.streamWaitEvent(stream, self._event)
+            return True
+        return stream != 0
 
     def hand_on(self, stream: int, context: Context) -> None:
         if context.key:

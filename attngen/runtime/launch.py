@@ -89,8 +89,12 @@ class Launcher:
 
 def _for_any_overrides(prepare: Callable[[Overrides], Launch]) -> Launch:
     """A repeated call may come from a context that has fewer multiprocessors."""
-    prepared = cache(prepare)
-    return lambda memory, handles: prepared(memory.overrides)(memory, handles)
+    usual, prepared = prepare(()), cache(prepare)
+
+    def launch(memory: Memory, handles: Mapping[str, Any]) -> None:
+        (prepared(memory.overrides) if memory.overrides else usual)(memory, handles)
+
+    return launch
 
 
 def _layout_values(

@@ -300,8 +300,9 @@ def run_in_a_green_context(name):
     flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     green = ok(driver.cuGreenCtxCreate(ok(driver.cuDevResourceGenerateDesc([share], 1)), 0, flags))
     context = ok(driver.cuCtxFromGreenCtx(green))
-    launches, launch = [], sys.modules["attngen.runtime.cuda_launch"].CudaExecutable.prepare
-    sys.modules["attngen.runtime.cuda_launch"].CudaExecutable.prepare = lambda self, values, *x: (
+    executable = sys.modules["attngen.runtime.cuda_launch"].CudaExecutable
+    launches, launch = [], executable.prepare
+    executable.prepare = lambda self, values, *x: (
         launches.append(values["multiprocessors"]) or launch(self, values, *x)
     )
 
@@ -310,7 +311,7 @@ def run_in_a_green_context(name):
     outs.append(ag.attention(*arrays, causal=True, window=(700, 0)))
     outs[2] = outs[2].numpy()
     assert cupy.cuda.driver.ctxGetCurrent() == int(context)
-    assert set(launches) == {share.sm.smCount}
+    assert launches.count(share.sm.smCount) >= 2
     last = ag.attention(*ours, causal=True)
     ok(driver.cuCtxSynchronize())
     ok(driver.cuCtxPopCurrent())
