@@ -12,7 +12,7 @@ import wgpu
 
 from attngen.arch import PORTABLE, Arch
 from attngen.errors import DeviceError
-from attngen.runtime import cpu_driver, forking
+from attngen.runtime import cpu_driver, forking, vendors
 from attngen.runtime.dawn import start_dawn
 from attngen.runtime.dawn_link import DAWN
 from attngen.runtime.webgpu import WebGpuDevice
@@ -25,7 +25,6 @@ _LIMITS = {
     "max_threads": "max-compute-invocations-per-workgroup",
     "storage_buffers": "max-storage-buffers-per-shader-stage",
 }
-_INTEL = 0x8086
 _COUNT = 100_000
 
 _COUNTING = """
@@ -166,4 +165,4 @@ def _lane_width(device: WebGpuDevice) -> int:
     device.run_utility(_LANE_WIDTH, [widths])
     width = int(device.download(widths).min())
     # Intel's compiler picks 8, 16 or 32 lanes anew for each shader, and AMD's 32 or 64.
-    return min(width, 8 if device.handle.adapter.info["vendor_id"] == _INTEL else 32)
+    return min(width, 8 if vendors.is_intel(device.handle.adapter.info) else 32)

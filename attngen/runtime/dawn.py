@@ -28,6 +28,8 @@ class DawnHandle(Remote):
         info = {
             "device": found["name"],
             "description": found["description"],
+            "vendor": found["vendor"],
+            "architecture": found["architecture"],
             "backend_type": DAWN,
             "adapter_type": "CPU" if found["isFallback"] else "Unknown",
         }

@@ -44,6 +44,8 @@ async function open() {
     features,
     limits,
     name: info.device,
+    vendor: info.vendor,
+    architecture: info.architecture,
     description: info.description,
     isFallback: info.isFallbackAdapter,
     lanes: [info.subgroupMinSize, info.subgroupMaxSize],

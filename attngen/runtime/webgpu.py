@@ -16,7 +16,7 @@ from attngen.arch import Arch
 from attngen.arrays import Array, View, packed_strides
 from attngen.errors import UnsupportedError
 from attngen.program import Program
-from attngen.runtime import forking
+from attngen.runtime import forking, vendors
 from attngen.runtime.device import Grid, Overrides
 from attngen.runtime.slices import Window, padded
 from attngen.runtime.stopwatch import Stopwatch
@@ -33,9 +33,6 @@ _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage
 # Scratch up to this size is kept however little of it a call needs.
 _SMALL_SCRATCH = 2**26
 _WARM_UP_SECONDS, _IDLE_SECONDS = 0.3, 0.02
-# Operations in one submission: half a second at 1 TFLOP/s, where a watchdog allows two. Any
-# discrete GPU is twice as fast, and the largest need the longer slices to stay filled.
-_MOST_WORK, _MOST_DISCRETE_WORK = 2**39, 2**40
 
 _WIDEN = """
 @group(0) @binding(0) var<storage, read> pairs: array<u32>;
@@ -75,10 +72,9 @@ class WebGpuDevice:
         # Offsets in a kernel have 31 bits, and elements at least two bytes.
         binding = min(handle.limits["max-storage-buffer-binding-size"], 2**32 - 16)
         self.largest_binding: int = min(binding // 16 * 16, self.largest_buffer)
-        is_discrete = info.get("adapter_type") == "DiscreteGPU"
         self.values: Mapping[str, int] = {
             "max_binding_bytes": self.largest_binding,
-            "max_work": _MOST_DISCRETE_WORK if is_discrete else _MOST_WORK,
+            "max_work": vendors.most_work(info),
         }
         self._timing, self._last_timed = threading.local(), -math.inf
         self._pipeline = lru_cache(maxsize=16)(self._compile_utility)
@@ -237,17 +233,19 @@ class WebGpuDevice:
             for _ in range(repeats):
                 call()
             self.download(marker)
-        stopwatch = Stopwatch(self.handle)
-        self._timing.stopwatch = stopwatch
-        try:
-            for _ in range(repeats):
-                call()
-        finally:
-            self._timing.stopwatch = None
         with device_errors("timing a kernel"):
+            self._timing.stopwatch = stopwatch = Stopwatch(self.handle)
+            start = time.perf_counter()
+            try:
+                for _ in range(repeats):
+                    call()
+            finally:
+                self._timing.stopwatch = None
             calls = stopwatch.seconds().reshape(repeats, -1).sum(axis=1)
         self._last_timed = time.perf_counter()
-        return float(np.median(calls))
+        # Metal may leave every timestamp 0. Reading them waited for the calls.
+        median = float(np.median(calls))
+        return median if median > 0 else (self._last_timed - start) / repeats
 
 
 class _HostCallMemory:

@@ -1,6 +1,8 @@
 // ---- Checking and timing ----
 
 const TIMED_MILLISECONDS = 40;
+// A longer call goes in slices, since a watchdog ends a submission that takes 2 s.
+const LONGEST_SUBMISSION = 250;
 const MOST_REPEATS = 1000;
 const ROUNDS = 3;
 
@@ -57,9 +59,7 @@ async function shareUsed(found, { step, may_be_nan: mayBeNaN, values, bounds }) 
 async function runCheck(device, kernel, { name, sizes, arrays, expected }) {
   const buffers = await uploadedAll(device, arrays);
   const launch = () => {
-    const encoder = device.createCommandEncoder();
-    kernel.encode(encoder, buffers, sizes);
-    device.queue.submit([encoder.finish()]);
+    kernel.submit(buffers, sizes);
     return Promise.all(Object.keys(expected).map((key) => readBack(device, buffers[key].buffer)));
   };
   const [first, second] = [await launch(), await launch()];
@@ -74,7 +74,8 @@ async function runCheck(device, kernel, { name, sizes, arrays, expected }) {
   return { name, share, repeatable, ok: share <= 1 && repeatable };
 }
 
-// By the device's clock where it has one. Browsers coarsen both clocks, hence the repeats.
+// By the device's clock, unless it has none or leaves its timestamps 0, as Metal may.
+// Browsers coarsen both clocks, hence the repeats.
 async function millisecondsEach(device, record, repeats) {
   const hasClock = device.features.has("timestamp-query");
   const querySet = hasClock && device.createQuerySet({ type: "timestamp", count: 2 });
@@ -88,20 +89,31 @@ async function millisecondsEach(device, record, repeats) {
   const start = performance.now();
   device.queue.submit([encoder.finish()]);
   const [begin, end] = new BigUint64Array(await readBack(device, stamps));
-  const elapsed = end > begin ? Number(end - begin) / 1e6 : performance.now() - start;
+  const elapsed = begin && end > begin ? Number(end - begin) / 1e6 : performance.now() - start;
   stamps.destroy();
   if (hasClock) querySet.destroy();
   return Math.max(elapsed, 0.1) / repeats;
 }
 
+async function millisecondsInSlices(device, kernel, buffers, sizes) {
+  await device.queue.onSubmittedWorkDone();
+  const start = performance.now();
+  kernel.submit(buffers, sizes);
+  await device.queue.onSubmittedWorkDone();
+  return Math.max(performance.now() - start, 0.1);
+}
+
 async function runTiming(device, kernel, buffers, sizes) {
   const record = (pass) => kernel.encode(pass, buffers, sizes);
-  let estimate = await millisecondsEach(device, record, 1);
+  let estimate = await millisecondsInSlices(device, kernel, buffers, sizes);
   const times = [];
   // The first round raises the GPU's clock, and is not counted.
   for (let round = 0; round <= ROUNDS; round++) {
     const repeats = Math.min(Math.ceil(TIMED_MILLISECONDS / estimate), MOST_REPEATS);
-    times.push((estimate = await millisecondsEach(device, record, repeats)));
+    estimate = estimate > LONGEST_SUBMISSION
+      ? await millisecondsInSlices(device, kernel, buffers, sizes)
+      : await millisecondsEach(device, record, repeats);
+    times.push(estimate);
   }
   return times.slice(1).sort((a, b) => a - b)[ROUNDS >> 1];
 }
