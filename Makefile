@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
 
-.PHONY: setup demo lint test test-wide test-integration test-browser test-gpu generated
+.PHONY: setup demo lint test test-wide test-integration test-browser test-windows test-gpu generated
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -20,6 +20,10 @@ $(VENV)/browser-installed: $(VENV)/installed
 
 tests/integration/node_modules: tests/integration/package.json
 	npm install --prefix tests/integration --no-audit --no-fund --no-package-lock
+	touch $@
+
+$(VENV)/windows/installed: $(VENV)/installed tests/integration/node_modules tests/windows/wine.py
+	$(BIN)/python tests/windows/wine.py install $(@D)
 	touch $@
 
 setup: $(VENV)/installed
@@ -47,6 +51,11 @@ test-integration: setup $(VENV)/integration-installed tests/integration/node_mod
 # Needs chromium on PATH, or a browser named in ATTNGEN_TEST_BROWSER.
 test-browser: $(VENV)/browser-installed
 	$(PYTEST) tests/browser/test_*.py
+
+# Needs Debian's wine, wine64, xvfb, xauth and binutils.
+test-windows: $(VENV)/windows/installed
+	OMP_NUM_THREADS=1 $(BIN)/python tests/windows/wine.py run $(<D) \
+		-m pytest -q -n auto tests/windows/test_*.py
 
 # All of conformance, with a missing CUDA device a failure. CUDA=12 suits older drivers.
 CUDA ?= 13

@@ -1,0 +1,85 @@
+"""A sample of the portable kernels, run on D3D12 through FXC, and compiled by DXC."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import attngen as ag
+from tests import gallery
+from tests.backends import assert_close, normal, qkv
+from tests.small_devices import small_device, use
+from tests.windows import dxc
+
+PORTABLE = dict(target="wgsl", arch="portable")
+ROPE = ag.Rope(style="half", dim=6, dim_offset=1)
+TWO_LISTS = replace(ROPE, scaling=ag.scaling.LongRoPE([1, 2, 3], [1, 5, 9], 30, factor=32))
+
+
+def test_dxc_can_refuse():
+    assert "undeclared identifier" in dxc.errors("[numthreads(1, 1, 1)] void f() { x; }", "f")
+
+
+@pytest.mark.parametrize("name", [name for name in gallery.KERNELS if "portable" in name])
+def test_gallery(passes, name):
+    spec, schedule = gallery.KERNELS[name][0], ag.Schedule(decode="decode" in name)
+    report = ag.verify(ag.compile(spec, schedule=schedule, **PORTABLE))
+    assert report.ok, report
+    manifest = ag.emit(spec, schedule=schedule, **PORTABLE).manifest
+    assert passes >= {each["entry"] for each in manifest["passes"]}
+
+
+def test_rope_and_hidden_nan_on_odd_heads(passes):
+    q, k, v = qkv(2, 2, 45, 11)
+    options = dict(rope=TWO_LISTS, kv_lens=[45, 9], mask=normal(45, 45) > -1)
+    options["mask"][:, 5], k[:, :, 5], v[:, :, 5] = False, np.nan, np.nan
+    schedule = ag.Schedule(k_rotation="prepass", decode=False)
+    out, lse = ag.attention_state(q, k, v, **options, schedule=schedule, **PORTABLE)
+    assert np.isfinite(out).all()
+    assert_close(out, q, k, v, lse=lse, **options)
+    assert passes >= {"choose_rope_list", "rotate_keys", "summarise_mask", "attention"}
+
+
+def test_slices(monkeypatch, passes):
+    use(monkeypatch, small_device(binding=2**13))
+    q, k, v = qkv(1, 1, 700, 7, dtype="float16")
+    assert_close(ag.attention(q, k, v, causal=True, **PORTABLE), q, k, v, causal=True)
+    assert "join_slices" in passes
+
+
+def test_functions_and_nan(passes):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        root = np.sqrt(q_idx - kv_idx + 0.5)
+        return score + np.where(root != root, (q_idx - kv_idx) % 3, 1 / root) + 1.5 ** (h // 2)
+
+    q, k, v = qkv(1, 3, 40, 8)
+    k[0, 1, 20] = np.nan
+    options = dict(score_mod=score_mod, softcap=5, window=(9, 4), sinks=[0.0, 1.0, -1.0])
+    out = ag.attention(q, k, v, **options, **PORTABLE)
+    assert np.isnan(out).any(-1).sum() == 14
+    assert_close(out, q, k, v, **options)
+    assert "attention" in passes
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [("float32", 8), ("bfloat16", 7)])
+def test_append_then_decode_on_pages(passes, dtype, dim):
+    q, (_, k, v) = normal(2, 4, 1, dim, dtype=dtype), qkv(2, 2, 40, dim, dtype=dtype)
+    caches = [np.full((6, 2, 16, dim), np.nan, q.dtype) for _ in "kv"]
+    shared = dict(page_table=[[5, 0, 3], [2, 4, 1]], rope=replace(ROPE, rotate="q"), **PORTABLE)
+    ag.append_kv(*caches, k, v, kv_lens=[0, 0], **shared)
+    out = ag.attention(q, *caches, kv_lens=[40, 40], **shared)
+    assert_close(out, q, k, v, rope=ROPE)
+    assert passes >= {"append", "attention", "merge"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_merge_states(passes, dtype):
+    outs, lses = normal(2, 3, 5, 7, dtype=dtype), normal(2, 3, 5)
+    lses[0, 0, 0], lses[1, 1, 1] = -np.inf, np.nan
+    out, lse = ag.merge_states(zip(outs, lses, strict=True), **PORTABLE)
+    weights = np.exp(lses.astype(float))
+    wanted = ((weights / weights.sum(0))[..., None] * outs.astype(float)).sum(0)
+    np.testing.assert_allclose(lse, np.log(weights.sum(0)), atol=1e-5)
+    rounding = float(np.spacing(outs.dtype.type(1)))
+    np.testing.assert_allclose(out.astype(float), wanted, rtol=rounding, atol=1e-5)
+    assert "merge_states" in passes
