@@ -1,6 +1,8 @@
 """An attention kernel compiler: describe a variant in Python, and get WGSL or CUDA."""
 
+import contextlib
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -67,6 +69,26 @@ _HOMES = {
     "from_config": "configs",
     "merge_states": "merging",
 }
+
+
+def _file_stamps() -> list[tuple[str, int, int, int]]:
+    """Changes with any edit or upgrade. Some installers give every file one modification time."""
+    package = os.path.dirname(__file__)
+    roots, stamps = [package], []
+    if not os.path.isdir(os.path.join(package, "_templates")):  # A checkout has them beside it.
+        roots.append(os.path.join(os.path.dirname(package), "templates"))
+    for root in roots:
+        for folder, inner, names in os.walk(root):
+            inner[:] = [name for name in inner if name != "__pycache__"]
+            for name in names:
+                with contextlib.suppress(OSError):  # An installer may be at work.
+                    status = os.stat(path := os.path.join(folder, name))
+                    stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return sorted(stamps)
+
+
+# Taken before any other module loads, so that emission/stored.py knows which code is running.
+_STAMPS_AT_IMPORT = _file_stamps()
 
 if not TYPE_CHECKING:  # Type checkers would take any name for valid.
 
