@@ -9,8 +9,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from attngen.errors import InputError, UnsupportedError
 from attngen.torch import block_lists, operands
 from attngen.torch.attending import attend_with
+from attngen.torch.model_documents import attend_within, documents_of
 from attngen.torch.model_masks import ModelMask, describe_mask
-from attngen.torch.ops import Tensor, attend
+from attngen.torch.ops import Tensor
 
 NAME = "attngen"
 # Keywords that change what a layer computes, and that no mask repeats.
@@ -18,6 +19,7 @@ _REFUSED = {
     "indices": "picks its keys by `indices`",
     "block_indices": "picks its keys by `block_indices`",
     "head_mask": "is given a `head_mask`",
+    "block_table": "is given the `block_table` of a paged cache",
 }
 _logger = transformers.utils.logging.get_logger("transformers.attngen")
 
@@ -62,18 +64,22 @@ def attention_forward(
         "lse": for_each_row,
     }
     mask = attention_mask
+    documents = documents_of(q, k, mask, others)
     if isinstance(mask, ModelMask) and not mask.describes(q, k):
         mask = mask.dense()
     if isinstance(mask, ModelMask):
-        out, lse = mask.attend(q, k, v, **options)
+        mask_mod, more = mask.traced() if documents is None else mask.untraced()
     elif isinstance(mask, BlockMask):
-        mask_mod = block_lists.mask_of(mask, (*q.shape[:3], k.shape[2]), q.device)
-        out, lse = attend_with(q, k, v, mask_mod, None, **options)
+        mask_mod, more = block_lists.mask_of(mask, (*q.shape[:3], k.shape[2]), q.device), {}
     elif mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        out, lse = attend(q, k, v, **options, **_implied(bool(causal), sliding_window, q.shape[2]))
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        mask_mod, more = None, _causal(sliding_window, q.shape[2]) if causal else {}
     else:
-        out, lse = attend(q, k, v, **options | _given(mask, position_bias, k.shape[2]))
+        mask_mod, more = None, _given(mask, position_bias, k.shape[2])
+    if documents is None:
+        out, lse = attend_with(q, k, v, mask_mod, None, **options | more)
+    else:
+        out, lse = attend_within(documents, q, k, v, mask_mod, **options | more)
     if for_each_row and lse is not None:
         out = out.mul_(torch.sigmoid(lse[..., None] - sinks))
     return out.transpose(1, 2), None
@@ -91,15 +97,10 @@ def _check_others(module: Any, others: dict[str, Any]) -> None:
         _logger.warning_once('attngen never forms attention weights. Use "eager" to see them.')
 
 
-def _implied(causal: bool, sliding_window: int | None, q_len: int) -> dict[str, Any]:
+def _causal(sliding_window: int | None, q_len: int) -> dict[str, Any]:
     """With no mask, a lone query is the last token. More start at 0: a cache may have room."""
     reach = None if sliding_window is None else sliding_window - 1
-    return {
-        "causal": causal,
-        "from_end": bool(q_len == 1),
-        "left": reach,
-        "right": None if causal else reach,
-    }
+    return {"causal": True, "from_end": bool(q_len == 1), "left": reach}
 
 
 def _given(mask: Any, bias: Tensor | None, kv_len: int) -> dict[str, Any]:

@@ -9,9 +9,8 @@ import torch
 from transformers import masking_utils
 
 from attngen.errors import InputError
-from attngen.torch.attending import attend_with
 from attngen.torch.functions import Mod, traced
-from attngen.torch.ops import Tensor, attend
+from attngen.torch.ops import Tensor
 
 
 class ModelMask:
@@ -31,7 +30,11 @@ class ModelMask:
         self.options: dict[str, Any] = {}
         """Keywords of `attend`."""
         self.mask_mod: Mod | None = None
-        """Only where it could not be traced in advance, which is under torch.compile."""
+        """`options` hold its trace, except under torch.compile. A moved mask has only that."""
+        self.chunk: int | None = None
+        """The size of a chunk, where the mask is causal in chunks and no more."""
+        self.has_padding = recipe["attention_mask"] is not None
+        self.documents: dict[Any, Any] = {}
 
     def describes(self, q: Tensor, k: Tensor) -> bool:
         if self._dense is not None:
@@ -41,10 +44,18 @@ class ModelMask:
         batch, _, q_len, kv_len = self.shape
         return bool(batch == q.shape[0] and q_len == q.shape[2] and kv_len == k.shape[2])
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Any]:
-        if self.mask_mod is None:
-            return attend(q, k, v, **self.options, **options)
-        return attend_with(q, k, v, self.mask_mod, None, **self.options, **options)
+    def traced(self) -> tuple[Mod | None, dict[str, Any]]:
+        """A function and keywords, for `attend_with`."""
+        return None if "functions" in self.options else self.mask_mod, self.options
+
+    def untraced(self) -> tuple[Mod | None, dict[str, Any]]:
+        """A function and keywords, for `attend_within`."""
+        options = {k: v for k, v in self.options.items() if k not in ("functions", "tables")}
+        if self.chunk is not None:
+            return None, options | {"causal": True, "chunk": self.chunk}
+        if self.mask_mod is None and "functions" in self.options:
+            return None, {"mask": self.dense() == 0}
+        return self.mask_mod, options
 
     def dense(self) -> Tensor:
         if self._dense is None:
@@ -60,12 +71,13 @@ class ModelMask:
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Hooks that spread a model over devices call this on every argument of a layer."""
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        if target.dtype != self.dtype or self.mask_mod is not None or self._dense is not None:
+        is_untraced = self.mask_mod is not None and "functions" not in self.options
+        if target.dtype != self.dtype or is_untraced or self._dense is not None:
             return self.dense().to(*args, **kwargs)
         if target.device == self.device:
             return self
         moved = ModelMask(self._recipe)
-        moved.device = target.device
+        moved.device, moved.chunk = target.device, self.chunk
         moved.options = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda x: x.to(target.device), self.options
         )
@@ -101,6 +113,8 @@ def describe_mask(
     dtype: Any = torch.float32,
     use_vmap: bool = False,
     device: Any = "cpu",
+    local_size: int | None = None,
+    config: Any = None,
     **unused: Any,
 ) -> Any:
     """Row `i` sees key `j` if it is no padding and `mask_function` shows it at those offsets.
@@ -136,15 +150,19 @@ def describe_mask(
         padding = padding[:, kv_offset : kv_offset + kv_length]
         knows_last = is_causal and not isinstance(shift, torch.Tensor)
         reach = shift + q_length if knows_last else kv_length
-        if not _may_read_back(padding) or (spans := _spans(padding.cpu().numpy())) is None:
+        if not may_read_back(padding) or (spans := _spans(padding.cpu().numpy())) is None:
             options["mask"] = padding[:, None, None, :]
         elif spans[:, 0].any() or (spans[:, 1] < min(reach, kv_length)).any():
+            # One row may stand for every sequence.
+            spans = np.resize(spans, (batch_size, 2))
             function = _within(torch.from_numpy(spans).to(device), function)
+    elif not use_vmap and local_size == getattr(config, "attention_chunk_size", None):
+        mask.chunk = local_size
 
     if function is None:
         return mask
+    mask.mask_mod = function
     if torch.compiler.is_dynamo_compiling():
-        mask.mask_mod = function
         return mask
     # A model's own function may use any operation, and then the dense mask is the way to honour it.
     with contextlib.suppress(InputError):
@@ -183,7 +201,7 @@ def _within(spans: Tensor, function: Mod | None) -> Mod:
     return unpadded
 
 
-def _may_read_back(padding: Tensor) -> bool:
+def may_read_back(padding: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     if type(padding) is not torch.Tensor or padding.is_meta or not padding.numel():

@@ -24,7 +24,8 @@ torch.library.define(
     "attngen::attention",
     "(Tensor q, Tensor k, Tensor v, str functions, Tensor[] tables, Tensor? mask, Tensor? bias, "
     "Tensor? sinks, Tensor? q_offset, bool from_end, bool causal, int? left, int? right, "
-    "float? softcap, float? scale, bool by_token, bool lse) -> (Tensor, Tensor)",
+    "float? softcap, float? scale, bool by_token, bool lse, Tensor? q_starts=None, "
+    "Tensor? kv_starts=None) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 OPERATOR = torch.ops.attngen.attention.default
@@ -49,15 +50,18 @@ def attend(
     scale: float | None = None,
     by_token: bool = False,
     lse: bool = False,
+    q_starts: Tensor | None = None,
+    kv_starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on [batch, heads, length, dim]: the output, and the log-sum-exp if `lse`.
 
     Queries stand at `q_offset`, else at the last keys if `from_end`, else at the first. `by_token`
-    lays the output out in memory as [batch, length, heads, dim].
+    lays the output out in memory as [batch, length, heads, dim]. With `q_starts` and `kv_starts`,
+    the one row holds packed sequences.
     """
     arguments = (
         *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
-        *(from_end, causal, left, right, softcap, scale, by_token, lse),
+        *(from_end, causal, left, right, softcap, scale, by_token, lse, q_starts, kv_starts),
     )
     _refuse_gradients(arguments)
     if not _is_watched(q):
@@ -99,7 +103,7 @@ def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
 
 def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
     q, k, v, functions, tables, mask, bias, sinks, q_offset = arguments[:9]
-    from_end, causal, left, right, softcap, scale, by_token, lse = arguments[9:]
+    from_end, causal, left, right, softcap, scale, by_token, lse = arguments[9:17]
     # Each keyword costs host time, so those that are absent are left out.
     options: dict[str, Any] = {}
     if by_token or not q.is_cuda:
@@ -127,11 +131,26 @@ def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
         if len(tables) != len(names):
             raise InputError(f"The functions read {len(names)} tables; found {len(tables)}.")
         if names:
-            options["inputs"] = dict(zip(names, map(_narrowed, tables), strict=True))
+            options["inputs"] = dict(zip(names, map(_as_table, tables), strict=True))
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    if len(arguments) > 17 and arguments[17] is not None:
+        return _launch_packed(q, k, v, arguments[17:], options, lse)
     if lse:
         state = _attention_state(q, k, v, **options)
         return state.out, state.lse
     return _attention(q, k, v, **options), None
+
+
+def _launch_packed(
+    q: Tensor, k: Tensor, v: Tensor, starts: Any, options: dict[str, Any], lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    out = options["out"] if "out" in options else _new_output(q, v, by_token=False)
+    q, k, v, options["out"] = [x[0].transpose(0, 1) for x in (q, k, v, out)]
+    options |= {"layout": "bshd", "cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]}
+    if lse:
+        return out, _attention_state(q, k, v, **options).lse[None]
+    _attention(q, k, v, **options)
+    return out, None
 
 
 def _new_output(q: Tensor, v: Tensor, by_token: bool) -> Tensor:
@@ -153,12 +172,15 @@ def _narrowed(x: Tensor) -> Tensor:
     """In the type that kernels read. attngen would convert it too, but then plan each call anew."""
     if x.dtype in (torch.float32, torch.int32, torch.bool) or x.is_complex():
         return x
-    if 0 in (strides := x.stride()):
-        x = x[tuple(slice(None if stride else 1) for stride in strides)]
-    if x.is_floating_point():
-        return x.float()
-    # On the host, attngen checks that integers fit.
-    return x.int() if x.is_cuda else x
+    dtype = torch.float32 if x.is_floating_point() else torch.int32
+    if 0 not in (strides := x.stride()):
+        return x.to(dtype)
+    return x[tuple(slice(None if stride else 1) for stride in strides)].to(dtype).expand(x.shape)
+
+
+def _as_table(x: Tensor) -> Tensor:
+    """attngen must see the values that 32 bits may not hold."""
+    return x if x.itemsize > 4 or x.dtype == torch.uint32 else _narrowed(x)
 
 
 def drop_scratch(like: Tensor) -> None:

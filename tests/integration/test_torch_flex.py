@@ -8,7 +8,8 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask
 
 import attngen as ag
-from attngen.torch import block_lists, flex_attention, flex_spec
+from attngen.expr.node import walk
+from attngen.torch import block_lists, flex_attention, flex_spec, ops
 from tests.integration.dense_attention import (
     assert_dense,
     assert_near,
@@ -228,3 +229,31 @@ def test_the_manual(torch_device, tmp_path, monkeypatch):
     assert list(tmp_path.glob("kernels/*.wgsl"))
     assert names["model"].config._attn_implementation == "attngen"
     assert names["text"].startswith("The capital of France is Paris")
+
+
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_tables_keep_their_wide_types_their_shapes_and_their_direct_indices(
+    torch_device, backend, monkeypatch
+):
+    """The checks for tables that are too short or too wide rest on all three."""
+    ids = torch.arange(70, device=torch_device).expand(2, -1)
+    times = torch.arange(70, device=torch_device).double()
+    slopes = torch.ones((), device=torch_device).half().expand(2)
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score + slopes[h.long()] * (ids[b][q_idx.to(torch.int64)] > times[kv_idx])
+
+    given, attention = {}, ops._attention
+    monkeypatch.setattr(ops, "_attention", lambda *a, **k: given.update(k) or attention(*a, **k))
+    function = torch.compile(flex_attention, backend=backend) if backend else flex_attention
+    function(*qkv(torch_device), score_mod)
+    tables = given["inputs"]
+    assert {
+        (tables[x.value].dtype, tables[x.value].shape, *(index.value for index in x.args))
+        for x in walk(given["score_mod"].node)
+        if x.op == "lookup"
+    } == {
+        (torch.int64, (2, 70), "b", "q_idx"),
+        (torch.float64, (70,), "kv_idx"),
+        (torch.float32, (2,), "h"),
+    }

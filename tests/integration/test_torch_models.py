@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers
 from transformers import masking_utils
+from transformers.models.mllama import modeling_mllama
 
 import attngen as ag
 import attngen.torch
+from attngen.torch import ops
 from attngen.torch.model_masks import ModelMask, describe_mask
 from tests.integration.dense_attention import assert_dense, on_cpu_only, on_cuda_only, qkv
 
@@ -245,10 +247,12 @@ def test_padding_at_the_ends_needs_no_mask_array():
 
 def test_a_layer_that_is_given_no_mask(torch_device):
     forward, layer = transformers.AttentionInterface()["attngen"], torch.nn.Module()
+    layer.is_causal = True
     for q_len, options, mask_mod in (
         (20, {}, lambda b, h, i, j: j <= i),
         (1, {}, None),
         (20, dict(is_causal=False), None),
+        (20, dict(is_causal=False, sliding_window=5), None),
         (20, dict(sliding_window=5), lambda b, h, i, j: (j <= i) & (i - j < 5)),
         (1, dict(sliding_window=5), lambda b, h, i, j: j >= 45),
     ):
@@ -256,6 +260,93 @@ def test_a_layer_that_is_given_no_mask(torch_device):
         out, _ = forward(layer, q, k, v, None, **options)
         assert out.is_contiguous()
         assert_dense(out.transpose(1, 2), q, k, v, mask_mod=mask_mod)
+
+
+def test_cross_attention_that_lacks_is_causal(torch_device):
+    def make(**options):
+        config = transformers.MllamaTextConfig(**SMALL, **options)
+        return modeling_mllama.MllamaTextCrossAttention(config, 0).to(torch_device)
+
+    text, image = (torch.randn(2, length, 32, device=torch_device) for length in (9, 14))
+    assert_same(*(layer(text, cross_attention_states=image)[0] for layer in pair_of(make)))
+
+
+def flattened(device, **options):
+    """Three documents, and the batch of one row that holds them."""
+    documents = [torch.randint(1, 99, (length,)) for length in (11, 1, 19)]
+    inputs = transformers.DataCollatorWithFlattening(**options)(
+        [{"input_ids": ids} for ids in documents]
+    )
+    del inputs["labels"]
+    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    return [ids[None].to(device) for ids in documents], inputs
+
+
+def assert_apart(logits, eager, documents):
+    assert_same(logits, torch.cat([eager(ids).logits for ids in documents], 1))
+
+
+COLLATORS = {
+    "positions": {},
+    "offsets": dict(return_flash_attn_kwargs=True),
+    "seq_idx": dict(return_seq_idx=True),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4"])
+def test_flattened_documents_run_apart_on_the_packed_kernel(torch_device, name, monkeypatch):
+    (model, eager), calls, attention = small(name, torch_device), [], ops._attention
+    monkeypatch.setattr(ops, "_attention", lambda *a, **k: calls.append(k) or attention(*a, **k))
+    for collator, options in COLLATORS.items():
+        documents, inputs = flattened(torch_device, **options)
+        # Llama 4 keeps its positions from its attention, so only its mask can follow them.
+        for use_cache in (False, (name, collator) != ("llama4", "positions")):
+            assert_apart(model(**inputs, use_cache=use_cache).logits, eager, documents)
+    assert {"cu_seqlens_q" in keywords for keywords in calls} == {True}
+
+
+@pytest.mark.parametrize(
+    ("name", "collator"), [("gemma2", "offsets"), ("gemma2", "positions"), ("llama4", "seq_idx")]
+)
+def test_flattened_documents_under_compilation(torch_device, name, collator):
+    model, eager = small(name, torch_device)
+    documents, inputs = flattened(torch_device, **COLLATORS[collator])
+    backend = "inductor" if torch_device == "cuda" else "eager"
+    logits = torch.compile(model, fullgraph=True, backend=backend)(**inputs).logits
+    assert_apart(logits, eager, documents)
+
+
+def test_flattened_documents_in_two_rows_with_padding_or_a_dense_mask(torch_device):
+    model, eager = small("gemma2", torch_device)
+    documents, inputs = flattened(torch_device, return_flash_attn_kwargs=True)
+    padded = {name: torch.nn.functional.pad(inputs[name], (0, 3)) for name in list(inputs)[:2]}
+    for mask in (None, padded["input_ids"] > 0):
+        logits = model(**inputs | padded, attention_mask=mask).logits
+        assert_apart(logits[:, :-3], eager, documents)
+
+    rows = {name: inputs[name].repeat(2, 1) for name in padded}
+    starts = torch.tensor([0, 11, 12, 31, 42, 43, 62], device=torch_device)
+    logits = model(**rows, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
+    assert_apart(logits.view(1, 62, -1), eager, documents * 2)
+
+    model, eager = small("llama", torch_device)
+    causal = torch.ones(1, 1, 31, 31, dtype=torch.bool, device=torch_device).tril()
+    assert_apart(model(**inputs, attention_mask=causal).logits, eager, documents)
+
+
+@pytest.mark.parametrize("collator", COLLATORS)
+def test_flattened_documents_in_a_static_cache_are_refused(torch_device, collator):
+    model, _ = small("llama", torch_device)
+    name = "cache" if "cache" in model.forward.__annotations__ else "past_key_values"
+    inputs = flattened(torch_device, **COLLATORS[collator])[1]
+    with pytest.raises(ag.UnsupportedError, match="packs several documents"):
+        model(**inputs, **{name: transformers.StaticCache(model.config, 40)})
+
+
+def test_one_row_of_padding_stands_for_every_sequence():
+    padding = batch("cpu", "0011")["attention_mask"].bool()
+    (spans,) = describe_mask(3, 4, 4, attention_mask=padding).options["tables"]
+    assert spans.tolist() == [[2, 4]] * 3
 
 
 def test_a_sink_for_each_row(torch_device):
