@@ -12,7 +12,8 @@ from types import CellType, FunctionType
 from typing import Any
 
 from attngen.errors import Error, UnsupportedError
-from attngen.expr.captures import MayChange, frozen
+from attngen.expr.captures import Captures, MayChange, Read, frozen
+from attngen.expr.trace import PARAMETERS
 from attngen.kernel import Kernel
 from attngen.rope import Rope
 from attngen.schedule import Schedule
@@ -24,6 +25,8 @@ with private_names():
     from torch._dynamo.comptime import comptime
     from torch._dynamo.guards import _get_closure_vars, install_guard
     from torch._dynamo.source import ShapeEnvSource
+    from torch._dynamo.variables.base import AttributeMutationExisting
+    from torch._dynamo.variables.misc import CellVariable
     from torch._dynamo.variables.tensor import SymNodeVariable
 
 # Builds a value from those that lie outside the compiled code.
@@ -43,7 +46,9 @@ def _set_result(context: Any) -> None:
         reader = _Reader(frame)
         try:
             recipe = reader.recipe(frame.symbolic_locals["call"])
-            call = recipe([frame.output.resolve_source_value(x) for x in reader.sources])
+            scope = {"G": frame.output.global_scope, "L": frame.output.local_scope}
+            call = recipe([eval(x.name, scope, _get_closure_vars()) for x in reader.sources])
+            _Unchanged(frame.output.side_effects).check([call[2].get(role) for role in PARAMETERS])
             result = as_text(*call), ""
         except Error as error:
             result = "", str(error)
@@ -81,6 +86,45 @@ def _key(settings: dict[str, Any]) -> Hashable:
         return tuple([x if type(x) in (Kernel, Rope, Schedule) else frozen(x) for x in values])
     except MayChange:
         return None
+
+
+class _Unchanged(Captures):
+    """Refuses functions that read what the compiled code has changed: Dynamo defers such writes."""
+
+    def __init__(self, effects: Any) -> None:
+        self._effects = effects
+        self._found: list[str] = []
+        # A cell has a name only in the outermost frame, and None stands for the others.
+        self._names = {
+            variable.local_name if isinstance(variable, CellVariable) else name
+            for variable, names in effects.store_attr_mutations.items()
+            if isinstance(variable.mutation_type, AttributeMutationExisting)
+            for name in names
+        }
+
+    def key(self, value: Any, name: str = "", depth: int = 0, is_called: bool = False) -> Hashable:
+        if value in self._effects and self._effects.is_modified(self._effects[value]):
+            self._found.append(name)
+        return super().key(value, name, depth, is_called)
+
+    def follow(self, value: Any, read: Read, depth: int, is_called: bool) -> Hashable:
+        names = (read.name, *read.attributes, None if read.scope == "cell" else read.name)
+        if not self._names.isdisjoint(names):
+            self._found.append(".".join((read.name, *read.attributes)))
+        return super().follow(value, read, depth, is_called)
+
+    def unsure(self) -> Hashable:
+        if self._names:
+            self._found.append("an object as a whole")
+        return None
+
+    def check(self, functions: list[Any]) -> None:
+        self.key(functions, is_called=True)
+        if self._found:
+            raise UnsupportedError(
+                f"mask_mod or score_mod reads {self._found[0]}, which the compiled code may have "
+                "changed. Pass the value through `inputs`."
+            )
 
 
 class _Reader:

@@ -11,7 +11,7 @@ import torch
 from attngen.expr.node import Node, make, rewrite, walk
 from attngen.expr.trace import Traced
 from attngen.spec import ELEMENT_TYPES, Input, Spec, spec_record
-from attngen.torch.captures import Captures
+from attngen.torch.captures import TensorCaptures
 from attngen.torch.dynamo import untraced
 from attngen.torch.numbers import with_changing_numbers_lifted
 from attngen.torch.ops import Tensor
@@ -38,8 +38,8 @@ _traces: dict[Hashable, _Trace] = {}
 
 @untraced
 def traced(mask_mod: Mod | None, score_mod: Mod | None, device: Any) -> tuple[str, list[Tensor]]:
-    captures = Captures(mask_mod, score_mod)
-    key = (captures.key, device)
+    captures = TensorCaptures(mask_mod, score_mod)
+    key = (captures.keys, device)
     if captures.is_sure and (trace := _traces.get(key)):
         tensors = captures.tensors
         return trace.functions, [
@@ -76,7 +76,7 @@ def spec_fields(
     mask_mod: Mod | None, score_mod: Mod | None
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A Spec's functions and inputs, and the tables, named after the variables that hold them."""
-    captures = Captures(mask_mod, score_mod)
+    captures = TensorCaptures(mask_mod, score_mod)
     tracer = Tracer(captures.tensors[0].device if captures.tensors else torch.device("cpu"))
     nodes = _expressions(tracer, mask_mod, score_mod)
     variables = dict(zip(map(id, captures.tensors), captures.names, strict=True))

@@ -34,9 +34,7 @@ def documents_of(q: Tensor, k: Tensor, mask: Any, keywords: Mapping[str, Any]) -
         return mask.documents[key][0]  # type: ignore[no-any-return]
     if is_told:
         if offsets[0] is None or offsets[1] is None:
-            raise InputError(
-                "Pass both cu_seq_lens_q and cu_seq_lens_k; found one."
-            )
+            raise InputError("Pass both cu_seq_lens_q and cu_seq_lens_k; found one.")
         found: Documents | None = Documents(_to_the_end(offsets[0], q), _to_the_end(offsets[1], k))
     else:
         # As in transformers, positions say nothing where the caller has given a mask.

@@ -152,6 +152,8 @@ def test_kernels(torch_device):
 
 
 def test_settings_made_inside(torch_device):
+    schedule = ag.Schedule(decode=False)
+
     def layer(q, k, v, ids, slopes, reach):
         def score_mod(score, b, h, q_idx, kv_idx, gain=2.0, *, slopes):
             return np.tanh(score) * gain + slopes[h] * np.minimum(q_idx - kv_idx, reach)
@@ -166,7 +168,6 @@ def test_settings_made_inside(torch_device):
             inputs={"document_ids": ids, "slopes": slopes},
             rope=ag.Rope(style="half", scaling=ag.scaling.Linear(factor=2)),
         )
-        schedule = ag.Schedule(decode=False)
         return ag.attention(first, k, v, mask_mod=partial(near, reach), schedule=schedule)
 
     function, _ = compiled(layer, torch_device)
@@ -208,18 +209,33 @@ def test_what_a_function_captures_is_never_stale(torch_device, monkeypatch):
 
 
 @on_cpu_only
-def test_a_captured_value_that_the_compiled_code_changes(torch_device):
-    config = SimpleNamespace(reach=1)
+@pytest.mark.parametrize("kind", ["attribute", "item", "cell", "global", "unread"])
+def test_a_captured_value_that_the_compiled_code_changes(torch_device, kind, monkeypatch):
+    monkeypatch.setitem(globals(), "REACH", 1)
+    config, items, extra = torch.nn.Module(), [0], 0
+    config.reach = config.calls = 0
 
     def mask_mod(b, h, q_idx, kv_idx):
-        return abs(q_idx - kv_idx) < config.reach
+        return abs(q_idx - kv_idx) < config.reach + items[0] + extra + REACH
 
     def layer(q, k, v):
-        config.reach += 10
+        global REACH
+        nonlocal extra
+        config.calls += 1
+        if kind == "attribute":
+            config.reach += 10
+        if kind == "item":
+            items[0] += 10
+        if kind == "cell":
+            extra += 10
+        if kind == "global":
+            REACH += 10
         return ag.attention(q, k, v, mask_mod=mask_mod)
 
     q, k, v = qkv(torch_device)
-    assert_close(torch.compile(layer, backend="eager")(q, k, v), q, k, v, mask_mod=mask_mod)
+    function = torch.compile(layer, backend="eager", fullgraph=kind == "unread")
+    for _ in range(2):
+        assert_close(function(q, k, v), q, k, v, mask_mod=mask_mod)
 
 
 @on_cpu_only
