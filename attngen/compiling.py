@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -17,7 +18,7 @@ def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
             # Dynamo carries an import out, where it would trace any other way to register.
             from attngen.torch.calls import record  # noqa: PLC0415
 
-            return record(function, *args, **kwargs)
+            return record(function, *args, **kwargs)  # type: ignore[no-any-return]
         return function(*args, **kwargs)
 
     return call

@@ -82,7 +82,7 @@ def from_text(text: str) -> Settings:
         keywords["schedule"] = Schedule(**record["schedule"])
     kernel = record.get("kernel")
     function = checks.one_of("function", record["function"], _METHODS if kernel else _FUNCTIONS)
-    layout = (kernel["spec"] if kernel else keywords).get("layout")
+    layout: Any = (kernel["spec"] if kernel else keywords).get("layout")
     return Settings(function, record["places"], keywords, layout, kernel)
 
 
