@@ -15,7 +15,7 @@ from attngen.conformance import specs
 from attngen.hosts import javascript
 from attngen.hosts.bundles import bundles_for
 from attngen.hosts.destinations import read_destination
-from attngen.runtime import cpu_driver
+from attngen.runtime import cpu_driver, vendors
 from tests import hosts
 
 HERE = Path(__file__).parent
@@ -140,6 +140,16 @@ def test_arrays_larger_than_a_binding_run_in_slices(tmp_path, name):
     report = assert_right(tmp_path, jobs, largestBinding=largest, submits=name == "bias")
     assert largest / 2 < report["largestBound"] <= largest
     assert (report["submissions"] > 12) == (name == "bias")
+
+
+def test_slices_are_as_long_as_in_python(tmp_path):
+    write_module(tmp_path, ag.Spec(head_dim=16))
+    kinds = [("nvidia", ""), ("nvidia", "lovelace"), ("nvidia", "kepler"), ("intel", "gen-9")]
+    infos = [dict(vendor=vendor, architecture=name) for vendor, name in kinds]
+    works = f"{json.dumps(infos)}.map((adapterInfo) => mostWork({{ adapterInfo }}))"
+    script = f"{(tmp_path / 'attention.js').read_text()}\nconsole.log(JSON.stringify({works}));"
+    printed = subprocess.check_output(["node", "--input-type=module"], input=script, text=True)
+    assert json.loads(printed) == list(map(vendors.most_work, infos))
 
 
 def test_bad_calls_are_refused_and_record_nothing(tmp_path):

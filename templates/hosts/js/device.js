@@ -41,6 +41,14 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) si
   widths[thread] = width;
 }`;
 
+const BEFORE_AMPERE = ["fermi", "kepler", "maxwell", "pascal", "turing"];
+
+// The operations of one slice, which a watchdog ends after 2 s: 0.7 s at 0.2 TFLOP/s. Speed is
+// assumed, never measured, since where slices are cut decides how results round.
+function mostWork({ adapterInfo: info }) {
+  return info?.vendor === "nvidia" && !BEFORE_AMPERE.includes(info.architecture) ? 2 ** 39 : 2 ** 37;
+}
+
 function descriptorFor(adapter, features) {
   demand(adapter?.features, () => `Pass a GPUAdapter; found ${shown(adapter)}.`);
   return {

@@ -115,7 +115,7 @@ function sliceSteps(memory, program, { values, windows, redirects }, whole) {
 // The dispatches of a call, in one list for each slice. Nothing is recorded before all are known.
 function stepsOf(memory, programs, arrays, sizes) {
   const values = readSizes(programs[0].manifest, sizes);
-  Object.assign(values, { max_binding_bytes: memory.largest, max_work: MAX_WORK });
+  Object.assign(values, { max_binding_bytes: memory.largest, max_work: mostWork(memory.device) });
   const program = programs.find(({ when }) => evaluate(when, values));
   const { manifest } = program;
   const views = readArrays(memory.device, manifest, arrays, values);

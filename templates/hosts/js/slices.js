@@ -1,7 +1,5 @@
 // ---- Slices: the pieces in which a large call runs ----
 
-// The operations of one slice: well under a display driver's watchdog of 2 s.
-const MAX_WORK = 2 ** 39;
 const WINDOW_ALIGNMENT = 256;
 
 function bytesOf({ shape, dtype }, values) {
