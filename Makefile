@@ -65,5 +65,5 @@ test-gpu: $(VENV)/installed tests/integration/node_modules
 		$(PYTEST) -m '' tests/conformance
 
 generated: $(VENV)/installed
-	$(BIN)/python -m tests.gallery
-	$(BIN)/python -m tests.support_page
+	$(BIN)/python -m tests.support.gallery
+	$(BIN)/python -m tests.support.support_page

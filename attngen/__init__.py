@@ -7,20 +7,27 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from attngen import scaling, variants
-    from attngen.api import attention, attention_state, compile, emit, reference, to_device
-    from attngen.arrays import DeviceArray
-    from attngen.configs import from_config
-    from attngen.errors import DeviceError, Error, InputError, UnsupportedError
-    from attngen.kernel import Kernel
-    from attngen.kv_cache import append_kv
-    from attngen.merging import merge_states
+    from attngen.api.append import append_kv
+    from attngen.api.attention import (
+        attention,
+        attention_state,
+        compile,
+        emit,
+        reference,
+        to_device,
+    )
+    from attngen.api.kernel import Kernel
+    from attngen.api.merge import merge_states
+    from attngen.api.verify import Report, verify
+    from attngen.base.arrays import DeviceArray
+    from attngen.base.errors import DeviceError, Error, InputError, UnsupportedError
+    from attngen.dispatch.results import AttentionState
     from attngen.program import Program
-    from attngen.rope import Rope
-    from attngen.schedule import Schedule
+    from attngen.program.schedule import Schedule
     from attngen.spec import Input, Spec
-    from attngen.state import AttentionState
+    from attngen.spec.configs import from_config
+    from attngen.spec.rope import Rope
     from attngen.tuning import autotune
-    from attngen.verification import Report, verify
 
 __all__ = [
     "AttentionState",
@@ -53,21 +60,21 @@ __all__ = [
 
 # A name's module is imported on first use, so that a command starts with only what it needs.
 _HOMES = {
-    **dict.fromkeys(("attention", "attention_state", "compile", "emit"), "api"),
-    **dict.fromkeys(("reference", "to_device"), "api"),
-    **dict.fromkeys(("DeviceError", "Error", "InputError", "UnsupportedError"), "errors"),
+    **dict.fromkeys(("attention", "attention_state", "compile", "emit"), "api.attention"),
+    **dict.fromkeys(("reference", "to_device"), "api.attention"),
+    **dict.fromkeys(("DeviceError", "Error", "InputError", "UnsupportedError"), "base.errors"),
     **dict.fromkeys(("Input", "Spec"), "spec"),
-    **dict.fromkeys(("Report", "verify"), "verification"),
-    "AttentionState": "state",
-    "DeviceArray": "arrays",
-    "Kernel": "kernel",
+    **dict.fromkeys(("Report", "verify"), "api.verify"),
+    "AttentionState": "dispatch.results",
+    "DeviceArray": "base.arrays",
+    "Kernel": "api.kernel",
     "Program": "program",
-    "Rope": "rope",
-    "Schedule": "schedule",
-    "append_kv": "kv_cache",
+    "Rope": "spec.rope",
+    "Schedule": "program.schedule",
+    "append_kv": "api.append",
     "autotune": "tuning",
-    "from_config": "configs",
-    "merge_states": "merging",
+    "from_config": "spec.configs",
+    "merge_states": "api.merge",
 }
 
 
@@ -87,7 +94,7 @@ def _file_stamps() -> list[tuple[str, int, int, int]]:
     return sorted(stamps)
 
 
-# Taken before any other module loads, so that emission/stored.py knows which code is running.
+# Taken before any other module loads, so that dispatch/stored.py knows which code is running.
 _STAMPS_AT_IMPORT = _file_stamps()
 
 if not TYPE_CHECKING:  # Type checkers would take any name for valid.

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from attngen import files
+from attngen.base import files
 from benchmarks.compare import Result
 from benchmarks.suites import SUITES
 

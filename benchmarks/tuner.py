@@ -5,10 +5,10 @@ from functools import partial
 from unittest import mock
 
 import attngen as ag
-from attngen.benchmark import Workload
-from attngen.call import Shape
+from attngen.program.schedule import Shape
 from attngen.runtime import open_device
 from attngen.tuning import search
+from attngen.tuning.workload import Workload
 from benchmarks.compare import Result, compare, dense_pairs, flops_of
 
 # batch, heads, query heads to a KV head, length, head_dim, causal

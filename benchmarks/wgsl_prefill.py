@@ -14,7 +14,7 @@ import numpy as np
 
 import attngen as ag
 from attngen import variants
-from attngen.placement import place
+from attngen.dispatch.devices import place
 from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
 
 CHAIN, REPEATS = 17, 7

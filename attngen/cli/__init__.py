@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from attngen.errors import Error, InputError
+from attngen.base.errors import Error, InputError
 
 EXIT_CHECK_FAILED, EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 1, 2, 3
 _MODULES = {
@@ -39,7 +39,7 @@ class _LazyCommands(Mapping[str, click.Command]):
 
 def _explained(error: click.NoSuchOption) -> click.UsageError:
     """click would offer --softcap for --softmax-scale."""
-    from attngen import checks  # noqa: PLC0415
+    from attngen.base import checks  # noqa: PLC0415
 
     params = error.ctx.command.get_params(error.ctx) if error.ctx else []
     flags = {_key(flag): flag for p in params for flag in (*p.opts, *p.secondary_opts)}

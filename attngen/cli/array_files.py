@@ -8,9 +8,9 @@ from typing import NoReturn
 import numpy as np
 import safetensors.numpy
 
-from attngen import checks, dtypes, files
-from attngen.arrays import Array
-from attngen.errors import InputError
+from attngen.base import checks, dtypes, files
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
 from attngen.spec import Spec
 
 # A file may always expand to this many bytes, and past that to this many times its size.

@@ -5,16 +5,17 @@ from typing import Any
 
 import click
 
-from attngen import files, verification
-from attngen.benchmark import Workload
+from attngen.api import verify as verification
+from attngen.api.kernel import Kernel
+from attngen.base import files
 from attngen.cli import EXIT_CHECK_FAILED
 from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
 from attngen.cli.request import read_flags, shape_from
-from attngen.kernel import Kernel
-from attngen.kernel.loading import load_for_shape
-from attngen.placement import place
-from attngen.schedule import Schedule
+from attngen.dispatch.devices import place
+from attngen.dispatch.loading import load_for_shape
+from attngen.program.schedule import Schedule
+from attngen.tuning.workload import Workload
 
 
 @click.command()

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import click
 
-from attngen import checks
+from attngen.base import checks
+from attngen.base.errors import DeviceError, InputError, UnsupportedError
 from attngen.conformance.report import Record, build_report
 from attngen.conformance.subject import SUBJECTS, Subject
 from attngen.conformance.tasks import Outcome, obstacle, select
 from attngen.conformance.workers import run_tasks
-from attngen.errors import DeviceError, InputError, UnsupportedError
 from attngen.runtime import open_device
 
 # Each process holds its own context on the GPU, of some hundreds of megabytes.

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 import numpy as np
 
-from attngen.arrays import Array
-from attngen.errors import InputError
-from attngen.tile_map import KINDS, TileMap
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
+from attngen.oracle.tile_map import KINDS, TileMap
 
 IMAGE_CELLS = (768, 768)
 _TERMINAL_COLOURS = ("bright_black", "yellow", "blue")

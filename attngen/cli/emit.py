@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
+from attngen.base.errors import InputError
 from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
 from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from, stored_winner
-from attngen.errors import InputError
+from attngen.dispatch.devices import place, usable_arch
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
 from attngen.hosts.destinations import read_destination
-from attngen.placement import place, usable_arch
 from attngen.program import Program, checked_name, files_of, write_generated
-from attngen.schedule import chosen_fields
+from attngen.program.schedule import chosen_fields
 
 _HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
 
@@ -130,7 +130,8 @@ def _host_files(
 ) -> dict[str, str]:
     # These bring in the oracle, which plain `emit` should not wait for.
     from attngen.cli.array_files import read_tables  # noqa: PLC0415
-    from attngen.hosts import cpp, javascript, page  # noqa: PLC0415
+    from attngen.hosts import cpp, javascript  # noqa: PLC0415
+    from attngen.hosts.page import html as page  # noqa: PLC0415
 
     spec = request.spec
     bundles = bundles_for(flags["kernel"], spec, destinations, request.placement["schedule"])

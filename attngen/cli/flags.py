@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from attngen import checks, files
-from attngen.arch import TARGETS
-from attngen.dtypes import KERNEL_DTYPES
-from attngen.errors import InputError
-from attngen.rope import ROTATED, STYLES, scaling_from_record
-from attngen.schedule import K_ROTATIONS
+from attngen.base import checks, files
+from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.base.errors import InputError
+from attngen.program.arch import TARGETS
+from attngen.program.schedule import K_ROTATIONS
 from attngen.spec import LAYOUTS, TAKES
+from attngen.spec.rope import ROTATED, STYLES, scaling_from_record
 
 Command = Callable[..., Any]
 

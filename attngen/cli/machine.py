@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import click
 
-from attngen import files
-from attngen.arch import DEVICE_FILE_VERSION, TARGETS, offers_text
+from attngen.base import files
+from attngen.base.errors import DeviceError
 from attngen.cli.flags import Choice, json_flag
-from attngen.errors import DeviceError
-from attngen.runtime import cpu_driver
+from attngen.program.arch import DEVICE_FILE_VERSION, TARGETS, offers_text
 from attngen.runtime.device import Device, device_record
+from attngen.runtime.webgpu import cpu_driver
 
 
 @click.command()
@@ -58,13 +58,13 @@ def _adapter_problem() -> str | None:
 def _survey(target: str | None) -> Iterator[tuple[str, Device | DeviceError]]:
     if target != "wgsl":
         try:
-            from attngen.runtime.cuda import cuda_device_count, open_cuda  # noqa: PLC0415
+            from attngen.runtime.cuda.device import cuda_device_count, open_cuda  # noqa: PLC0415
 
             yield from (("CUDA", open_cuda(ordinal)) for ordinal in range(cuda_device_count()))
         except DeviceError as error:
             yield "CUDA", error
     if target != "cuda":
-        from attngen.runtime.adapters import survey  # noqa: PLC0415
+        from attngen.runtime.webgpu.adapters import survey  # noqa: PLC0415
 
         yield from survey()
 

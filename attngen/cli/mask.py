@@ -7,16 +7,17 @@ from typing import Any
 import click
 import numpy as np
 
-from attngen import api, checks, files
-from attngen.arrays import Array
-from attngen.call import Call
+from attngen.api import attention as api
+from attngen.base import checks, files
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
+from attngen.calls.attention import Call
 from attngen.cli import drawing
 from attngen.cli.array_files import read_arrays, refuse_unused
 from attngen.cli.flags import ignore_flag, json_flag, kernel_flags, q_offset_flag
 from attngen.cli.request import read_flags
-from attngen.errors import InputError
+from attngen.oracle.tile_map import KINDS, tile_map
 from attngen.spec import Spec, traced_functions
-from attngen.tile_map import KINDS, tile_map
 
 # Every pair is evaluated, which at this length takes about a minute.
 _LENGTH = click.IntRange(1, 2**17)

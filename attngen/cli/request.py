@@ -5,15 +5,14 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from attngen import checks, files
-from attngen.call import Shape
-from attngen.configs import from_config, layer_kinds
-from attngen.errors import Error, InputError
-from attngen.placement import place
-from attngen.rope import Rope
-from attngen.schedule import Schedule
-from attngen.selection import tuned_schedules, winner_for
+from attngen.base import checks, files
+from attngen.base.errors import Error, InputError
+from attngen.dispatch.devices import place
+from attngen.dispatch.schedules import tuned_schedules, winner_for
+from attngen.program.schedule import Schedule, Shape
 from attngen.spec import Spec
+from attngen.spec.configs import from_config, layer_kinds
+from attngen.spec.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def read_layer_kinds(flags: dict[str, Any]) -> dict[str, Request]:
 
 
 def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
-    from attngen.benchmark import read_shape  # noqa: PLC0415
+    from attngen.tuning.workload import read_shape  # noqa: PLC0415
 
     defaults = {"heads": 8 * spec.q_heads_per_kv, "kv_len": flags["q_len"]}
     return read_shape(spec, {name: flags[name] or defaults[name] for name in Shape._fields})

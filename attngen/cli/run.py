@@ -7,17 +7,18 @@ from typing import Any
 import click
 import numpy as np
 
-from attngen import api, checks, dtypes
-from attngen.agreement import SPEC_KEYWORDS
-from attngen.arrays import Array
-from attngen.call import SIDE_ARRAYS
+from attngen.api import attention as api
+from attngen.base import checks, dtypes
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
+from attngen.calls.against_spec import SPEC_KEYWORDS
 from attngen.cli import EXIT_CHECK_FAILED
 from attngen.cli.array_files import read_arrays, refuse_unused, write_arrays
 from attngen.cli.flags import ignore_flag, kernel_flags, q_offset_flag
 from attngen.cli.request import read_flags
-from attngen.errors import InputError
+from attngen.oracle.tolerance import expect
 from attngen.spec import Spec
-from attngen.tolerance import expect
+from attngen.spec.operands import SIDE_ARRAYS
 
 _PER_CALL = (*SIDE_ARRAYS, "rope_tables", "q_offset", "scale")
 # Fields that the arrays decide, so that a flag or a spec can only confirm them.

@@ -6,12 +6,14 @@ from typing import Any
 
 import click
 
-from attngen import files, tuning, tuning_store
+from attngen import tuning
+from attngen.base import files
+from attngen.base.errors import InputError
 from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
 from attngen.cli.request import read_flags, shape_from
-from attngen.errors import InputError
-from attngen.schedule import Schedule, chosen_fields
+from attngen.dispatch import tuned as tuning_store
+from attngen.program.schedule import Schedule, chosen_fields
 
 
 @click.command()

@@ -7,12 +7,14 @@ from typing import Any
 
 import click
 
-from attngen import api, files, verification
+from attngen.api import attention as api
+from attngen.api import verify as verification
+from attngen.base import files
+from attngen.base.errors import InputError
 from attngen.cli import EXIT_CHECK_FAILED
 from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags
 from attngen.cli.request import read_flags
-from attngen.errors import InputError
 
 _SUITE_FLAGS = ("only", "draws", "jobs")
 

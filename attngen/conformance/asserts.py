@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from attngen import dtypes
-from attngen.api import describe
-from attngen.arrays import Array
+from attngen.api.attention import describe
+from attngen.api.kernel import Kernel
+from attngen.api.verify import check_sample, verify
+from attngen.base import dtypes
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
 from attngen.conformance.subject import Subject
-from attngen.errors import InputError
-from attngen.kernel import Kernel
-from attngen.samples import make_sample
-from attngen.tolerance import expect
-from attngen.verification import check_sample, verify
+from attngen.oracle.samples import make_sample
+from attngen.oracle.tolerance import expect
 
 
 def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> Array:

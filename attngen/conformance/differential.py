@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from attngen import api
-from attngen.agreement import check_values
-from attngen.arrays import Array, to_host, view_of
-from attngen.call import Call, read_call
+from attngen.api import attention as api
+from attngen.api.kernel import Kernel
+from attngen.api.verify import Check
+from attngen.base.arrays import Array, to_host, view_of
+from attngen.base.errors import UnsupportedError
+from attngen.calls.against_spec import check_values
+from attngen.calls.attention import Call, read_call
+from attngen.compiler.families import choose, schedule_of
 from attngen.conformance.asserts import assert_that
 from attngen.conformance.drawn_calls import draw_call
 from attngen.conformance.drawn_kernels import draw_kernel
 from attngen.conformance.frames import Framed
 from attngen.conformance.subject import Subject
-from attngen.errors import UnsupportedError
-from attngen.families import choose, schedule_of
-from attngen.kernel import Kernel
-from attngen.samples import Sample, map_arrays
-from attngen.schedule import Schedule
+from attngen.oracle.samples import Sample, map_arrays
+from attngen.oracle.tolerance import expect
+from attngen.program.schedule import Schedule
 from attngen.spec import Spec
-from attngen.tolerance import expect
-from attngen.verification import Check
 
 # Compiling takes far longer than a call does.
 CALLS_PER_DRAW = 5

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from attngen.arrays import Array
+from attngen.base.arrays import Array
 from attngen.conformance.random_functions import TABLES
-from attngen.samples import FILLS, Sample, make_sample, sample_kv_heads
-from attngen.schedule import Schedule
+from attngen.oracle.samples import FILLS, Sample, make_sample, sample_kv_heads
+from attngen.program.schedule import Schedule
 from attngen.spec import Spec, is_packed, is_paged, value_dim
 
 _PAGE_SIZES = (1, 2, 5, 16, 16, 32, 64, 100, 256)

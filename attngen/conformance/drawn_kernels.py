@@ -5,17 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from attngen import scaling, variants
-from attngen.arch import PRESETS, Arch
+from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.base.errors import UnsupportedError
+from attngen.compiler.families import choose
 from attngen.conformance.random_functions import INPUTS, random_function
 from attngen.conformance.specs import hiding_score, table_alibi
 from attngen.conformance.subject import Subject
-from attngen.dtypes import KERNEL_DTYPES
-from attngen.errors import UnsupportedError
-from attngen.families import choose
-from attngen.rope import STYLES, Rope
-from attngen.schedule import K_ROTATIONS, Schedule
-from attngen.spec import LAYOUTS, MAX_HEAD_DIM, Input, Spec, value_dim
+from attngen.program.arch import PRESETS, Arch
+from attngen.program.schedule import K_ROTATIONS, Schedule
+from attngen.spec import LAYOUTS, MAX_HEAD_DIM, Input, Spec, scaling, value_dim, variants
+from attngen.spec.rope import STYLES, Rope
 
 Fields = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from attngen import dtypes
-from attngen.arrays import Array, DeviceArray, view_of
+from attngen.base import dtypes
+from attngen.base.arrays import Array, DeviceArray, view_of
 from attngen.conformance.subject import Subject
 
 _GUARDS = {"float32": np.nan, "int32": 2**31 - 1, "bool": True}

@@ -8,7 +8,7 @@ import numpy as np
 from attngen.expr.node import walk
 from attngen.expr.ranges import fits, integer_ranges
 from attngen.spec import Input, Spec, traced_functions
-from attngen.variants import Mod, erf
+from attngen.spec.variants import Mod, erf
 
 TABLES: dict[str, Any] = {
     "ids": np.array([-3, 0, 0, 0, 1, 1, 2, 5, 5, 5, 7, 9, 9], np.int32),

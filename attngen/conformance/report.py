@@ -11,9 +11,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from attngen.arch import offers_text
 from attngen.conformance.subject import Subject
 from attngen.conformance.tasks import Outcome, Task
+from attngen.program.arch import offers_text
 from attngen.runtime.device import device_record
 
 REPORT_VERSION = 1

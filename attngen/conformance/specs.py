@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attngen import scaling, variants
-from attngen.rope import Rope
-from attngen.spec import Input
+from attngen.spec import Input, scaling, variants
+from attngen.spec.rope import Rope
 
 Specs = dict[str, dict[str, Any]]
 

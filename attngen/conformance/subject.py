@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from attngen import api
-from attngen.arch import PRESETS, TARGETS, Arch
-from attngen.arrays import DeviceArray, view_of
-from attngen.errors import DeviceError, UnsupportedError
-from attngen.families import FAMILIES, choose
-from attngen.families.base import Family
-from attngen.kernel import Kernel
-from attngen.placement import place, usable_arch
+from attngen.api import attention as api
+from attngen.api.kernel import Kernel
+from attngen.base.arrays import DeviceArray, view_of
+from attngen.base.errors import DeviceError, UnsupportedError
+from attngen.compiler.families import FAMILIES, choose
+from attngen.compiler.families.base import Family
+from attngen.dispatch.devices import place, usable_arch
+from attngen.dispatch.results import AttentionState
+from attngen.program.arch import PRESETS, TARGETS, Arch
+from attngen.program.schedule import Schedule
 from attngen.runtime.device import Device
-from attngen.schedule import Schedule
 from attngen.spec import Spec
-from attngen.state import AttentionState
 
 _SOFTWARE_DRIVERS = ("llvmpipe", "swiftshader", "basic render")
 

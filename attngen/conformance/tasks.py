@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from attngen import checks
+from attngen.base import checks
+from attngen.base.errors import Error, InputError
 from attngen.conformance.cases import CASES
 from attngen.conformance.differential import CALLS_PER_DRAW, run_draw
 from attngen.conformance.subject import SUBJECTS, Refused, Subject
-from attngen.errors import Error, InputError
 
 RANDOM = "random"
 DRAWS_PER_FAMILY = 10

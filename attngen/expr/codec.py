@@ -7,8 +7,8 @@ parts shared, and needs no recursion to read.
 import math
 from typing import Any
 
-from attngen import checks
-from attngen.errors import InputError
+from attngen.base import checks
+from attngen.base.errors import InputError
 from attngen.expr.node import INT_MAX, INT_MIN, SIGNATURES, Node, apply, const, make, walk
 from attngen.expr.trace import MAX_NODES, PARAMETERS, TableTypes, Traced
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attngen.checks import FLOAT32_MAX
+from attngen.base.checks import FLOAT32_MAX
 from attngen.expr.node import INT_MIN, Node
 
 _INFIX = {

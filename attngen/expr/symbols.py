@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from attngen import checks, dtypes
-from attngen.errors import InputError
+from attngen.base import checks, dtypes
+from attngen.base.errors import InputError
 from attngen.expr.evaluate import UFUNCS
 from attngen.expr.node import (
     COMPARISONS,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
-from attngen import checks
-from attngen.errors import Error, InputError
+from attngen.base import checks
+from attngen.base.errors import Error, InputError
 from attngen.expr.evaluate import evaluate
 from attngen.expr.node import (
     BATCH,

@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from attngen.arch import PORTABLE, Arch
-from attngen.emission import build_program
-from attngen.emission.append import build_append_program
-from attngen.emission.merge import build_merge_program
-from attngen.errors import InputError, UnsupportedError
-from attngen.formula import Formula
+from attngen.base.errors import InputError, UnsupportedError
+from attngen.compiler.programs.append import build_append_program
+from attngen.compiler.programs.attention import build_program
+from attngen.compiler.programs.merge import build_merge_program
+from attngen.dispatch.schedules import DECODE_QUERIES
 from attngen.program import Program
-from attngen.rope import require_one_list
-from attngen.schedule import Schedule, chosen_fields, leaves_kind_open
-from attngen.selection import DECODE_QUERIES
+from attngen.program.arch import PORTABLE, Arch
+from attngen.program.formula import Formula
+from attngen.program.schedule import Schedule, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, is_packed, is_paged, value_dim
+from attngen.spec.rope import require_one_list
 
 KERNELS = ("attention", "append", "merge")
 ALWAYS: Formula = 1

@@ -3,10 +3,9 @@
 It gains `options`, further preconditions, and a `default_shape` for the page table.
 """
 
-from attngen import formula
-from attngen.formula import Formula
-from attngen.hosts.call_checks import call_checks
-from attngen.program import Record
+from attngen.hosts.preconditions import call_checks
+from attngen.program import Record, formula
+from attngen.program.formula import Formula
 
 _CALLERS_ROLES = ("input", "output", "updated")
 

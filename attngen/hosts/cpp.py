@@ -4,13 +4,13 @@ import hashlib
 import re
 from collections.abc import Iterator
 
-from attngen import dtypes
-from attngen.emission.rendering import render
-from attngen.formula import Formula
+from attngen.base import dtypes
+from attngen.compiler.source.jinja import render
 from attngen.hosts.bundles import Bundle, distinct_programs
 from attngen.hosts.contract import callers_arrays, contract_of, shape_of
-from attngen.lowering import MAX_LENGTH
 from attngen.program import Program, Record
+from attngen.program.formula import Formula
+from attngen.spec.operands import MAX_LENGTH
 
 # For each feature, best first: when the chip being compiled for has it, and the oldest such chip.
 _FEATURES = {

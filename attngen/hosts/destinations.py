@@ -5,14 +5,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from attngen import checks, files
-from attngen.arch import PRESETS, Arch, read_arch, resolve_arch
-from attngen.errors import Error, InputError
-from attngen.families import choose
+from attngen.base import checks, files
+from attngen.base.errors import Error, InputError
+from attngen.compiler.families import choose
+from attngen.dispatch.tuned import key_of
 from attngen.hosts.bundles import Destination, Winner
-from attngen.schedule import Schedule
+from attngen.program.arch import PRESETS, Arch, read_arch, resolve_arch
+from attngen.program.schedule import Schedule
 from attngen.spec import Spec
-from attngen.tuning_store import key_of
 
 PAGE_TUNING_VERSION = 1
 _HOME_KEYS = ("vendor", "architecture")

@@ -3,8 +3,8 @@
 import json
 import re
 
-from attngen import files
-from attngen.emission.rendering import render
+from attngen.base import files
+from attngen.compiler.source.jinja import render
 from attngen.hosts.bundles import Bundle, distinct_programs
 from attngen.hosts.contract import callers_arrays, contract_of
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from attngen.expr.node import Node
 from attngen.expr.ranges import fits, integer_ranges
-from attngen.formula import Formula
-from attngen.lowering import MAX_LENGTH
+from attngen.program.formula import Formula
+from attngen.spec.operands import MAX_LENGTH
 
 _COUNTS = (2**31 - 1, 2**16, 2**12, *(2**power for power in range(10, -1, -1)))
 _FARTHEST = 2 * MAX_LENGTH

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any
 
-from attngen import checks
-from attngen.arch import TARGETS
-from attngen.errors import DeviceError
+from attngen.base import checks
+from attngen.base.errors import DeviceError
+from attngen.program.arch import TARGETS
 from attngen.runtime import forking
 from attngen.runtime.device import Device
 
@@ -13,17 +13,17 @@ from attngen.runtime.device import Device
 def open_device(target: str, which: Any = None) -> Device:
     """The device of `target`. `which` is the `device` of a view that lives on it."""
     if checks.one_of("target", target, TARGETS) == "cuda":
-        from attngen.runtime.cuda import open_cuda  # noqa: PLC0415
+        from attngen.runtime.cuda.device import open_cuda  # noqa: PLC0415
 
         return open_cuda(which)
-    from attngen.runtime.adapters import open_webgpu  # noqa: PLC0415
+    from attngen.runtime.webgpu.adapters import open_webgpu  # noqa: PLC0415
 
     return which or open_webgpu()
 
 
 def open_matrix_device() -> Device:
     """The WGSL device that can launch subgroup matrices, if the GPU has them."""
-    from attngen.runtime.adapters import open_dawn  # noqa: PLC0415
+    from attngen.runtime.webgpu.adapters import open_dawn  # noqa: PLC0415
 
     return open_dawn()
 

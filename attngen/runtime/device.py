@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from attngen.arch import Arch
-from attngen.arrays import Array, View
+from attngen.base.arrays import Array, View
 from attngen.program import Program
+from attngen.program.arch import Arch
 
 Grid = tuple[int, int, int]
 Overrides = tuple[tuple[str, int], ...]

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from attngen.errors import DeviceError
+from attngen.base.errors import DeviceError
 
 _inherited: set[str] = set()
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from attngen import dtypes, formula
-from attngen.arrays import View, overlap, packed_strides
-from attngen.errors import UnsupportedError
-from attngen.program import Program, Record
+from attngen.base import dtypes
+from attngen.base.arrays import View, overlap, packed_strides
+from attngen.base.errors import UnsupportedError
+from attngen.program import Program, Record, formula
 from attngen.runtime.device import Device, Launch, Memory, Overrides, Scratch
 
 _Values = tuple[tuple[str, Any], ...]

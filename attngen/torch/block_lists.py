@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
 from attngen.expr.node import ZERO, Node

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
@@ -11,16 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-import attngen
-from attngen import checks
-from attngen.arch import Arch
-from attngen.errors import InputError
+from attngen.api.kernel import Kernel
+from attngen.base import checks
+from attngen.base.errors import InputError
+from attngen.dispatch.devices import place
 from attngen.expr.trace import PARAMETERS
-from attngen.kernel import Kernel
-from attngen.placement import place
-from attngen.rope import as_rope, rope_from_record, rope_record
-from attngen.schedule import Schedule, as_schedule, chosen_fields
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, as_schedule, chosen_fields
 from attngen.spec import Input, Spec, spec_from_record, spec_record
+from attngen.spec.rope import as_rope, rope_from_record, rope_record
 
 _FUNCTIONS = ("attention", "attention_state", "append_kv", "merge_states")
 _METHODS = ("__call__", "state")
@@ -91,7 +91,7 @@ def callable_for(text: str, device: Any) -> Callable[..., Any]:
     """Without its hook: an operator may run while torch compiles, and must not record itself."""
     function, *_, record = from_text(text)
     if record is None:
-        return unwrap(getattr(attngen, function))  # type: ignore[no-any-return]
+        return unwrap(getattr(sys.modules["attngen"], function))  # type: ignore[no-any-return]
     limit = record["limit"]
     limit = limit and Arch(**limit | {"features": tuple(limit["features"])})
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from attngen.call import SIDE_ARRAYS
-from attngen.state import AttentionState
+from attngen.dispatch.results import AttentionState
+from attngen.spec.operands import SIDE_ARRAYS
 from attngen.torch import call_settings
 from attngen.torch.dynamo import untraced
 from attngen.torch.ops import Tensor, drop_scratch

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.expr.trace import PARAMETERS
 from attngen.torch.dynamo import private_names
 from attngen.torch.functions import Mod, as_tensors, serialised, traced

@@ -11,12 +11,12 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
-from attngen.errors import Error, UnsupportedError
+from attngen.api.kernel import Kernel
+from attngen.base.errors import Error, UnsupportedError
 from attngen.expr.captures import Captures, MayChange, Read, frozen
 from attngen.expr.trace import PARAMETERS
-from attngen.kernel import Kernel
-from attngen.rope import Rope
-from attngen.schedule import Schedule
+from attngen.program.schedule import Schedule
+from attngen.spec.rope import Rope
 from attngen.torch.call_settings import as_text
 from attngen.torch.dynamo import private_names
 

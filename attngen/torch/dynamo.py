@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from attngen.errors import UnsupportedError
+from attngen.base.errors import UnsupportedError
 
 _R = TypeVar("_R")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.expr.symbols import Symbol
 
 Operation = Callable[..., Any]

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.nn.attention.flex_attention import AuxOutput
 
-from attngen import checks
-from attngen.errors import InputError, UnsupportedError
+from attngen.base import checks
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.spec import Spec
 from attngen.torch import block_lists, operands
 from attngen.torch.attending import attend_with

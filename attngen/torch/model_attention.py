@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import BlockMask
 
-from attngen.errors import InputError, UnsupportedError
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.torch import block_lists, operands
 from attngen.torch.attending import attend_with
 from attngen.torch.model_documents import attend_within, documents_of

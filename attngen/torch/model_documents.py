@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attngen.errors import InputError, UnsupportedError
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.torch.attending import attend_with
 from attngen.torch.functions import Mod
 from attngen.torch.model_masks import ModelMask, may_read_back

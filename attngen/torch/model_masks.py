@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import masking_utils
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.torch.functions import Mod, traced
 from attngen.torch.ops import Tensor
 

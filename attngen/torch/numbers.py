@@ -8,10 +8,10 @@ read at run time.
 import math
 from collections.abc import Hashable, Mapping
 
-from attngen.checks import FLOAT32_MAX
+from attngen.base.checks import FLOAT32_MAX
 from attngen.expr.node import Node, make, rewrite, walk
 from attngen.expr.ranges import fits, integer_ranges
-from attngen.lowering import MAX_LENGTH
+from attngen.spec.operands import MAX_LENGTH
 
 MOST_SPECIALISATIONS = 3
 _MOST_FORMS = 1024

@@ -2,7 +2,7 @@
 
 import torch
 
-from attngen.errors import InputError, UnsupportedError
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.torch.ops import Tensor
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

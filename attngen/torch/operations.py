@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.expr.node import Node, Type, const
 from attngen.expr.symbols import Symbol, cast
 from attngen.torch import values

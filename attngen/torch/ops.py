@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from attngen import api
-from attngen.errors import InputError, UnsupportedError
+from attngen.api import attention as api
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.spec import Spec
 
 Tensor: TypeAlias = torch.Tensor
@@ -186,7 +186,7 @@ def _as_table(x: Tensor) -> Tensor:
 def drop_scratch(like: Tensor) -> None:
     """torch.compile warms its CUDA graphs up on a side stream, in a pool where nothing may stay."""
     if like.is_cuda:
-        sys.modules["attngen.runtime.cuda_memory"].drop_kept_scratch(like.get_device())
+        sys.modules["attngen.runtime.cuda.memory"].drop_kept_scratch(like.get_device())
 
 
 def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.torch import operands
 from attngen.torch.ops import Tensor, attend
 

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from attngen import checks
-from attngen.errors import InputError
+from attngen.base import checks
+from attngen.base.errors import InputError
 from attngen.expr.node import ZERO, Node, const, make
 from attngen.expr.symbols import cast
 from attngen.expr.trace import PARAMETERS

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from attngen.errors import InputError
+from attngen.base.errors import InputError
 from attngen.expr.node import ZERO, Node, Type, const, where
 
 Index = tuple[Node, ...]

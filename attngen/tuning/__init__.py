@@ -5,16 +5,17 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from attngen import checks, tuning_store
-from attngen.api import forget_replays
-from attngen.arch import ArchChoice
-from attngen.benchmark import read_shape
-from attngen.placement import place
-from attngen.schedule import Schedule
-from attngen.selection import tuned_schedules, tuning_key, winner_for
+from attngen.api.attention import forget_replays
+from attngen.base import checks
+from attngen.dispatch import tuned
+from attngen.dispatch.devices import place
+from attngen.dispatch.schedules import tuned_schedules, tuning_key, winner_for
+from attngen.program.arch import ArchChoice
+from attngen.program.schedule import Schedule
 from attngen.spec import Spec, as_spec
 from attngen.tuning.report import print_stored_notice, print_table, progress
 from attngen.tuning.search import Search
+from attngen.tuning.workload import read_shape
 
 __all__ = ["autotune"]
 
@@ -63,9 +64,9 @@ def autotune(
         message = f"The {budget:g} s ran out before a second schedule was tried. Raise the budget."
         warnings.warn(message, NotStoredWarning, stacklevel=2)
         return best.schedule
-    key, bucket = tuning_key(spec, device, limit), tuning_store.bucket_of(*sizes)
-    entry = tuning_store.Entry(key, bucket, best.schedule, best.seconds, default.seconds)
-    if problem := tuning_store.save(entry):
+    key, bucket = tuning_key(spec, device, limit), tuned.bucket_of(*sizes)
+    entry = tuned.Entry(key, bucket, best.schedule, best.seconds, default.seconds)
+    if problem := tuned.save(entry):
         message = f"The tuning result could not be stored: {problem}. Set ATTNGEN_CACHE_DIR."
         warnings.warn(message, NotStoredWarning, stacklevel=2)
     forget_replays()

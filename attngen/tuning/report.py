@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from attngen.schedule import chosen_fields
+from attngen.program.schedule import chosen_fields
 from attngen.tuning.search import Trial
 
 _ROWS = 12

@@ -12,19 +12,18 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from attngen.arch import Arch
-from attngen.benchmark import Workload
-from attngen.call import Shape
-from attngen.emission import build_program
-from attngen.errors import DeviceError, Error, UnsupportedError
-from attngen.families import FAMILIES, choose, schedule_of
-from attngen.kernel import Kernel
-from attngen.placement import usable_arch
+from attngen.api.kernel import Kernel
+from attngen.api.verify import verify
+from attngen.base.errors import DeviceError, Error, UnsupportedError
+from attngen.compiler.families import FAMILIES, choose, schedule_of
+from attngen.compiler.programs.attention import build_program
+from attngen.dispatch.devices import usable_arch
+from attngen.dispatch.schedules import DECODE_QUERIES, default_for, has_room_to_decode
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, Shape, chosen_fields
 from attngen.runtime.device import Device
-from attngen.schedule import Schedule, chosen_fields
-from attngen.selection import DECODE_QUERIES, default_for, has_room_to_decode
 from attngen.spec import Spec
-from attngen.verification import verify
+from attngen.tuning.workload import Workload
 
 # A candidate this much slower than the best on a first look gets no second.
 _HOPELESS = 1.15

@@ -4,7 +4,7 @@ import json
 import re
 
 import attngen as ag
-from tests import hosts
+from tests.support import hosts
 
 # The software adapter is slow, so heads are small, and most tests pin one kernel.
 SMALL = "--host js --q-len 64 --heads 2"

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import attngen as ag
-from attngen.arch import PRESETS, Arch
 from attngen.conformance.cases import CASES
 from attngen.conformance.subject import SUBJECTS, Refused, Subject
+from attngen.program.arch import PRESETS, Arch
 
 PINNED = Path(__file__).with_suffix(".json")
 FAMILIES = [name for name, subject in SUBJECTS.items() if subject.family]

@@ -8,8 +8,8 @@ import pytest
 from attngen.conformance.specs import ROTARY
 from attngen.conformance.subject import SUBJECTS, Refused
 from attngen.conformance.tasks import select
-from tests.backends import require_subject
 from tests.conformance import refusals
+from tests.support.backends import require_subject
 
 PINNED = json.loads(refusals.PINNED.read_text())
 DRAWS_PER_FAMILY = 3

@@ -7,7 +7,7 @@ import pytest
 
 import attngen as ag
 from attngen.conformance.subject import SUBJECTS
-from tests.backends import assert_close, qkv, require, require_subject
+from tests.support.backends import assert_close, qkv, require, require_subject
 
 cupy = pytest.importorskip("cupy")
 

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import api, faults
-from attngen.arrays import view_of
-from attngen.kernel import loading
-from attngen.runtime import nvrtc, open_device
-from tests.backends import assert_close, qkv, require
-from tests.processes import run_alone
+from attngen.api import attention as api
+from attngen.base.arrays import view_of
+from attngen.dispatch import loading
+from attngen.program import faults
+from attngen.runtime import open_device
+from attngen.runtime.cuda import nvrtc
+from tests.support.backends import assert_close, qkv, require
+from tests.support.processes import run_alone
 
 cupy = pytest.importorskip("cupy")
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -300,7 +302,7 @@ def run_in_a_green_context(name):
     flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     green = ok(driver.cuGreenCtxCreate(ok(driver.cuDevResourceGenerateDesc([share], 1)), 0, flags))
     context = ok(driver.cuCtxFromGreenCtx(green))
-    executable = sys.modules["attngen.runtime.cuda_launch"].CudaExecutable
+    executable = sys.modules["attngen.runtime.cuda.launch"].CudaExecutable
     launches, launch = [], executable.prepare
     executable.prepare = lambda self, values, *x: (
         launches.append(values["multiprocessors"]) or launch(self, values, *x)

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import attngen as ag
-from tests.backends import assert_close, qkv
-from tests.processes import run_alone
+from tests.support.backends import assert_close, qkv
+from tests.support.processes import run_alone
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 

@@ -3,8 +3,8 @@
 import pytest
 
 import attngen as ag
-from attngen.arch import PRESETS
-from tests.backends import assert_verified, require
+from attngen.program.arch import PRESETS
+from tests.support.backends import assert_verified, require
 
 SPECS = {
     "d64": dict(head_dim=64, dtype="float16"),

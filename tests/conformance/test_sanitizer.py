@@ -13,7 +13,7 @@ from attngen.conformance.asserts import assert_sample
 from attngen.conformance.specs import ALL
 from attngen.conformance.subject import SUBJECTS, Refused
 from attngen.conformance.tasks import select
-from tests.backends import require
+from tests.support.backends import require
 
 VARIANTS = {
     "causal with lengths": {},

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api import describe
+from attngen.api.attention import describe
+from attngen.oracle.tolerance import expect
 from attngen.runtime import open_device
-from attngen.tolerance import expect
-from tests.backends import assert_close, qkv, require
-from tests.small_devices import is_cpu, small_device, use
+from tests.support.backends import assert_close, qkv, require
+from tests.support.small_devices import is_cpu, small_device, use
 
 GROUP = 4
 

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import formula
 from attngen.conformance import specs
 from attngen.conformance.frames import Framed
 from attngen.conformance.subject import Subject
-from attngen.runtime import webgpu, webgpu_buffers
-from attngen.runtime.webgpu import WebGpuDevice
-from tests.backends import assert_close, assert_sample, normal, qkv, require_subject
-from tests.small_devices import small_device, use
+from attngen.program import formula
+from attngen.runtime.webgpu import buffers as webgpu_buffers
+from attngen.runtime.webgpu import device as webgpu
+from attngen.runtime.webgpu.device import WebGpuDevice
+from tests.support.backends import assert_close, assert_sample, normal, qkv, require_subject
+from tests.support.small_devices import small_device, use
 
 
 def on_families(quick, wide):

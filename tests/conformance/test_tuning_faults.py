@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import api
-from attngen.benchmark import Workload
+from attngen.api import attention as api
 from attngen.conformance.specs import PAGES
 from attngen.runtime.launch import Launcher
 from attngen.tuning import search
-from tests.backends import assert_close, qkv
+from attngen.tuning.workload import Workload
+from tests.support.backends import assert_close, qkv
 
 pytestmark = pytest.mark.wide
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from tests.backends import assert_close, qkv, require
+from tests.support.backends import assert_close, qkv, require
 
 IDS, TIMES = np.arange(100) // 30, 10.0 * np.arange(100)
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.backends import require
+from tests.support.backends import require
 
 
 @pytest.fixture(scope="session", autouse=True)

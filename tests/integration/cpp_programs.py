@@ -7,8 +7,9 @@ import struct
 import subprocess
 from pathlib import Path
 
-from attngen import dtypes, formula
-from tests import hosts
+from attngen.base import dtypes
+from attngen.program import formula
+from tests.support import hosts
 
 RECORDER = Path(__file__).with_name("recording_runtime.cpp")
 FORMATS = {"i32": "<i", "i64": "<q", "f32": "<f", "pointer": "<Q"}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from attngen.kernel import loading
+from attngen.dispatch import loading
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 on_cuda_only = pytest.mark.parametrize("torch_device", ["cuda"], indirect=True)

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen import formula
 from attngen.conformance import specs
 from attngen.hosts.bundles import decode_formula
-from tests import gallery, hosts
-from tests.backends import assert_close, qkv
+from attngen.program import formula
 from tests.integration import cpp_programs
+from tests.support import gallery, hosts
+from tests.support.backends import assert_close, qkv
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cpp" / "attend.cu"
 PLAIN = ag.Spec(head_dim=64, dtype="float16", causal=True)

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.arch import SUBGROUP_MATRIX
 from attngen.conformance import specs
 from attngen.hosts import javascript
 from attngen.hosts.bundles import bundles_for
 from attngen.hosts.destinations import read_destination
-from attngen.runtime import cpu_driver, vendors
-from tests import hosts
+from attngen.program.arch import SUBGROUP_MATRIX
+from attngen.runtime.webgpu import cpu_driver, vendors
+from tests.support import hosts
 
 HERE = Path(__file__).parent
 # Narrow enough for the subgroups of any driver.

@@ -16,9 +16,9 @@ from attngen.conformance import specs
 from attngen.conformance.subject import SUBJECTS
 from attngen.conformance.tasks import select
 from attngen.runtime import open_matrix_device
-from attngen.runtime.dawn import start_dawn
-from attngen.runtime.webgpu import WebGpuDevice
-from tests.backends import assert_close, assert_sample, qkv
+from attngen.runtime.webgpu.dawn import start_dawn
+from attngen.runtime.webgpu.device import WebGpuDevice
+from tests.support.backends import assert_close, assert_sample, qkv
 
 FLAGS = ["--arch", "dawn-matrix", "--dtype", "float16", "--head-dim", "8"]
 # A CPU driver takes seconds to compile each kernel. `make test-gpu` runs them all.
@@ -66,7 +66,7 @@ def test_arrays_larger_than_a_binding(monkeypatch, name):
     usual = open_matrix_device()
     monkeypatch.setitem(usual.handle.limits, "max-storage-buffer-binding-size", 2**14)
     small = WebGpuDevice(usual.handle, usual.arch)
-    monkeypatch.setattr("attngen.placement.open_matrix_device", lambda: small)
+    monkeypatch.setattr("attngen.dispatch.devices.open_matrix_device", lambda: small)
     kernel = ag.compile(
         ag.Spec(**specs.ALL[name], head_dim=16, dtype="float16"), arch="dawn-matrix"
     )

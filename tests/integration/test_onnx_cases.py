@@ -8,7 +8,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import get_attribute_value
 
 import attngen as ag
-from tests.backends import assert_close
+from tests.support.backends import assert_close
 
 with warnings.catch_warnings(action="ignore"):
     CASES = [

@@ -19,7 +19,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import attngen as ag
-from tests.backends import assert_close, qkv
+from tests.support.backends import assert_close, qkv
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -1,7 +1,7 @@
 """The names and signatures of attngen.torch, which are promised as those of attngen are."""
 
 import attngen.torch
-from tests.test_promises import PROMISED, module_surface
+from tests.api.test_promises import PROMISED, module_surface
 
 
 def test_public_surface():

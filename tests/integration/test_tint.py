@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 import attngen as ag
-from attngen.arch import PRESETS
+from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.compiler.programs.append import build_append_program
+from attngen.compiler.programs.merge import build_merge_program
 from attngen.conformance import specs
 from attngen.conformance.random_functions import INPUTS, random_function
-from attngen.dtypes import KERNEL_DTYPES
-from attngen.emission.append import build_append_program
-from attngen.emission.merge import build_merge_program
+from attngen.program.arch import PRESETS
 
 
 def complaints(sources):

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.nn.functional import scaled_dot_product_attention
 
 import attngen as ag
-from tests.backends import assert_close, require
+from tests.support.backends import assert_close, require
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import attngen as ag
-from tests.backends import assert_close, require
 from tests.integration.dense_attention import on_cpu_only, on_cuda_only, qkv
+from tests.support.backends import assert_close, require
 
 REACH = 5
 

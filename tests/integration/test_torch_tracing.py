@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import or_masks
 
 import attngen as ag
-from attngen.arrays import narrowed
+from attngen.base.arrays import narrowed
 from attngen.expr.evaluate import evaluate
 from attngen.torch import flex_spec, functions
 from attngen.torch.elementwise import ELEMENTWISE

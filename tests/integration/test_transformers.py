@@ -11,8 +11,8 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import attngen as ag
-from attngen.configs import from_config, layer_kinds
-from attngen.configs.models import MODELS, TOWERS
+from attngen.spec.configs import from_config, layer_kinds
+from attngen.spec.configs.models import MODELS, TOWERS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 LENGTH = 37

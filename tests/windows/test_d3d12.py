@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from tests import gallery
-from tests.backends import assert_close, normal, qkv
-from tests.small_devices import small_device, use
+from tests.support import gallery
+from tests.support.backends import assert_close, normal, qkv
+from tests.support.small_devices import small_device, use
 from tests.windows import dxc
 
 PORTABLE = dict(target="wgsl", arch="portable")

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from attngen import variants
 from attngen.conformance.asserts import (
     assert_close,
     assert_reported,
@@ -19,6 +18,7 @@ from attngen.conformance.case import case
 from attngen.conformance.random_functions import INPUTS, TABLES, random_function
 from attngen.conformance.specs import CUSTOM, DOCUMENT_IDS
 from attngen.conformance.subject import Subject
+from attngen.spec import variants
 
 
 @case(fields=CUSTOM)
@@ -112,7 +112,7 @@ def many_tables_of_every_rank(subject: Subject) -> None:
     inputs: dict[str, Any] = {
         f"r{rank}": normal(*(2, 2, 150, 150)[4 - rank :]) for rank in range(5)
     }
-    inputs |= dict(on=np.arange(149) % 3 > 0, shift=np.arange(150) % 7, target=normal(5), filter=2)
+    inputs |= dict(on=np.arange(150) % 3 > 0, shift=np.arange(150) % 7, target=normal(5), filter=2)
     options = dict(score_mod=score_mod, inputs=inputs, causal=True, sinks=[0.5, -1.0])
     options |= dict(kv_lens=[150, 99], mask=normal(150) > -1, bias=normal(150, 150))
     q, k, v = qkv(2, 2, 150, subject.head_dim, dtype=subject.dtype)

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from attngen import dtypes
-from attngen.arrays import Array
+from attngen.base import dtypes
+from attngen.base.arrays import Array
 from attngen.conformance.asserts import assert_close, assert_refused, kv, normal
 from attngen.conformance.case import case
 from attngen.conformance.subject import Subject
-from attngen.rope import Rope
+from attngen.spec.rope import Rope
 
 
 def column(subject: Subject, values: Any, dtype: str | None = None) -> Array:

@@ -1,12 +1,14 @@
 """append_kv, merge_states and whole decoding loops, on both targets."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from attngen import oracle
-from attngen.arrays import Array, DeviceArray
+from attngen.api.append import append_kv
+from attngen.api.merge import merge_states
+from attngen.base.arrays import Array, DeviceArray
 from attngen.conformance.asserts import (
     assert_close,
     assert_refused,
@@ -19,9 +21,8 @@ from attngen.conformance.asserts import (
 from attngen.conformance.case import case
 from attngen.conformance.specs import HALF, INTERLEAVED, TWO_LISTS
 from attngen.conformance.subject import Subject
-from attngen.kv_cache import append_kv
-from attngen.merging import merge_states
-from attngen.rope import Rope
+from attngen.oracle import attention as oracle
+from attngen.spec.rope import Rope
 
 
 def resident(subject: Subject, *arrays: Any) -> list[DeviceArray]:
@@ -140,25 +141,23 @@ def tokens_with_no_valid_slot_go_nowhere(subject: Subject) -> None:
 
 @case(per_family=False)
 def a_lost_token_is_an_error(subject: Subject) -> None:
-    *caches, k, v = resident(subject, *np.zeros((2, 2, 1, 4, 8)), *np.ones((2, 2, 1, 1, 8)))
+    keys, values, k, v = resident(subject, *np.zeros((2, 2, 1, 4, 8)), *np.ones((2, 2, 1, 1, 8)))
     lens, table = resident(subject, [0, 0], [[1], [-1]])
+    append = partial(append_kv, keys, values, k, v, kv_lens=lens, page_table=table)
     for step in range(4):
-        append_kv(*caches, k, v, kv_lens=lens, page_table=table)
+        append()
         lens.assign(step + 1)
-    np.testing.assert_array_equal(caches[0].numpy().mean((1, 2, 3)), [0, 1])
+    np.testing.assert_array_equal(keys.numpy().mean((1, 2, 3)), [0, 1])
     with assert_refused("capacity of 4. Nothing was written"):
-        append_kv(*caches, k, v, kv_lens=lens, page_table=table)
+        append()
+    lens.assign(0)
+    table.assign([[2], [0]])
     with assert_refused(r"page_table\[0, 0\] must be a page from 0 to 1; found 2"):
-        lens.assign(0)
-        table.assign([[2], [0]])
-        append_kv(*caches, k, v, kv_lens=lens, page_table=table)
+        append()
     for message, held, page in (("no room", 4, 1), ("outside the pool", 0, 2)):
         with assert_reported(subject, message):
-            unseen = dict(
-                kv_lens=subject.unseen([held, 0]), page_table=subject.unseen([[page], [-1]])
-            )
-            append_kv(*caches, k, v, **unseen)
-            caches[0].numpy()
+            append(kv_lens=subject.unseen([held, 0]), page_table=subject.unseen([[page], [-1]]))
+            keys.numpy()
 
 
 @case(

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from attngen.arrays import Array
+from attngen.base.arrays import Array
 from attngen.conformance.asserts import assert_close, assert_refused, assert_reported, normal, qkv
 from attngen.conformance.case import case
 from attngen.conformance.frames import Framed

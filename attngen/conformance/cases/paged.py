@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from attngen import variants
 from attngen.conformance.asserts import (
     assert_close,
     assert_refused,
@@ -19,6 +18,7 @@ from attngen.conformance.asserts import (
 from attngen.conformance.case import case
 from attngen.conformance.specs import PAGED, PAGES
 from attngen.conformance.subject import Refused, Subject
+from attngen.spec import variants
 
 
 @case(fields=PAGED)

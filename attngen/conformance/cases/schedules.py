@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from attngen.arrays import Array
+from attngen.base.arrays import Array
 from attngen.conformance.asserts import assert_sample, assert_that, assert_verified
 from attngen.conformance.case import case
 from attngen.conformance.specs import HALF, LENGTHS
 from attngen.conformance.subject import Refused, Subject
-from attngen.samples import make_sample
+from attngen.oracle.samples import make_sample
 
 REPEATS = 250
 # Launches with no wait between them, so that each finds the last one's scratch still warm.

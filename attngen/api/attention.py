@@ -1,0 +1,187 @@
+"""The public functions."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import numpy as np
+
+from attngen.api.compiling import compilable
+from attngen.api.kernel import Kernel
+from attngen.api.keywords import AttentionOptions
+from attngen.base import checks, dtypes
+from attngen.base.arrays import Array, DeviceArray, known_of, narrowed, to_host, view_of
+from attngen.base.errors import InputError
+from attngen.calls.against_spec import check_values, spec_for
+from attngen.calls.attention import Call, read_call, shape_of
+from attngen.calls.precision import check_precision
+from attngen.compiler.programs.attention import build_program
+from attngen.dispatch.devices import device_of, place
+from attngen.dispatch.loading import load_for_shape
+from attngen.dispatch.replay import Replays, signature
+from attngen.dispatch.results import AttentionState
+from attngen.dispatch.run import run
+from attngen.oracle import attention as oracle
+from attngen.program import Program
+from attngen.program.arch import ArchChoice, resolve_arch
+from attngen.program.schedule import Schedule, as_schedule
+from attngen.runtime.device import Device
+from attngen.spec import Spec, as_spec
+
+_KEYWORDS = tuple(AttentionOptions.__annotations__)
+# Without and with the log-sum-exp.
+_replays = (Replays(), Replays())
+
+
+@compilable
+def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Any:
+    """softmax(q k^T * scale) v, on a kernel compiled for this variant on first use.
+
+    q, k and v are numpy, CuPy or torch arrays, or come from `to_device`, and the result is of the
+    same kind. Their axes are [batch, heads, length, dim], where batch may be left out. Sizes, dtype
+    and the grouping of heads are read off them.
+
+    Keywords, for which None means absent:
+        layout, causal, window, softcap, mask_mod, score_mod, rope: As in `Spec`.
+        scale: Default `head_dim ** -0.5`.
+        q_lens, kv_lens: [batch] valid lengths. Padded query rows give zeros.
+        q_offset: Position of the first query: an integer, a [batch] array, or "end" (the default).
+        mask, bias: Boolean and additive arrays that broadcast to [batch, heads, q_len, kv_len].
+        sinks: [heads] extra softmax logits.
+        inputs: The tables that mask_mod and score_mod name.
+        cu_seqlens_q, cu_seqlens_kv: [batch + 1] offsets of packed sequences.
+        q_positions, kv_positions: [length] or [batch, length], for RoPE only.
+        rope_tables: The caller's own (cos, sin), each [positions, dim / 2].
+        page_table: [batch, max_pages]. k and v are then pools of pages.
+        out: An array to write into.
+        target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
+    """
+    return _attend(q, k, v, options, lse=False).out
+
+
+@compilable
+def attention_state(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> AttentionState:
+    """`attention`, with each row's log-sum-exp beside the output."""
+    return _attend(q, k, v, options, lse=True)
+
+
+@compilable
+def reference(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Array:
+    """What `attention` should give, as a float64 numpy array computed on the host.
+
+    It takes the same keywords, and float64 inputs too. `target`, `arch` and `schedule` have no
+    effect.
+    """
+    spec, call = describe(q, k, v, options, exact=True)
+    out = call.out
+    if out is not None and (out.home != "host" or dtypes.table_dtype(out.dtype) != "float32"):
+        raise InputError("reference computes on the host, so out must be a host array of floats.")
+    result, _ = oracle.solve(spec, call)
+    if out is None:
+        return result
+    out.data[...] = result
+    return np.asarray(out.data)
+
+
+def emit(
+    spec: Spec,
+    *,
+    target: str | None = None,
+    arch: ArchChoice = None,
+    schedule: Schedule | None = None,
+) -> Program:
+    """The source and manifest of a kernel. Needs no device, and gives the same bytes everywhere.
+
+    Args:
+        target: "wgsl" or "cuda". Defaults to that of `arch`, or else "wgsl".
+        arch: What the kernel may use: "portable" (the WGSL default), "desktop", "sm_80" (the CUDA
+            default), "sm_90", another CUDA preset, or a file from `attngen devices --json`.
+        schedule: Fields left out are chosen.
+    """
+    return build_program(as_spec(spec), resolve_arch(arch, target), as_schedule(schedule))
+
+
+@compilable
+def compile(
+    spec: Spec,
+    *,
+    target: str | None = None,
+    arch: ArchChoice = None,
+    schedule: Schedule | None = None,
+) -> Kernel:
+    """Compile `spec` for the device at hand.
+
+    Args:
+        target: "wgsl" or "cuda". Defaults to that of `arch`, or else to CUDA if it works.
+        arch: Use no more than this offers, such as "sm_80" on an H100.
+        schedule: Fields left out are chosen.
+    """
+    spec, schedule = as_spec(spec), as_schedule(schedule)
+    return Kernel(spec, *place(None, target, arch), schedule)
+
+
+@compilable
+def to_device(array: Any, *, target: str | None = None, arch: ArchChoice = None) -> DeviceArray:
+    """Copy `array` to the device of `target`, where it stays between calls.
+
+    Integers are held in 32 bits, and float64 becomes float32. `arch` matters for "dawn-matrix",
+    which runs on a device of its own.
+    """
+    return resident(array, place(None, target, arch)[0])
+
+
+def resident(array: Any, device: Device) -> DeviceArray:
+    host = to_host(view_of("array", array))
+    dtype, kind = host.dtype.name, dtypes.table_dtype(host.dtype.name)
+    if kind is None:
+        raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
+    stored = host if dtype in dtypes.KERNEL_DTYPES else narrowed("array", host)
+    stored = np.asarray(stored, dtypes.numpy_dtype(stored.dtype.name), order="C")
+    view = device.memory("ours").empty(stored.shape, stored.dtype.name)
+    device.write(view, stored)
+    view.known = known_of(host, stored)
+    return DeviceArray(view, device, dtype if kind == "int32" else None)
+
+
+def describe(
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool = False, exact: bool = False
+) -> tuple[Spec, Call]:
+    """The spec and the checked call that keywords stand for. `exact` admits float64."""
+    checks.known_keys("keyword", options, _KEYWORDS)
+    layout = options.get("layout")
+    call = read_call(q, k, v, "bhsd" if layout is None else layout, options)
+    dtype = call.arrays["q"].dtype
+    if exact and dtype == "float64":
+        dtype = "float32"
+    if dtype not in dtypes.KERNEL_DTYPES:
+        raise InputError(
+            f"q, k and v have the dtype {dtype}. Convert them to float32, float16 or bfloat16."
+        )
+    spec = spec_for(call, options, lse=lse, dtype=dtype)
+    check_values(spec, call)
+    if not exact:
+        check_precision(spec, call.inputs)
+    return spec, call
+
+
+def forget_replays() -> None:
+    """Makes calls choose their schedules anew."""
+    for replays in _replays:
+        replays.clear()
+
+
+def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) -> AttentionState:
+    key, handles = signature({"q": q, "k": k, "v": v, **options})
+    if (replay := _replays[lse].get(key)) and (made := replay(handles)) is not None:
+        out = options.get("out")
+        layout = options.get("layout") or "bhsd"
+        return AttentionState(
+            made[0] if out is None else out, made[-1] if lse else None, layout=layout
+        )
+    spec, call = describe(q, k, v, options, lse=lse)
+    wanted = as_schedule(options.get("schedule"))
+    home = device_of({**call.arrays, "out": call.out})
+    device, limit = place(home, options.get("target"), options.get("arch"))
+    launcher = load_for_shape(spec, device, limit, wanted, shape_of(call))
+    state, replay = run(spec, launcher, call, (q, k, v, options.get("out")))
+    _replays[lse].keep(key, replay)
+    return state

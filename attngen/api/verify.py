@@ -1,0 +1,134 @@
+"""Check a compiled kernel against the oracle."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from attngen.api.attention import resident
+from attngen.api.kernel import Kernel, device_of_kernel, pinned_alternatives
+from attngen.base import checks
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError, UnsupportedError
+from attngen.calls.attention import read_call
+from attngen.oracle.samples import Sample, make_sample, sample_kv_heads
+from attngen.oracle.tolerance import expect
+from attngen.spec import traced_functions
+
+
+@dataclass(frozen=True)
+class Check:
+    """One set of inputs.
+
+    Attributes:
+        share: The largest error, as a share of what is allowed. NaN counts as infinite.
+        repeatable: Whether a second call gave the same bits.
+    """
+
+    name: str
+    share: float
+    repeatable: bool
+
+    @property
+    def ok(self) -> bool:
+        return self.share <= 1 and self.repeatable
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.share:.3g} of the tolerance{_repeat_remark(self)}"
+
+
+def _repeat_remark(check: Check) -> str:
+    return "" if check.repeatable else ", and a repeat differed"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` returns. It is true, and `ok`, only if every check passed."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        lines = [
+            f"{'ok  ' if check.ok else 'FAIL'}  {check.name:{width}}  {check.share:6.2f} of the "
+            f"tolerance{_repeat_remark(check)}"
+            for check in self.checks
+        ]
+        passed = sum(check.ok for check in self.checks)
+        return "\n".join([*lines, f"{passed} of {len(self.checks)} checks passed"])
+
+
+def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report:
+    """Run `kernel` on inputs that are hard to get right, and compare it with the oracle.
+
+    Args:
+        inputs: Tables for the spec's functions. Those left out are filled with small random values.
+    """
+    if not isinstance(kernel, Kernel):
+        raise InputError(
+            f"verify takes what attngen.compile returns; found {checks.shown(kernel)}."
+        )
+    results = _run_checks(kernel, inputs)
+    for other in pinned_alternatives(kernel):
+        label = "{family} {tile_q} x {tile_kv}".format_map(vars(other.schedule))
+        results += [
+            replace(check, name=f"{label}: {check.name}") for check in _run_checks(other, inputs)
+        ]
+    return Report(tuple(results))
+
+
+def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]:
+    tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
+    # Long enough for every pipeline stage to be used twice, and for a window to slide.
+    reach = min(max(distance or 0 for distance in kernel.spec.window or (0,)), 8192)
+    square, long = max(tile_q, 2 * tile_kv) + 3, 6 * tile_kv + 1 + reach
+    cases = [
+        ("normal", square, square),
+        ("probe", square, square),
+        ("sharp", tile_q + 1, long),
+        ("probe", 5, long),
+        ("normal", tile_q + tile_kv + 2, max(tile_kv - 1, 1)),
+        ("normal", tile_q, 2 * tile_kv),
+        ("normal", 1, 1),
+        ("sharp", 1, 3 * long),
+    ]
+    results = []
+    for seed, (fill, q_len, kv_len) in enumerate(cases):
+        sample = make_sample(
+            kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed
+        )
+        results.append(check_sample(kernel, sample, f"{fill}, {q_len} queries, {kv_len} keys"))
+    functions = traced_functions(kernel.spec).values()
+    if any(function.node.reads & {"b", "h"} for function in functions):
+        kv_heads = sample_kv_heads(kernel.spec, -(-16 // kernel.spec.q_heads_per_kv))
+        shape = dict(batch=3, kv_heads=kv_heads, q_len=17, kv_len=40)
+        sample = make_sample(kernel.spec, **shape, fill="normal", ragged=True, inputs=inputs)
+        # A function may be written for fewer heads, and overflow with these.
+        with contextlib.suppress(UnsupportedError):
+            results.append(check_sample(kernel, sample, "normal, many heads"))
+    return results
+
+
+def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool = True) -> Check:
+    call = read_call(sample.q, sample.k, sample.v, kernel.spec.layout, sample.options)
+
+    def launch() -> list[Array]:
+        # The output starts as NaN, so that an element which is never written shows.
+        out = resident(np.full(call.out_shape, np.nan, sample.q.dtype), device_of_kernel(kernel))
+        if "lse" in kernel.spec.takes:
+            state = kernel.state(sample.q, sample.k, sample.v, out=out, **sample.options)
+            return [out.numpy(), state.lse.numpy()]
+        return [kernel(sample.q, sample.k, sample.v, out=out, **sample.options).numpy()]
+
+    first, second = launch(), launch()
+    repeatable = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+    return Check(name, expect(kernel.spec, call, tight=tight).share_used(*first), repeatable)

@@ -1,0 +1,1 @@
+"""Errors, element types, array views and files."""

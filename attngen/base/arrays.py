@@ -1,0 +1,277 @@
+"""One description for every kind of array that a call may bring."""
+
+import math
+import sys
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attngen.base import checks, dtypes
+from attngen.base.errors import DeviceError, InputError, UnsupportedError
+
+Array = NDArray[Any]
+TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Known:
+    """One set of values. New ones get a new object, so identity tells of any change."""
+
+    values: Array
+
+
+@dataclass(slots=True)
+class View:
+    data: Any
+    """A numpy or CuPy array, a CUDA tensor, or a WebGPU buffer."""
+    home: str
+    """"host", "torch", "cupy" or "wgsl"."""
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements. Empty for host arrays, which are packed on their way to the device."""
+    address: int = 0
+    device: Any = None
+    """The CUDA ordinal, or the WebGPU device."""
+    is_ours: bool = False
+    """Whether it is a DeviceArray's. Those belong to no library, and so to no one's stream."""
+    known: "Known | None" = None
+    """The values as the user gave them, where they were seen on their way to `data`."""
+
+    @property
+    def values(self) -> Array | None:
+        """The user's own values. None if only a device has them."""
+        return self.known.values if self.known else self.data if self.home == "host" else None
+
+    @property
+    def handle(self) -> Any:
+        """What a launch is given: an address on CUDA, and a buffer on WebGPU."""
+        return self.data if self.home == "wgsl" else self.address
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
+
+
+class DeviceArray:
+    """An array that stays on a device between calls. `to_device` makes one."""
+
+    def __init__(self, view: View, device: Any, dtype: str | None = None) -> None:
+        self._view, self._device, self._dtype = view, device, dtype or view.dtype
+        view.is_ours = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_dtype(self._dtype)
+
+    @property
+    def target(self) -> str:
+        return TARGET_OF_HOME[self._view.home]
+
+    def numpy(self) -> Array:
+        """Wait for the calls that write this array, and copy it to the host."""
+        return np.asarray(self._device.download(self._view), self.dtype)
+
+    def assign(self, values: Any) -> None:
+        """Overwrite the array in place, after the calls made so far. `values` must broadcast to it.
+
+        Bind groups and CUDA graphs that refer to the array stay valid.
+        """
+        view, host = self._view, to_host(view_of("values", values))
+        kind, found = dtypes.table_dtype(view.dtype), dtypes.table_dtype(host.dtype.name)
+        if found != kind and (found, kind) != ("int32", "float32"):
+            raise InputError(
+                f"values must be of the array's kind, {self._dtype}; found {host.dtype}."
+            )
+        if kind == "int32" and (narrowed("values", host).astype(self.dtype) != host).any():
+            raise InputError(f"values from {host.min()} to {host.max()} do not fit {self._dtype}.")
+        try:
+            host = np.broadcast_to(host, view.shape)
+        except ValueError as error:
+            raise InputError(
+                f"values must broadcast to {view.shape}; found {host.shape}."
+            ) from error
+        stored = np.asarray(host, dtypes.numpy_dtype(view.dtype), order="C")
+        self._device.write(view, stored)
+        view.known = known_of(host, stored)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"<attngen.DeviceArray {self._dtype}{list(self.shape)} on {self.target}>"
+
+
+def view_of(name: str, array: Any) -> View:
+    if isinstance(array, DeviceArray):
+        return array._view
+    if is_torch(array):
+        return _torch_view(name, array)
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        return cupy_view(array)
+    if isinstance(array, np.ma.MaskedArray):
+        raise InputError(f"{name} is a masked array, whose mask would be lost. Fill it first.")
+    if isinstance(array, np.ndarray | np.generic | list | tuple | range | bool | int | float):
+        try:
+            return host_view(np.asarray(array))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{name} is not a regular array: {error}") from error
+    raise InputError(
+        f"{name} must be a numpy, CuPy or torch array, or come from attngen.to_device; found "
+        f"{checks.shown(array)}."
+    )
+
+
+def host_view(array: Array) -> View:
+    return View(array, "host", array.dtype.name, array.shape, ())
+
+
+def cupy_view(array: Any) -> View:
+    size = array.itemsize
+    strides = tuple([stride // size for stride in array.strides])
+    return View(
+        array, "cupy", array.dtype.name, array.shape, strides, array.data.ptr, array.device.id
+    )
+
+
+def cuda_tensor_view(tensor: Any) -> View:
+    dtype, shape = str(tensor.dtype)[len("torch.") :], tuple(tensor.shape)
+    return View(
+        tensor, "torch", dtype, shape, tensor.stride(), tensor.data_ptr(), tensor.get_device()
+    )
+
+
+def is_torch(array: object) -> bool:
+    # A tensor can exist only if torch has been imported, so this never imports it.
+    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
+
+
+def tangents_may_exist() -> bool:
+    """Whether torch is differentiating in forward mode, which torch.no_grad does not stop."""
+    forward = sys.modules.get("torch.autograd.forward_ad")
+    return forward is not None and forward._current_level >= 0
+
+
+def _refuse_derivatives(name: str, tensor: Any) -> None:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} requires gradients, and attngen has no backward pass. "
+            "Call it under torch.no_grad(), or detach the tensor."
+        )
+    if tangents_may_exist() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
+
+
+def _torch_view(name: str, tensor: Any) -> View:
+    torch = sys.modules["torch"]
+    _refuse_derivatives(name, tensor)
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"{name} cannot be read inside torch.vmap or torch.func. The functions of "
+            "attngen.torch work there."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        raise InputError(f"{name} must be a plain dense tensor; found {tensor.layout}.")
+    if tensor.is_cuda:
+        return cuda_tensor_view(tensor)
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"{name} is on {tensor.device}. Move it to the CPU or to CUDA.")
+    if tensor.dtype == torch.bfloat16:
+        return host_view(
+            tensor.detach().view(torch.int16).numpy().view(dtypes.numpy_dtype("bfloat16"))
+        )
+    try:
+        return host_view(tensor.detach().numpy())
+    except TypeError as error:
+        raise InputError(f"{name} has the unsupported type {tensor.dtype}.") from error
+
+
+def as_torch(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_host(view: View) -> Array:
+    """The values of `view`, read back from its device if need be."""
+    if view.home in ("host", "wgsl"):
+        return np.asarray(view.data if view.home == "host" else view.device.download(view))
+    # Launches do not wait, so this is where the loss of a device comes to light.
+    try:
+        host = view.data.detach().cpu() if view.home == "torch" else view.data.get()
+    except (RuntimeError, MemoryError) as error:
+        raise DeviceError(f"CUDA device {view.device} failed: {error}") from error
+    return np.asarray(view_of("array", host).data)
+
+
+def own_values(view: View) -> Array:
+    """Like `to_host`, but as the user gave them, before any rounding."""
+    return view.known.values if view.known else to_host(view)
+
+
+def without_repeats(view: View) -> View:
+    """`view` with each broadcast axis cut to size 1, so that no copy of it is ever expanded."""
+    strides = view.data.strides if view.home == "host" else view.strides
+    if view.home == "wgsl" or 0 not in strides:
+        return view
+    return view_of("array", view.data[tuple(slice(None if s else 1) for s in strides)])
+
+
+def narrowed(name: str, array: Array) -> Array:
+    """A host array of indices or table values, in the 32-bit type that kernels read."""
+    dtype = dtypes.table_dtype(array.dtype.name)
+    if dtype == "int32" and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise InputError(
+            f"{name} holds integers from {array.min()} to {array.max()}: over 32 bits."
+        )
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def known_of(given: Array, stored: Array) -> Known | None:
+    """What to remember of an array on its way to a device, for the checks of later calls."""
+    if stored.dtype.kind in "bi":
+        return Known(np.array(stored))
+    is_rounded = stored.dtype == np.float32 and given.dtype != stored.dtype
+    return Known(np.array(given)) if is_rounded and (given != stored).any() else None
+
+
+def integer_limits(view: View) -> tuple[int, int] | None:
+    """None for other types, and where they could only be learnt by reading a device."""
+    values = view.values
+    if values is not None and values.size and values.dtype.kind in "iu":
+        return int(values.min()), int(values.max())
+    return None
+
+
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def overlap(a: View, b: View) -> bool:
+    """Whether two arrays on one device may share memory."""
+    if a.home == "wgsl":
+        return a.data is b.data
+    (a_low, a_high), (b_low, b_high) = (extent(x.shape, x.strides, x.dtype) for x in (a, b))
+    return a.address + a_low < b.address + b_high and b.address + b_low < a.address + a_high
+
+
+@lru_cache(maxsize=1024)
+def extent(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[int, int]:
+    """The bytes that an array spans, from the address of its first element."""
+    steps = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
+    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
+    return low * dtypes.itemsize(dtype), (high + 1) * dtypes.itemsize(dtype)

@@ -1,0 +1,152 @@
+"""Between a call and a spec: derive one from the other, or check that they agree."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from attngen.base import checks, dtypes
+from attngen.base.arrays import integer_limits
+from attngen.base.errors import InputError, UnsupportedError
+from attngen.calls.array_checks import check_rope_tables
+from attngen.calls.attention import Call
+from attngen.calls.coverage import check_coverage
+from attngen.calls.sequences import host_positions
+from attngen.expr.node import Node, walk
+from attngen.expr.ranges import Range, fits, integer_ranges
+from attngen.spec import TAKES, Input, Spec, traced_functions, value_dim
+from attngen.spec.operands import MAX_LENGTH
+from attngen.spec.rope import rotated_width
+
+SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
+_BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
+
+
+def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -> Spec:
+    """The spec that a keyword call describes. The scale is left out: it never recompiles."""
+    given = {name: options[name] for name in SPEC_KEYWORDS if options.get(name) is not None}
+    given |= {
+        "head_dim": call.arrays["q"].shape[-1],
+        "v_head_dim": call.arrays["v"].shape[-1],
+        "dtype": dtype,
+        "q_heads_per_kv": call.heads // call.kv_heads if call.kv_heads else 1,
+        "sinks": "sinks" in call.arrays,
+        "takes": (*[name for name in _BOUND_ARRAYS if call.has(name)], *["lse"] * lse),
+    }
+    if call.inputs:
+        if given.keys().isdisjoint(("mask_mod", "score_mod")):
+            raise InputError(
+                "inputs holds tables, but no mask_mod or score_mod is given to read them."
+            )
+        given["inputs"] = {name: Input(x.dtype, len(x.shape)) for name, x in call.inputs.items()}
+    # Functions are traced anew each time, since what they capture may have changed.
+    if given.keys().isdisjoint(("mask_mod", "score_mod", "inputs", "window")):
+        try:
+            return _plain_spec(**given)
+        except TypeError:  # An unhashable value, which Spec will name.
+            pass
+    return Spec(**given)
+
+
+_plain_spec = lru_cache(maxsize=256, typed=True)(Spec)
+
+
+def check_call(spec: Spec, call: Call) -> None:
+    """Refuse a call that a kernel compiled for `spec` cannot take."""
+    q, v = call.arrays["q"], call.arrays["v"]
+    found = (q.dtype, q.shape[-1], v.shape[-1], call.heads)
+    if found != (spec.dtype, spec.head_dim, value_dim(spec), call.kv_heads * spec.q_heads_per_kv):
+        raise InputError(
+            f"This kernel has dtype {spec.dtype}, head_dim {spec.head_dim}, v_head_dim "
+            f"{value_dim(spec)} and q_heads_per_kv {spec.q_heads_per_kv}; the arrays have "
+            f"{q.dtype}, {q.shape[-1]}, {v.shape[-1]} and {call.heads} query heads for "
+            f"{call.kv_heads} KV heads. Compile a kernel for them."
+        )
+    for name in _BOUND_ARRAYS:
+        if call.has(name) and name not in spec.takes:
+            raise InputError(f"This kernel does not take {name}. Add {name!r} to its Spec's takes.")
+        if name in spec.takes and not call.has(name) and name != "q_offset":
+            raise InputError(f"This kernel takes {name}, which the call lacks. Pass it.")
+    if spec.sinks != ("sinks" in call.arrays):
+        raise InputError(
+            "This kernel takes sinks, which the call lacks. Pass one logit for each query head."
+            if spec.sinks
+            else "This kernel does not take sinks. Compile it with sinks=True."
+        )
+    checks.known_keys("table", call.inputs, spec.inputs)
+    for name, declared in spec.inputs.items():
+        if (table := call.inputs.get(name)) is None:
+            raise InputError(f"This kernel takes the table {name!r}, which `inputs` lacks.")
+        if (dtypes.table_dtype(table.dtype), len(table.shape)) != (declared.dtype, declared.rank):
+            raise InputError(
+                f"inputs[{name!r}] must be {declared}; found {table.dtype} of shape {table.shape}."
+            )
+
+
+def check_values(spec: Spec, call: Call) -> None:
+    """Refuse a call whose sizes or host values the spec's functions or tables cannot serve."""
+    if spec.rope is not None and call.has("rope_tables"):
+        used = list(host_positions(call, keys=spec.rope.rotate == "qk"))
+        pairs = rotated_width(spec.rope, spec.head_dim) // 2
+        check_rope_tables(call.arrays["rope_cos"], pairs, used)
+    for role, function in traced_functions(spec).items():
+        if "q_idx" in function.node.reads and _alignment_is_open(spec, call):
+            raise InputError(
+                f"{role} reads q_idx, and the queries and keys may differ in length. Say where "
+                'the queries stand: q_offset=0 counts them from the first key, and q_offset="end" '
+                "aligns the last query with the last key."
+            )
+        known = _variable_ranges(call)
+        known |= {f"table {name}": limits for name, limits in _table_ranges(call).items()}
+        if problem := _overflow(function.node, tuple(known.items())):
+            raise UnsupportedError(f"For these sizes and tables, {role} {problem}")
+    check_coverage(spec, call, _variable_ranges(call))
+
+
+def _alignment_is_open(spec: Spec, call: Call) -> bool:
+    if spec.causal or spec.window or call.q_offset is not None:
+        return False
+    arrays = call.arrays
+    if "q_lens" in arrays or "kv_lens" in arrays:
+        return True
+    if "cu_seqlens_q" in arrays:
+        if "cu_seqlens_kv" not in arrays:
+            return True
+        a, b = arrays["cu_seqlens_q"], arrays["cu_seqlens_kv"]
+        if a.values is None or b.values is None:
+            return a.data is not b.data
+        return not np.array_equal(a.values, b.values)
+    return call.q_len != call.kv_len
+
+
+def _variable_ranges(call: Call) -> dict[str, Range]:
+    offsets = call.arrays.get("q_offset")
+    if isinstance(call.q_offset, int):
+        q_idx = (call.q_offset, call.q_offset + call.q_len - 1)
+    elif offsets is not None and (limits := integer_limits(offsets)):
+        q_idx = (max(limits[0], -MAX_LENGTH), min(limits[1], MAX_LENGTH) + call.q_len - 1)
+    elif call.arrays.keys().isdisjoint(("q_lens", "kv_lens", "q_offset", "cu_seqlens_q")):
+        q_idx = (call.kv_len - call.q_len, call.kv_len - 1)
+    else:
+        q_idx = (-call.q_len, call.kv_len + (call.q_len if offsets else 0) - 1)
+    sizes = {"b": call.batch, "h": call.heads, "kv_idx": call.kv_len}
+    return {"q_idx": q_idx} | {name: (0, max(size - 1, 0)) for name, size in sizes.items()}
+
+
+def _table_ranges(call: Call) -> dict[str, Range]:
+    return {name: span for name, table in call.inputs.items() if (span := integer_limits(table))}
+
+
+@lru_cache(maxsize=256)
+def _overflow(root: Node, known: tuple[tuple[str, Range], ...]) -> str | None:
+    ranges = integer_ranges(root, dict(known))
+    for node in walk(root):
+        if node in ranges and not fits(ranges[node]):
+            return (
+                f"could reach {max(ranges[node], key=abs)} in an integer `{node.op}`, which "
+                "overflows 32 bits. Use floats there, with .astype(float), or reduce it with %."
+            )
+        if node.op == "pow" and ranges.get(node.args[1], (0, 0))[0] < 0:
+            return "could raise an integer to a negative power. Make the base a float, as in 2.0."
+    return None

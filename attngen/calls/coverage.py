@@ -1,0 +1,216 @@
+"""Refuse a call whose tables, masks or pages do not cover the pairs that it computes."""
+
+from collections.abc import Container, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from attngen.base.arrays import Array, View, to_host
+from attngen.base.errors import InputError
+from attngen.calls.array_checks import bad_page, pages_holding
+from attngen.calls.attention import Call
+from attngen.calls.sequences import Sequence, known_arrays, sequences
+from attngen.expr.bounds import tile_bounds
+from attngen.expr.evaluate import evaluate
+from attngen.expr.lookups import DirectIndex, possibly
+from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, TRUE, Node, make, without_claims
+from attngen.expr.numbers import as_table
+from attngen.expr.ranges import Range
+from attngen.spec import Spec, traced_functions
+from attngen.spec.operands import LENGTH_ARRAYS
+from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS, claimed_counts, direct_indices_of, shown_by
+
+# Beyond this many pairs, bounds on two halves are quicker than looking at each.
+_MOST_PAIRS = 2**14
+_COUNTED = {"b": "sequences", "h": "query heads", "q_idx": "query positions", "kv_idx": "keys"}
+
+
+def check_coverage(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
+    """`ranges` holds at least the values that each variable takes."""
+    if "cu_seqlens_q" in call.arrays and call.batch > 1:
+        _check_not_by_token(spec, call)
+    if call.batch * call.heads * call.q_len * call.kv_len:
+        _check_claims(spec, ranges)
+        _check_tables(spec, call, ranges)
+        if "page_table" in call.arrays:
+            _check_pages(spec, call)
+
+
+def _check_claims(spec: Spec, ranges: Mapping[str, Range]) -> None:
+    for role, function in traced_functions(spec).items():
+        for name, count in claimed_counts(function.node).items():
+            if (found := ranges[name][1] + 1) > count:
+                raise InputError(
+                    f"{role} was made for {count} {_COUNTED[name]}, and the call has {found}. "
+                    f"Make it for {found}."
+                )
+
+
+def _check_tables(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
+    short = []
+    for direct in direct_indices_of(spec):
+        size, index = call.inputs[direct.table].shape[direct.axis], direct.index
+        if index.op == "among" and size < index.args[1].value:
+            raise _too_short(call, direct, f"{index.args[1].value} entries")
+        if (
+            index.op == "var"
+            and not -size <= ranges[index.value][0] <= ranges[index.value][1] < size
+        ):
+            short.append((direct, size))
+    if not short:
+        return
+    search = _Search(call, distrusted={direct.table for direct, _ in short})
+    for direct, size in short:
+        # Where only the device has the lengths, the kernel looks.
+        if not (search.has_lengths or direct.index in (BATCH, HEAD)):
+            continue
+        for sequence in search.sequences():
+            first, last = _range_in(sequence, direct.index, ranges)
+            if -size <= first <= last < size:
+                continue
+            if search.finds(direct.leaves(size), sequence, (0, sequence.kv_len)):
+                counted = _COUNTED[direct.index.value]
+                raise _too_short(call, direct, f"an entry for each of the {counted}")
+
+
+def _range_in(sequence: Sequence, variable: Node, ranges: Mapping[str, Range]) -> Range:
+    own = {
+        BATCH: (sequence.b, sequence.b),
+        Q_IDX: (sequence.q_offset, sequence.q_offset + sequence.q_len - 1),
+        KV_IDX: (0, sequence.kv_len - 1),
+    }
+    return own.get(variable, ranges[variable.value])
+
+
+def _too_short(call: Call, direct: DirectIndex, needs: str) -> InputError:
+    return InputError(
+        f"inputs[{direct.table!r}] has the shape {call.inputs[direct.table].shape}, and its axis "
+        f"{direct.axis} is too short: it needs {needs}. The call has batch {call.batch}, "
+        f"{call.heads} heads, q_len {call.q_len} and kv_len {call.kv_len}. Check the order of its "
+        "axes. To repeat the last entry, say so in the index, with np.minimum."
+    )
+
+
+def _check_pages(spec: Spec, call: Call) -> None:
+    """A page that holds no visible key may be anything, as when a window has left it behind."""
+    lens = call.arrays.get("kv_lens")
+    table, ends = call.arrays["page_table"].values, lens.values if lens else call.kv_len
+    if table is None or ends is None:
+        return
+    size = call.page_size
+    wrong = ((table < 0) | (table >= call.pages)) & pages_holding(table, size, 0, ends)
+    if not wrong.any():
+        return
+    search, shown = _Search(call), shown_by(spec)
+    for sequence in search.sequences() if search.knows_all else ():
+        edges = np.flatnonzero(np.diff(wrong[sequence.b], prepend=False, append=False))
+        for first, end in edges.reshape(-1, 2).tolist():
+            keys = (first * size, min(end * size, sequence.kv_len))
+            if found := search.finds(shown, sequence, keys):
+                raise bad_page(table, call.pages, sequence.b, found[0] // size)
+
+
+def _check_not_by_token(spec: Spec, call: Call) -> None:
+    """Indices restart in each packed sequence, which is not what an array of all tokens expects."""
+    axes = [
+        (name, view.shape[-distance], [side])
+        for name in ("mask", "bias")
+        if (view := call.arrays.get(name)) and view.shape and view.shape[:-3] in ((), (1,))
+        for distance, side in ((2, "q"), (1, "kv"))[-len(view.shape) :]
+    ]
+    axes += [
+        (
+            f"inputs[{x.table!r}]",
+            call.inputs[x.table].shape[x.axis],
+            ["q", "kv"][x.index is KV_IDX :],
+        )
+        for x in direct_indices_of(spec)
+        if x.index in (Q_IDX, KV_IDX) and "b" not in x.lookup.reads
+    ]
+    for name, size, sides in axes:
+        # A function's q_idx stands among the keys.
+        if f"cu_seqlens_{sides[-1]}" in call.arrays and _counts_tokens(call, size, sides):
+            raise InputError(
+                f"{name} has an axis of {size}, as if it had an entry for each packed token, but "
+                "indices restart at 0 in each sequence. Give it a batch axis, or read it as "
+                "table[starts[b] + kv_idx] with cu_seqlens as the table `starts`. If all "
+                "sequences are meant to share it, cut it to the length of the longest."
+            )
+
+
+def _counts_tokens(call: Call, size: int, sides: list[str]) -> bool:
+    totals, longest = set(), 1
+    for side in sides:
+        totals.add(getattr(call, f"{side}_len"))
+        if (offsets := call.arrays[f"cu_seqlens_{side}"].values) is not None:
+            totals.add(int(offsets[-1]))
+            longest = max(longest, int(np.diff(offsets).max()))
+    return size in totals and size > longest
+
+
+class _Search:
+    """Looks among a call's visible pairs, as far as the host knows them."""
+
+    def __init__(self, call: Call, distrusted: Container[str] = ()) -> None:
+        self._call, self._arrays = call, known_arrays(call)
+        views = {name: view for name, view in call.inputs.items() if name not in distrusted}
+        # No table of the user's has a space in its name.
+        views |= {f"the {name}": call.arrays[name] for name in ("mask", "bias") if call.has(name)}
+        readable = {name: _readable(view) for name, view in views.items()}
+        self._tables: dict[str, Any] = {
+            name: as_table(x.reshape((1,) * (4 - x.ndim) + x.shape) if " " in name else x)
+            for name, x in readable.items()
+            if x is not None
+        }
+        self.has_lengths = all(name in self._arrays for name in LENGTH_ARRAYS if call.has(name))
+        self.knows_all = self.has_lengths and len(self._tables) == len(views)
+
+    def sequences(self) -> Iterator[Sequence]:
+        return (x for x in sequences(self._call, self._arrays) if x.q_len and x.kv_len)
+
+    def finds(self, condition: Node, sequence: Sequence, keys: Range) -> list[int]:
+        """Some of the keys from `keys[0]` up to `keys[1]` that are in such a pair, if any is."""
+        condition, nowhere = _with_bounds(condition & self._unmasked(), frozenset(self._tables))
+        heads = np.arange(self._call.heads)[:, None, None]
+        fixed = {"b": sequence.b, "h": heads, ROW_OFFSET.value: sequence.q_offset}
+        boxes = [(sequence.q_offset, sequence.q_offset + sequence.q_len, *keys)]
+        while boxes:
+            top, bottom, left, right = boxes.pop()
+            corners = dict(q_first=top, q_last=bottom - 1, kv_first=left, kv_last=right - 1)
+            if np.all(evaluate(nowhere, fixed | corners, self._tables)):
+                continue
+            if (bottom - top) * (right - left) <= _MOST_PAIRS:
+                pairs = dict(q_idx=np.arange(top, bottom)[:, None], kv_idx=np.arange(left, right))
+                holds = np.asarray(evaluate(condition, fixed | pairs, self._tables))
+                if holds.any():
+                    return [left + int(np.atleast_1d(holds).nonzero()[-1].min())]
+            elif bottom - top > right - left:
+                middle = (top + bottom) // 2
+                boxes += [(middle, bottom, left, right), (top, middle, left, right)]
+            else:
+                middle = (left + right) // 2
+                boxes += [(top, bottom, middle, right), (top, bottom, left, middle)]
+        return []
+
+    def _unmasked(self) -> Node:
+        indices = (BATCH, HEAD, Q_IDX - ROW_OFFSET, KV_IDX)
+        shown = TRUE
+        if self._call.has("mask"):
+            shown &= make("lookup", "bool", indices, "the mask")
+        if self._call.has("bias"):
+            shown &= make("lookup", "float", indices, "the bias") > -np.inf
+        return shown
+
+
+@lru_cache(maxsize=64)
+def _with_bounds(condition: Node, tables: frozenset[str]) -> tuple[Node, Node]:
+    """Where `condition` may hold, for all that `tables` show; and when it does nowhere in a box."""
+    condition = possibly(condition, lambda node: node.op == "lookup" and node.value not in tables)
+    condition = without_claims(condition)
+    return condition, tile_bounds(~condition, VALID_KEYS).everywhere
+
+
+def _readable(view: View) -> Array | None:
+    """WGSL kernels report nothing, so an array is read back where a call is in doubt."""
+    return to_host(view) if view.values is None and view.home == "wgsl" else view.values

@@ -1,0 +1,1 @@
+"""From a Spec to a Program. Needs no device."""

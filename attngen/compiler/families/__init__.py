@@ -1,0 +1,89 @@
+"""The kernel families, and the choice among them."""
+
+from dataclasses import replace
+
+from attngen.base import checks
+from attngen.base.errors import UnsupportedError
+from attngen.compiler.families.base import Family, Plan, require
+from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
+from attngen.compiler.families.cuda.general import CudaGeneral
+from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
+from attngen.compiler.families.cuda.wgmma import CudaWgmma
+from attngen.compiler.families.wgsl.decode import WgslDecode, WgslSubgroupDecode
+from attngen.compiler.families.wgsl.matrix import WgslMatrix
+from attngen.compiler.families.wgsl.tiled import WgslSubgroup, WgslTiled
+from attngen.compiler.lowering import lower
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, chosen_fields
+from attngen.spec import Spec, is_paged
+
+# Fastest first. The last of each target, for prefill and for decode, accepts every spec.
+FAMILIES: tuple[Family, ...] = (
+    *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
+    *(CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
+    *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
+)
+
+
+def choose(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Family, Plan]:
+    """The first family and plan that serve `spec` on `arch` and agree with `wanted`."""
+    families = {family.name: family for family in FAMILIES if family.target == arch.target}
+    if wanted.family is not None:
+        name = checks.one_of(f"A {arch.target} schedule's family", wanted.family, families)
+        families = {name: families[name]}
+    else:
+        families = {name: f for name, f in families.items() if f.decodes == bool(wanted.decode)}
+    refusals = []
+    for family in families.values():
+        try:
+            return family, _first_plan(family, spec, arch, wanted)
+        except UnsupportedError as error:
+            refusals.append(f"\n  {family.name}: {error}")
+    raise UnsupportedError(
+        f"No kernel family serves this spec with {wanted} on {arch.name}. "
+        f"Change the schedule, or leave its fields out.{''.join(refusals)}"
+    )
+
+
+def schedule_of(family: Family, plan: Plan) -> Schedule:
+    return Schedule(
+        decode=family.decodes or None,
+        family=family.name,
+        tile_q=plan.tile_q,
+        tile_kv=plan.tile_kv,
+        threads=plan.threads,
+        lanes=plan.lanes,
+        stages=plan.stages,
+        k_rotation=plan.k_rotation,
+    )
+
+
+def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
+    if spec.rope is None or spec.rope.rotate == "q":
+        return None
+    # Sequences may share a page, so there is no one place for its rotated keys.
+    offered = ("inline",) if is_paged(spec) else family.k_rotations
+    choice = wanted.k_rotation or offered[0]
+    require(choice in offered, f"cannot run with k_rotation={choice!r}")
+    return choice
+
+
+def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:
+    for feature in family.needs:
+        require(feature in arch.features, f"needs {feature}, which {arch.name} lacks")
+    refused = lower(spec).features - family.accepts
+    require(not refused, f"does not take {', '.join(sorted(refused))}")
+    k_rotation = _k_rotation(family, spec, wanted)
+    require(wanted.decode in (None, family.decodes), f"cannot run with decode={wanted.decode}")
+    wanted, refusal = replace(wanted, k_rotation=None, decode=None), None
+    for candidate in family.candidates(spec, arch, wanted):
+        try:
+            plan = family.plan(spec, arch, replace(candidate, **chosen_fields(wanted)))
+            derived = schedule_of(family, plan)
+            for name, value in chosen_fields(wanted).items():
+                require(getattr(derived, name) == value, f"cannot run with {name}={value}")
+        except UnsupportedError as error:
+            refusal = refusal or error
+        else:
+            return replace(plan, k_rotation=k_rotation)
+    raise refusal or UnsupportedError("has no arrangement of threads for these sizes")

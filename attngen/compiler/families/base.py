@@ -1,0 +1,119 @@
+"""What every kernel family provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from attngen.base.errors import UnsupportedError
+from attngen.program.arch import Arch
+from attngen.program.formula import Formula
+from attngen.program.schedule import Schedule, Shape
+from attngen.spec import Spec
+
+# What a family gets by building on the shared variant code in templates/*/lib.
+SHARED_FEATURES = frozenset(
+    {"causal", "window", "q_lens", "kv_lens", "q_offset", "lse", "cu_seqlens_q", "cu_seqlens_kv"}
+    | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
+    | {"rope", "q_positions", "kv_positions", "rope_tables", "page_table"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """How a decode kernel divides heads and keys. templates/*/lib/split explains the terms."""
+
+    block_heads: int
+    units: int
+    unit_rows: int
+    step_keys: int
+    most_parts: int
+    split_keys: int
+    """A long sequence may get one more block for every so many keys."""
+    filling_blocks: Formula
+    """How many blocks keep the device busy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A family's decisions for one spec. Its template sees this, and never the spec."""
+
+    tile_q: int
+    tile_kv: int
+    threads: int
+    lanes: int | None = None
+    stages: int | None = None
+    k_rotation: str | None = None
+    """None if keys are not rotated."""
+    shared_bytes: int
+    dynamic_shared: bool = False
+    alignments: dict[str, int]
+    """For q, k, v and out: the bytes that the start and every stride must be a multiple of."""
+    features: tuple[str, ...] = ()
+    """Those of the arch's features that the kernel uses."""
+    subgroup_size: int = 0
+    matrix_size: int = 0
+    fast_tanh: bool = False
+    persistent: bool = False
+    """Whether one block a multiprocessor draws tiles from a counter."""
+    tensor_map_rows: dict[str, int] = field(default_factory=dict)
+    """For each array that is read through a tensor map, the rows of one copy."""
+    split: Split | None = None
+    """For decode kernels."""
+    details: Any = None
+    """Whatever else the family's template needs."""
+
+
+class Family(ABC):
+    name: str
+    target: str
+    template: str
+    summary: str
+    """One line on how it works, for the head of the emitted source."""
+    accepts: frozenset[str]
+    needs: tuple[str, ...] = ()
+    """Features that the arch must offer."""
+    outdone_by: str | None = None
+    """A feature that makes this family not worth tuning."""
+    knobs: ClassVar[dict[str, tuple[int, ...]]]
+    """The values that the tuner tries for each field of a schedule."""
+    decodes: bool = False
+    k_rotations: tuple[str, ...] = ("prepass", "inline")
+    """Where it can rotate keys, fastest first."""
+
+    @abstractmethod
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        """Schedules worth trying, best guess first. The fields of `wanted` will override them."""
+
+    @abstractmethod
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        """Derive everything from `schedule`, or raise UnsupportedError with the reason."""
+
+    def alternatives(self, spec: Spec) -> Iterator[Schedule]:
+        """Schedules that beat the default at some shapes. Any that cannot run is passed over."""
+        return iter(())
+
+    def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
+        """An estimate of the time, good only for choosing among the default and those."""
+        return 0
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+def require_fit(arch: Arch, threads: int, shared_bytes: int) -> None:
+    memory = "workgroup memory" if arch.target == "wgsl" else "shared memory"
+    require(
+        threads <= arch.max_threads,
+        f"needs {threads} threads, and {arch.name} allows {arch.max_threads}",
+    )
+    require(
+        shared_bytes <= arch.shared_bytes,
+        f"needs {shared_bytes} bytes of {memory}, and {arch.name} has {arch.shared_bytes}",
+    )
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

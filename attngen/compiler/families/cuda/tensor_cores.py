@@ -1,0 +1,20 @@
+"""What the two tensor-core families share: the specs they take and their tile layout."""
+
+from attngen.compiler.families.base import ceil_div, require
+from attngen.spec import Spec, value_dim
+
+# Rows move in 16-byte pieces.
+ALIGNMENTS = dict.fromkeys(("q", "k", "v", "out"), 16)
+
+
+def require_tensor_core_spec(spec: Spec) -> None:
+    require(spec.dtype != "float32", "takes only float16 and bfloat16")
+    require(
+        all(dim % 8 == 0 and dim <= 256 for dim in (spec.head_dim, value_dim(spec))),
+        "takes only head sizes that are multiples of 8, up to 256",
+    )
+
+
+def tile_bytes(rows: int, dim: int) -> int:
+    """In shared memory a tile is panels of 64 columns, each with swizzled 128-byte rows."""
+    return ceil_div(dim, 64) * rows * 128

@@ -1,0 +1,184 @@
+"""CUDA sm_90: warp-specialised wgmma, fed by TMA, on a persistent grid."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from attngen.compiler.families.base import (
+    SHARED_FEATURES,
+    Family,
+    Plan,
+    ceil_div,
+    require,
+    require_fit,
+)
+from attngen.compiler.families.cuda.tensor_cores import (
+    ALIGNMENTS,
+    require_tensor_core_spec,
+    tile_bytes,
+)
+from attngen.compiler.lowering import lower
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, Shape
+from attngen.spec import Spec, is_packed, value_dim
+
+# Registers a thread, (producer, consumer), for each number of consumer warpgroups.
+_REGISTERS = {1: (56, 256), 2: (40, 232), 3: (32, 160)}
+# What a consumer needs beside its fragments: softmax state, rows' terms, loop counters.
+_OVERHEAD_REGISTERS = 28
+_BARRIER_BYTES = 256
+_MOST_STAGES = 4
+# Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
+_TILE_COST, _STEP_COST = 96, 16
+_ROW_COSTS = {64: 1.56, 128: 2.0}
+# A third warpgroup hides exponentials, so it pays most on small heads: the cost up to each size.
+_TALL_COSTS = {80: 2.62, 96: 2.81, 128: 2.9}
+
+
+@dataclass(frozen=True)
+class Details:
+    consumers: int
+    producer_registers: int
+    consumer_registers: int
+    q_stages: int
+    q_bytes: int
+    k_bytes: int
+    v_bytes: int
+    clears_v_tail: bool
+    """Whether memory past the keys in reach may hold NaN, which TMA would copy in."""
+
+
+class CudaWgmma(Family):
+    name = "wgmma"
+    knobs: ClassVar = dict(
+        tile_q=(64, 128, 192), tile_kv=(48, 64, 80, 96, 112, 128, 160, 176), stages=(2, 3)
+    )
+    target = "cuda"
+    template = "cuda/wgmma.cu.jinja"
+    summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
+    accepts = SHARED_FEATURES - {"page_table"}
+    needs = ("wgmma",)
+    k_rotations = ("prepass",)
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        lowered, custom = lower(spec), _is_custom(spec)
+        # Small heads are bound by exponentials, and a third warpgroup hides more of them. But a
+        # taller tile also wastes more along a mask's edge.
+        tall = _head_size(spec) <= 96 and "q_idx" not in lowered.mask.reads
+        heights = (192, 128) if tall and not custom else (128,)
+        for tile_q in [max(wanted.threads // 2 - 64, 1)] if wanted.threads else heights:
+            for tile_kv in (128, 96, 64, 48, 32):
+                if wanted.tile_kv or _is_roomy(spec, tile_kv):
+                    yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
+
+    def alternatives(self, spec: Spec) -> Iterator[Schedule]:
+        # Short tiles fill the device when there are few rows, and narrow ones pad short rows less.
+        yield from (Schedule(tile_q=64), Schedule(tile_q=128))
+        for tile_kv in (112, 80):
+            if _is_roomy(spec, tile_kv):
+                yield Schedule(tile_q=128, tile_kv=tile_kv)
+        # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
+        plain = replace(spec, mask_mod=None, window=None)
+        masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
+        is_small = _head_size(spec) <= max(_TALL_COSTS)
+        if is_small and not _is_custom(spec) and any(lower(spec).mask is mask for mask in masks):
+            yield Schedule(tile_q=192)
+
+    def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
+        def tile_cost(keys: float) -> float:
+            return _TILE_COST + keys / plan.tile_kv * (plan.tile_kv + _STEP_COST)
+
+        dim = _head_size(spec)
+        rate = _ROW_COSTS.get(plan.tile_q) or min(c for d, c in _TALL_COSTS.items() if dim <= d)
+        q_tiles = ceil_div(shape.q_len, plan.tile_q)
+        waves = shape.batch * shape.heads * q_tiles / multiprocessors
+        longest = tile_cost(_padded(shape.kv_len, plan.tile_kv))
+        if "q_idx" not in lower(spec).mask.reads or not q_tiles:
+            return rate * math.ceil(waves) * longest
+        # As if causal. Long tiles go first, so the short ones even out the last wave.
+        mean = _mean_causal_keys(plan, shape, q_tiles)
+        return rate * max(longest, waves * tile_cost(mean))
+
+    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+        require_tensor_core_spec(spec)
+        tile_q, tile_kv, stages = schedule.tile_q or 0, schedule.tile_kv or 0, schedule.stages or 0
+        require(tile_q in (64, 128, 192), "tile_q must be 64, 128 or 192")
+        require(tile_kv % 16 == 0 and tile_kv <= 256, "tile_kv must be a multiple of 16, up to 256")
+        require(2 <= stages <= _MOST_STAGES, f"stages must be from 2 to {_MOST_STAGES}")
+        consumers = tile_q // 64
+        # ptxas holds each instruction to the registers that a thread starts with.
+        require(
+            consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
+        )
+        producer_registers, consumer_registers = _REGISTERS[consumers]
+        needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
+        require(
+            needed <= consumer_registers,
+            f"these tiles need {needed} registers a thread, and there are {consumer_registers}",
+        )
+        q_bytes = tile_bytes(tile_q, spec.head_dim)
+        k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
+        beside_q = stages * (k_bytes + v_bytes) + _BARRIER_BYTES
+        # A second Q buffer lets the next tile's queries arrive while this one finishes.
+        q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
+        threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
+        require_fit(arch, threads, shared_bytes)
+        return Plan(
+            tile_q=tile_q,
+            tile_kv=tile_kv,
+            threads=threads,
+            stages=stages,
+            shared_bytes=shared_bytes,
+            dynamic_shared=True,
+            alignments=ALIGNMENTS,
+            features=self.needs,
+            fast_tanh=True,
+            persistent=True,
+            tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
+            details=Details(
+                consumers=consumers,
+                producer_registers=producer_registers,
+                consumer_registers=consumer_registers,
+                q_stages=q_stages,
+                q_bytes=q_bytes,
+                k_bytes=k_bytes,
+                v_bytes=v_bytes,
+                clears_v_tail="kv_lens" in spec.takes
+                or is_packed(spec)
+                or lower(spec).reach is not None,
+            ),
+        )
+
+
+def _head_size(spec: Spec) -> int:
+    return max(spec.head_dim, value_dim(spec))
+
+
+def _is_custom(spec: Spec) -> bool:
+    """Whether the variant needs registers of its own."""
+    return lower(spec).score is not None or lower(spec).bounds.opaque
+
+
+def _is_roomy(spec: Spec, tile_kv: int) -> bool:
+    """Whether two consumers have registers to spare."""
+    return _fragment_registers(spec, tile_kv) <= 176 - 8 * _is_custom(spec)
+
+
+def _mean_causal_keys(plan: Plan, shape: Shape, q_tiles: int) -> float:
+    """The keys, padding included, that a tile of queries visits."""
+    before = shape.kv_len - shape.q_len
+    if q_tiles > 16:
+        padding = (plan.tile_kv - math.gcd(plan.tile_q, plan.tile_kv)) / 2
+        return max(before + plan.tile_q * (q_tiles + 1) / 2, 0) + padding
+    ends = (before + min(i * plan.tile_q, shape.q_len) for i in range(1, q_tiles + 1))
+    return sum(_padded(max(end, 0), plan.tile_kv) for end in ends) / q_tiles
+
+
+def _padded(keys: int, tile_kv: int) -> int:
+    return ceil_div(keys, tile_kv) * tile_kv
+
+
+def _fragment_registers(spec: Spec, tile_kv: int) -> int:
+    """The output and the scores in float32, and the previous tile's weights in 16 bits."""
+    return value_dim(spec) // 2 + tile_kv // 2 + tile_kv // 4

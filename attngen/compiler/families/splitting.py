@@ -1,0 +1,80 @@
+"""What the decode families share: how heads, queries and keys are laid over a block's units."""
+
+from collections.abc import Iterator
+
+from attngen.compiler.families.base import Split, ceil_div, require
+from attngen.compiler.families.teams import Teams, patches
+from attngen.program.formula import Formula
+from attngen.program.schedule import Schedule
+from attngen.spec import Spec
+
+MOST_QUERIES = 16
+DECODE_TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
+    tile_kv=(32, 64, 128), threads=(64, 128, 256), lanes=(4, 8, 16, 32)
+)
+# Floats of Q and output in a thread. Few enough for many threads to have loads in flight.
+_EASY_REGISTERS, _MOST_REGISTERS = 64, 128
+_MOST_TEAMS = 16
+
+
+def queries_in(rows: int, spec: Spec) -> int:
+    """The tile_q of a block with room for this many rows."""
+    return max(min(rows // spec.q_heads_per_kv, MOST_QUERIES), 1)
+
+
+def split_of(
+    spec: Spec,
+    schedule: Schedule,
+    *,
+    units: int,
+    unit_rows: int,
+    step_keys: int,
+    split_keys: int,
+    filling_blocks: Formula,
+) -> Split:
+    tile_q, tile_kv, rows = schedule.tile_q or 0, schedule.tile_kv or 0, units * unit_rows
+    require(tile_q <= rows, f"tile_q must be at most {rows} with these threads")
+    require(tile_kv % step_keys == 0, f"tile_kv must be a multiple of {step_keys}")
+    head_blocks = ceil_div(spec.q_heads_per_kv, rows // tile_q)
+    return Split(
+        block_heads=ceil_div(spec.q_heads_per_kv, head_blocks),
+        units=units,
+        unit_rows=unit_rows,
+        step_keys=step_keys,
+        most_parts=min(units, tile_kv // step_keys),
+        split_keys=split_keys,
+        filling_blocks=filling_blocks,
+    )
+
+
+def decode_team_schedules(spec: Spec, wanted: Schedule, reach: int) -> Iterator[Schedule]:
+    """The fewest lanes that leave registers to spare, or else the most that there are."""
+    choices = [lanes for lanes in (1, 2, 4, 8, 16, 32) if min(reach, 4) <= lanes <= reach]
+    easy = [lanes for lanes in choices if _registers(spec, lanes, 4) <= _EASY_REGISTERS]
+    lanes = wanted.lanes or (easy[0] if easy else choices[-1])
+    for most_threads in (128, 64, 32):
+        threads = wanted.threads or max(min(most_threads, _MOST_TEAMS * lanes), 32)
+        teams = max(threads // lanes, 1)
+        tile_q = queries_in(teams * _team_rows(spec, lanes), spec)
+        yield Schedule(tile_q=tile_q, tile_kv=64, threads=threads, lanes=lanes)
+
+
+def decode_teams(spec: Spec, schedule: Schedule, reach: int, *, longest_step: int) -> Teams:
+    lanes, threads, tile_kv = schedule.lanes or 0, schedule.threads or 0, schedule.tile_kv or 0
+    require(
+        lanes.bit_count() == 1 and lanes <= reach, f"lanes must be a power of two up to {reach}"
+    )
+    require(threads % lanes == 0, "threads must be a multiple of lanes")
+    # A step holds all its keys and values in registers.
+    longest = max(min(longest_step, 8 * longest_step // sum(patches(spec, lanes))), 1)
+    step_keys = max(keys for keys in range(1, longest + 1) if tile_kv % keys == 0)
+    return Teams(lanes, _team_rows(spec, lanes), *patches(spec, lanes), 1, step_keys)
+
+
+def _team_rows(spec: Spec, lanes: int) -> int:
+    fitting = (n for n in (4, 2) if n <= lanes and _registers(spec, lanes, n) <= _MOST_REGISTERS)
+    return next(fitting, 1)
+
+
+def _registers(spec: Spec, lanes: int, rows: int) -> int:
+    return 4 * rows * sum(patches(spec, lanes))

@@ -1,0 +1,89 @@
+"""How kernels without tensor cores lay rows over threads.
+
+A team of `lanes` threads shares `rows` query rows. Each lane keeps 1 / lanes of all those
+rows' Q and output in registers, so every K or V value that it reads feeds `rows` multiply-adds.
+Each lane also owns the softmax of one of the rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attngen.compiler.families.base import ceil_div, require
+from attngen.program.schedule import Schedule
+from attngen.spec import Spec, value_dim
+
+TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
+    tile_q=(32, 64, 128, 256),
+    tile_kv=(8, 16, 32, 64),
+    threads=(64, 128, 256),
+    lanes=(1, 2, 4, 8, 16, 32),
+)
+_LANES = (1, 2, 4, 8, 16, 32)
+_ROWS = (4, 2, 1)
+# Floats of Q and output in a thread. More than this spills on most GPUs.
+_REGISTER_BUDGET = 128
+# Four-element vectors of the next tile that a thread holds while it works on this one.
+_PREFETCH_BUDGET = 8
+
+
+@dataclass(frozen=True)
+class Teams:
+    lanes: int
+    rows: int
+    k_patches: int
+    """Four-element pieces of a query or key in each lane."""
+    v_patches: int
+    spread: int
+    """Distance between a team's threads. At 2, neighbours read the same address, which doubles
+    the rate of 16-byte shared-memory loads on NVIDIA GPUs."""
+    step_keys: int
+    """Keys in one unrolled softmax step."""
+
+    @property
+    def vectors_per_key(self) -> int:
+        return (self.k_patches + self.v_patches) * self.lanes
+
+
+def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) -> Teams:
+    """The teams of `schedule`, where threads up to `reach` apart can exchange values."""
+    tile_q, tile_kv = schedule.tile_q or 0, schedule.tile_kv or 0
+    lanes, threads = schedule.lanes or 0, schedule.threads or 0
+    require(lanes in _LANES and lanes <= reach, f"lanes must be a power of two up to {reach}")
+    rows = tile_q * lanes // threads
+    require(
+        rows in _ROWS and rows <= lanes and rows * threads == tile_q * lanes and tile_q % rows == 0,
+        "tile_q * lanes / threads, the rows in a thread, must be 1, 2 or 4, and at most lanes",
+    )
+    return Teams(
+        lanes,
+        rows,
+        *patches(spec, lanes),
+        spread=2 if 1 < lanes <= reach // 2 and threads % (2 * lanes) == 0 else 1,
+        step_keys=max(keys for keys in range(1, longest_step + 1) if tile_kv % keys == 0),
+    )
+
+
+def team_schedules(
+    spec: Spec, wanted: Schedule, *, reach: int, threads: int, best_rows: int = 4
+) -> Iterator[Schedule]:
+    """Schedules with `best_rows` rows to a thread, and the fewest lanes that fit in registers."""
+
+    def cost(shape: tuple[int, int]) -> tuple[int, bool, int, int]:
+        lanes, rows = shape
+        registers = 4 * rows * sum(patches(spec, lanes))
+        idle_lanes = lanes > ceil_div(max(spec.head_dim, value_dim(spec)), 4)
+        return max(registers - _REGISTER_BUDGET, 0), idle_lanes, abs(rows - best_rows), lanes
+
+    choices = [wanted.lanes] if wanted.lanes else [lanes for lanes in _LANES if lanes <= reach]
+    shapes = [(lanes, rows) for lanes in choices for rows in _ROWS if rows <= lanes]
+    for lanes, rows in sorted(shapes, key=cost):
+        tile_q = wanted.tile_q or max((wanted.threads or threads) * rows // lanes, 1)
+        count = wanted.threads or min(max(tile_q * lanes // rows, 1), 4096)
+        most_keys = _PREFETCH_BUDGET * count // (sum(patches(spec, lanes)) * lanes)
+        for tile_kv in (32, 16, 8, 4, 2, 1):
+            if tile_kv <= max(most_keys, 4):
+                yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=count, lanes=lanes)
+
+
+def patches(spec: Spec, lanes: int) -> tuple[int, int]:
+    return ceil_div(spec.head_dim, 4 * lanes), ceil_div(value_dim(spec), 4 * lanes)

@@ -1,0 +1,220 @@
+"""From a Spec to two expressions: which pairs are visible, and what their score is.
+
+Causal, window, lengths, the mask array and the user's function all become the one mask.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from attngen.expr.bounds import TileBounds, tile_bounds
+from attngen.expr.node import (
+    BATCH,
+    HEAD,
+    KV_IDX,
+    Q_IDX,
+    SCORE,
+    ZERO,
+    Node,
+    apply,
+    chain,
+    clamp,
+    const,
+    make,
+    minimum,
+    rewrite,
+    var,
+    walk,
+    where,
+    without_claims,
+)
+from attngen.expr.ranges import ANY_INT, Range, integer_ranges
+from attngen.expr.solve import solve_for_key
+from attngen.spec import ELEMENT_TYPES, Spec, traced_functions
+from attngen.spec.operands import LENGTH_ARRAYS, MAX_LENGTH, user_table_name
+from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS, band, direct_indices_of, reach_of
+
+DOT, SCALE = var("dot", "float"), var("scale", "float")
+
+_PAIR_AXES = (("q", 2, Q_IDX - ROW_OFFSET), ("kv", 3, KV_IDX))
+_RANGES: dict[str, Range] = {
+    "b": (0, 2**31 - 1),
+    "h": (0, 2**31 - 1),
+    "q_idx": (-(2**28), 2**29 - 1),
+    "kv_idx": (0, 2**28 - 1),
+    "valid_keys": (0, MAX_LENGTH),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """An array that a kernel reads element by element, through `read_<name>(offset)`."""
+
+    name: str
+    dtype: str
+    rank: int
+    strided: bool
+    """Whether its sizes and strides are parameters. If not, it is a packed vector."""
+
+    def size(self, axis: int) -> str:
+        return f"{self.name}_size{axis}"
+
+    def stride(self, axis: int) -> str:
+        return f"{self.name}_stride{axis}"
+
+    def load(self, offset: Node) -> Node:
+        return make("load", ELEMENT_TYPES[self.dtype], (offset,), self.name)
+
+
+_STRIDED_TABLES = (
+    Table("bias", "float32", 4, strided=True),
+    Table("mask", "bool", 4, strided=True),
+    *(Table(name, "float32", 2, strided=True) for name in ("rope_cos", "rope_sin")),
+    *(Table(name, "int32", 2, strided=True) for name in ("q_positions", "kv_positions")),
+    Table("page_table", "int32", 2, strided=True),
+)
+_VECTORS = (
+    *(Table(name, "int32", 1, strided=False) for name in LENGTH_ARRAYS),
+    Table("sinks", "float32", 1, strided=False),
+)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    mask: Node
+    score: Node | None
+    """In terms of DOT. None for the plain `dot * scale`, which kernels fold into the exponent."""
+    bounds: TileBounds
+    tables: dict[str, Table]
+    features: frozenset[str]
+    """What a family has to accept."""
+    reach: int | None
+    """How far past its own position a query may see. None if there is no limit."""
+    score_hides: bool
+    """Whether a score may be made minus infinity, which hides its key as the mask does."""
+    has_gaps: bool
+    """Whether the keys that a sequence sees may be other than one unbroken run."""
+
+
+@lru_cache(maxsize=256)
+def lower(spec: Spec) -> Lowered:
+    tables = _tables(spec)
+    mask = solve_for_key(_mask(spec, tables), _RANGES)
+    score = _score(spec, tables)
+    present = {
+        "window": spec.window,
+        "softcap": spec.softcap,
+        "causal": spec.causal,
+        "sinks": spec.sinks,
+        "rope": spec.rope,
+    }
+    features = {name for name, value in present.items() if value}
+    features |= {*spec.takes, *traced_functions(spec)}
+    read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
+    unread = {user_table_name(name) for name in spec.inputs} - read
+    bound = {name: table for name, table in tables.items() if name not in unread}
+    hides = score is not None and any(map(_may_be_minus_infinity, walk(score)))
+    gaps = hides or not features.isdisjoint(("mask", "mask_mod"))
+    bounds = tile_bounds(mask, VALID_KEYS)
+    return Lowered(mask, score, bounds, bound, frozenset(features), reach_of(spec), hides, gaps)
+
+
+def overrun(spec: Spec) -> Node:
+    """The pairs that need an entry past the end of a table, which only their lengths can show."""
+    tables, parts = lower(spec).tables, []
+    for direct in direct_indices_of(spec):
+        table = tables.get(user_table_name(direct.table))
+        if table and direct.index in (Q_IDX, KV_IDX):
+            leaves = _inline(direct.leaves(var(table.size(direct.axis))), tables, SCORE)
+            parts.append(leaves & _broadcast(tables["mask"]) if "mask" in tables else leaves)
+    for name, (side, axis, index) in product(("mask", "bias"), _PAIR_AXES):
+        if name in tables and f"cu_seqlens_{side}" in spec.takes:
+            size = var(tables[name].size(axis))
+            parts.append((size > 1) & (index >= size))
+    return chain("or", parts)
+
+
+def _may_be_minus_infinity(node: Node) -> bool:
+    if node.op == "const":
+        return bool(node.value == -math.inf)
+    return node.op == "load" and node.type == "float" and "kv_idx" in node.reads
+
+
+def _tables(spec: Spec) -> dict[str, Table]:
+    takes = {*spec.takes, *("sinks",) * spec.sinks}
+    takes |= {"rope_cos", "rope_sin"} if "rope_tables" in takes else set()
+    tables = [
+        # The large ones come first: when bindings run out, the last ones are copied into one.
+        *(table for table in _STRIDED_TABLES if table.name in takes),
+        *(
+            Table(user_table_name(name), entry.dtype, entry.rank, strided=True)
+            for name, entry in sorted(spec.inputs.items(), key=lambda item: -item[1].rank)
+        ),
+        *(table for table in _VECTORS if table.name in takes),
+    ]
+    return {table.name: table for table in tables}
+
+
+def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
+    parts = [band(spec)]
+    if "mask_mod" in (functions := traced_functions(spec)):
+        parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
+    if "mask" in spec.takes:
+        parts.append(_broadcast(tables["mask"]))
+    return chain("and", [*parts, KV_IDX < VALID_KEYS])
+
+
+def _score(spec: Spec, tables: dict[str, Table]) -> Node | None:
+    score = plain = DOT * SCALE
+    if spec.softcap is not None:
+        score = apply("tanh", DOT * (SCALE * (1 / spec.softcap))) * spec.softcap
+    bias = _broadcast(tables["bias"]) if "bias" in spec.takes else None
+    if bias is not None:
+        score = score + bias
+    if "score_mod" in (functions := traced_functions(spec)):
+        score = _inline(functions["score_mod"].node, tables, score)
+    if bias is not None:
+        # Whatever the key holds, and whatever the function makes of it.
+        score = where(bias < -3.4028234663852886e38, -math.inf, score)
+    return None if score is plain else score
+
+
+def _inline(function: Node, tables: dict[str, Table], score: Node) -> Node:
+    def rule(node: Node) -> Node:
+        if node is SCORE:
+            return score
+        if node.op == "lookup":
+            table = tables[user_table_name(node.value)]
+            sizes = (var(table.size(axis)) for axis in range(table.rank))
+            return _element(table, list(map(_guarded, node.args, sizes)))
+        if node.op == "div" and "dot" in node.args[0].reads and "dot" not in node.args[1].reads:
+            # One reciprocal outside the loop, where a division would cost ten instructions a score.
+            divisor = node.args[1]
+            known = divisor.op == "const" and divisor.value != 0
+            return node.args[0] * (
+                const(1 / divisor.value) if known else apply("div", 1.0, divisor)
+            )
+        return node
+
+    return rewrite(without_claims(function), rule)
+
+
+def _guarded(index: Node, size: Node) -> Node:
+    """Negative indices count from the end, and whatever is still outside is clamped."""
+    if index.depth == 1 and integer_ranges(index, _RANGES).get(index, ANY_INT)[0] >= 0:
+        return minimum(index, size - 1)
+    return clamp(where(index < 0, index + size, index), 0, size - 1)
+
+
+def _broadcast(table: Table) -> Node:
+    """An axis of size 1 broadcasts, since every index is clamped to it."""
+    indices = (BATCH, HEAD, Q_IDX - ROW_OFFSET, KV_IDX)
+    return _element(table, [minimum(i, var(table.size(a)) - 1) for a, i in enumerate(indices)])
+
+
+def _element(table: Table, indices: list[Node]) -> Node:
+    offsets = [index * var(table.stride(axis)) for axis, index in enumerate(indices)]
+    # Terms that change least are summed first, so that their sum can leave the inner loop.
+    offsets.sort(key=lambda offset: ("kv_idx" in offset.reads, "q_idx" in offset.reads))
+    return table.load(chain("add", offsets) if offsets else ZERO)

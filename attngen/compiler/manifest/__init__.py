@@ -1,0 +1,1 @@
+"""All that a host needs to launch a program."""

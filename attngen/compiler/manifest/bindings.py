@@ -1,0 +1,89 @@
+"""How a program's arrays reach its passes.
+
+Each function gives every pass's bindings, and the parameters that those bindings add.
+"""
+
+from attngen.compiler.families.base import require
+from attngen.compiler.manifest.parts import Pass
+from attngen.program import Record
+from attngen.program.arch import Arch
+
+Bindings = tuple[list[list[Record]], dict[str, str]]
+
+
+def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindings:
+    by_name = {array["name"]: array for array in arrays}
+    bindings = [
+        [
+            {"kind": "params"},
+            *(_tensor_map(by_name[n], rows) for n, rows in p.tensor_map_rows.items()),
+        ]
+        for p in passes
+    ]
+    addressed = {
+        n
+        for p in passes
+        for n in (*p.reads, *p.writes)
+        if p.addresses_all or n not in p.tensor_map_rows
+    }
+    addressed.update(_tables(arrays, passes))
+    return bindings, {name: "pointer" for name in by_name if name in addressed}
+
+
+def _tensor_map(array: Record, rows: int) -> Record:
+    """Axes run from the innermost out, as cuTensorMapEncodeTiled takes them."""
+    strides = [f"{array['name']}_{axis}_stride" for axis in ("row", "head", "batch")]
+    sizes = [array["shape"][array["strides"].index(stride)] for stride in strides]
+    return {
+        "kind": "tensor_map",
+        "array": array["name"],
+        "element_bytes": 2,
+        "sizes": [array["shape"][-1], *(["max", size, 1] for size in sizes)],
+        "byte_strides": [["*", stride, 2] for stride in strides],
+        "box": [64, rows, 1, 1],
+        "swizzle_bytes": 128,
+    }
+
+
+def pooled_tables(arch: Arch, arrays: list[Record], passes: list[Pass]) -> list[str]:
+    """When bindings run out, the last one holds all the remaining tables end to end."""
+    tables = _tables(arrays, passes)
+    room = arch.storage_buffers - max(len(p.reads) + len(p.writes) for p in passes)
+    require(room >= min(len(tables), 1), f"{arch.name} has too few storage buffers")
+    return tables[room - 1 :] if len(tables) > room else []
+
+
+def wgsl_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindings:
+    tables, pooled = _tables(arrays, passes), pooled_tables(arch, arrays, passes)
+    groups = {name: [name] for name in tables if name not in pooled}
+    groups |= {"tables": pooled} if pooled else {}
+    read = {name for p in passes for name in p.reads}
+    numbers: dict[str, int] = {}
+
+    def storage(name: str, access: str, members: list[str]) -> Record:
+        index = numbers.setdefault(name, len(numbers) + 1)
+        return {
+            "kind": "storage",
+            "binding": index,
+            "name": name,
+            "access": access,
+            "arrays": members,
+        }
+
+    # What one pass writes and another reads has two bindings. Tint holds any loop that a writable
+    # array steers to be non-uniform, and would reject the barriers inside.
+    bindings = [
+        [
+            {"kind": "params", "binding": 0, "name": "p"},
+            *(storage(name, "read", [name]) for name in p.reads),
+            *(storage(f"new_{n}" if n in read else n, "read_write", [n]) for n in p.writes),
+            *(storage(name, "read", members) for name, members in groups.items()),
+        ]
+        for p in reversed(passes)
+    ]
+    return bindings[::-1], {f"{name}_start": "i32" for name in pooled}
+
+
+def _tables(arrays: list[Record], passes: list[Pass]) -> list[str]:
+    named = {name for p in passes for name in (*p.reads, *p.writes)}
+    return [array["name"] for array in arrays if array["name"] not in named]

@@ -1,0 +1,135 @@
+"""Build the manifest: all that a host needs to launch a program. See docs/manifest.md."""
+
+from attngen.compiler.lowering import Table
+from attngen.compiler.manifest.bindings import cuda_bindings, wgsl_bindings
+from attngen.compiler.manifest.parts import Pass, Slicing
+from attngen.program import MANIFEST_SCHEMA, Record
+from attngen.program.arch import Arch
+from attngen.program.formula import Formula, replaced
+
+# WebGPU's limit on an axis of the grid; more work folds into a second axis.
+GRID_WIDTH = 65535
+_MOST_BLOCKS = 2**31 - 2**17
+_PARAM_BYTES = {"i32": 4, "f32": 4, "i64": 8, "pointer": 8}
+
+
+def build_manifest(
+    arch: Arch,
+    description: Record,
+    *,
+    sizes: list[str],
+    scalars: Record,
+    derived: dict[str, Formula],
+    conditions: list[tuple[Formula, str]],
+    arrays: list[Record],
+    passes: list[Pass],
+    slicing: Slicing | None,
+) -> Record:
+    """`description` says what the program is, and holds its "requires"."""
+    scratch = [array for launch in passes for array in launch.scratch]
+    derived = derived | {name: size for launch in passes for name, size in launch.sizes.items()}
+    further = list(slicing.passes) if slicing else []
+    if slicing:
+        renames = slicing.renames
+        bases = {f"{name}_base": 0 for name in slicing.windows}
+        derived = bases | slicing.whole | {n: replaced(x, renames) for n, x in derived.items()}
+        scratch = [x | {"shape": [replaced(n, renames) for n in x["shape"]]} for x in scratch]
+    arrays = arrays + scratch
+    conditions = conditions + [
+        (["<=", launch.count, _MOST_BLOCKS], f"{launch.count} must fit in 31 bits")
+        for launch in passes
+    ]
+    bind = cuda_bindings if arch.target == "cuda" else wgsl_bindings
+    # Bindings are numbered from the last pass back, and those of slices should follow the rest.
+    bindings, types = bind(arch, arrays, further + passes)
+    launches = [_launch(arch, *pair) for pair in zip(further + passes, bindings, strict=True)]
+    manifest = {
+        "schema": MANIFEST_SCHEMA,
+        "target": arch.target,
+        **description,
+        "sizes": sizes,
+        "scalars": scalars,
+        "derived": derived,
+        "preconditions": [{"holds": holds, "message": message} for holds, message in conditions],
+        "arrays": arrays,
+        "params": _params(arch, types, arrays, [*sizes, *derived], scalars),
+        "passes": launches[len(further) :],
+    }
+    return manifest | ({"slices": _slices(slicing, launches[: len(further)])} if slicing else {})
+
+
+def rows_array(
+    name: str, role: str, dtype: str, layout: str, shape: list[Formula], alignment: int
+) -> Record:
+    """An array of heads' rows, such as q. `shape` is in the order batch, heads, length, dim."""
+    order = (0, 1, 2, 3) if layout == "bhsd" else (0, 2, 1, 3)
+    strides = [f"{name}_batch_stride", f"{name}_head_stride", f"{name}_row_stride", 1]
+    return {
+        "name": name,
+        "role": role,
+        "dtype": dtype,
+        "shape": [shape[axis] for axis in order],
+        "strides": [strides[axis] for axis in order],
+        "alignment": alignment,
+    }
+
+
+def table_array(table: Table) -> Record:
+    record: Record = {"name": table.name, "role": "input", "dtype": table.dtype}
+    if table.strided:
+        axes = range(table.rank)
+        return record | {"shape": [*map(table.size, axes)], "strides": [*map(table.stride, axes)]}
+    if table.name.startswith("cu_seqlens"):
+        return record | {"shape": [["+", "batch", 1]]}
+    return record | {"shape": ["heads" if table.name == "sinks" else "batch"]}
+
+
+def _slices(slicing: Slicing, launches: list[Record]) -> Record:
+    sizes = {name: size for launch in slicing.passes for name, size in launch.sizes.items()}
+    return {
+        "work": slicing.work,
+        "derived": slicing.derived,
+        "count": slicing.count,
+        "each": slicing.each | sizes,
+        "windows": slicing.windows,
+        "redirects": list(slicing.redirects),
+        "arrays": [array for launch in slicing.passes for array in launch.scratch],
+        "passes": launches,
+    }
+
+
+def _launch(arch: Arch, launch: Pass, bindings: list[Record]) -> Record:
+    count = launch.count
+    grid: list[Formula] = [count, 1, 1]
+    if arch.target == "wgsl":
+        grid = [["min", count, GRID_WIDTH], ["ceil_div", count, GRID_WIDTH], 1]
+    elif launch.persistent:
+        grid = [["min", count, "multiprocessors"], 1, 1]
+    return {
+        "entry": launch.entry,
+        "block": [launch.threads, 1, 1],
+        "grid": grid,
+        "dynamic_shared": launch.dynamic_shared,
+        "bindings": bindings,
+    }
+
+
+def _params(
+    arch: Arch, types: dict[str, str], arrays: list[Record], sizes: list[str], scalars: Record
+) -> Record:
+    for array in arrays:
+        has_rows = "alignment" in array
+        if "strides" in array:
+            names = array["strides"] if has_rows else array["shape"] + array["strides"]
+            kind = "i64" if has_rows and arch.target == "cuda" else "i32"
+            types |= {name: kind for name in names if isinstance(name, str)}
+    types |= {name: "i32" for name in sizes if name not in types}
+    types |= {name: "f32" if isinstance(x, float) else "i32" for name, x in scalars.items()}
+    types |= {"fault_address": "i64"} if "fault_address" in scalars else {}
+    fields, offset = [], 0
+    # Widest first, so that no field needs padding before it.
+    for name, kind in sorted(types.items(), key=lambda item: -_PARAM_BYTES[item[1]]):
+        fields.append({"name": name, "type": kind, "offset": offset})
+        offset += _PARAM_BYTES[kind]
+    rounding = 8 if arch.target == "cuda" else 16
+    return {"bytes": offset + -offset % rounding, "fields": fields}

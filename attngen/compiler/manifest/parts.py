@@ -1,0 +1,65 @@
+"""The parts from which manifests are put together."""
+
+from dataclasses import dataclass, field
+
+from attngen.program import Record
+from attngen.program.formula import Formula
+from attngen.spec import Spec, is_packed
+
+SMALL_PASS_THREADS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    entry: str
+    threads: int
+    count: str
+    """The derived size that counts its blocks."""
+    sizes: dict[str, Formula]
+    reads: tuple[str, ...] = ()
+    """Beside the tables, which every pass may read."""
+    writes: tuple[str, ...]
+    scratch: tuple[Record, ...] = ()
+    dynamic_shared: int = 0
+    persistent: bool = False
+    tensor_map_rows: dict[str, int] = field(default_factory=dict)
+    addresses_all: bool = False
+    """Whether arrays that have tensor maps are also read by address."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slicing:
+    """How a WGSL call that is too large runs in slices. docs/manifest.md explains the terms."""
+
+    whole: dict[str, Formula]
+    """The parameters that place a slice, as they are for a call that runs in one piece."""
+    renames: list[tuple[Formula, Formula]]
+    """Each size of the call, and that of a slice, from which grids and scratch then derive."""
+    work: Formula = 0
+    derived: dict[str, Formula]
+    count: Formula
+    each: dict[str, Formula]
+    windows: dict[str, Record]
+    redirects: tuple[Record, ...] = ()
+    passes: tuple[Pass, ...] = ()
+
+
+def scratch(name: str, *shape: Formula, role: str = "scratch", dtype: str = "int32") -> Record:
+    return {"name": name, "role": role, "dtype": dtype, "shape": list(shape)}
+
+
+def product(*factors: Formula) -> Formula:
+    needed = [factor for factor in factors if factor != 1] or [1]
+    return needed[0] if len(needed) == 1 else ["*", *needed]
+
+
+def array_batch(spec: Spec) -> Formula:
+    return 1 if is_packed(spec) else "batch"
+
+
+def kv_heads(spec: Spec) -> Formula:
+    return "heads" if spec.q_heads_per_kv == 1 else ["//", "heads", spec.q_heads_per_kv]
+
+
+def results(spec: Spec) -> tuple[str, ...]:
+    return ("out", "lse") if "lse" in spec.takes else ("out",)

@@ -1,0 +1,1 @@
+"""The launches that make up a program."""

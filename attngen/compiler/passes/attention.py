@@ -1,0 +1,162 @@
+"""The launches of an attention kernel, with the scratch arrays and sizes that each brings."""
+
+from attngen.base import dtypes
+from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.lowering import lower
+from attngen.compiler.manifest.parts import (
+    SMALL_PASS_THREADS,
+    Pass,
+    array_batch,
+    kv_heads,
+    product,
+    results,
+    scratch,
+)
+from attngen.compiler.passes.decode import cuda_decode, wgsl_decode
+from attngen.program.formula import Formula
+from attngen.spec import Spec, is_packed, traced_functions, value_dim
+from attngen.spec.rope import switch_position
+
+TILES_PER_WORD = 16
+# A block's keys. In WGSL each thread pays for a copy of the constants, so it gets more.
+PREPASS_KEYS = {"cuda": 32, "wgsl": 128}
+# Heads run together in groups whose K and V take about this much of the L2 cache.
+_CACHE_BYTES = 16 * 2**20
+
+
+def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
+    summary = [_summary(spec, plan)] if lower(spec).bounds.opaque else []
+    switch = [_list_switch(spec)] if spec.rope and switch_position(spec.rope) else []
+    flag = ("rope_is_long",) * len(switch)
+    prepass = (
+        [_key_rotation(spec, PREPASS_KEYS[target], flag)] if plan.k_rotation == "prepass" else []
+    )
+    reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
+    if plan.split is None:
+        return [*summary, *switch, *prepass, _attention(spec, plan, reads)]
+    decode = cuda_decode if target == "cuda" else wgsl_decode
+    return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]
+
+
+def shared_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
+    # Packed sequences start anywhere, so each may need one tile more. So may the padding.
+    if is_packed(spec):
+        return {"q_tiles": ["+", ["//", "q_len", plan.tile_q], "batch", 1]}
+    return {"q_tiles": ["ceil_div", "q_len", plan.tile_q]}
+
+
+def key_array(plan: Plan) -> str:
+    """The array from which the attention pass reads its keys."""
+    return "rotated_k" if plan.k_rotation == "prepass" else "k"
+
+
+def summary_threads(plan: Plan) -> int:
+    """About 8 columns to a thread."""
+    return min(32 * ceil_div(TILES_PER_WORD * plan.tile_kv, 8 * 32), 256)
+
+
+def summary_columns(plan: Plan) -> int:
+    return ceil_div(TILES_PER_WORD * plan.tile_kv, summary_threads(plan))
+
+
+def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
+    key_bytes = (spec.head_dim + value_dim(spec)) * dtypes.itemsize(spec.dtype)
+    cached_kv_heads: Formula = ["max", 1, ["//", _CACHE_BYTES // key_bytes, ["max", "kv_len", 1]]]
+    counter = (scratch("work_counter", 1, role="counters"),) * plan.persistent
+    return Pass(
+        entry="attention",
+        threads=plan.threads,
+        count="work_count",
+        sizes={
+            "all_heads": product(array_batch(spec), "heads"),
+            "work_count": ["*", "all_heads", "q_tiles"],
+            "head_groups": [
+                "ceil_div",
+                "all_heads",
+                product(cached_kv_heads, spec.q_heads_per_kv),
+            ],
+            "group_heads": ["ceil_div", "all_heads", ["max", "head_groups", 1]],
+        },
+        reads=reads,
+        writes=(*results(spec), *("work_counter",) * plan.persistent),
+        scratch=counter,
+        dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
+        persistent=plan.persistent,
+        addresses_all=lower(spec).has_gaps,
+        tensor_map_rows={
+            key_array(plan) if name == "k" else name: rows
+            for name, rows in plan.tensor_map_rows.items()
+        },
+    )
+
+
+def _summary(spec: Spec, plan: Plan) -> Pass:
+    """Sorts tiles into hidden, partial and full where bounds cannot.
+
+    It writes one word for every 16 key tiles of a query tile: bit `i` says that tile `i` shows some
+    pair, and bit `16 + i` that it hides some. Sequences and heads that share a mask share words.
+    """
+    function = traced_functions(spec).get("mask_mod")
+    reads = function.node.reads if function else frozenset()
+
+    def copies(differs: bool, size: Formula, axis: int) -> Formula:
+        if differs or size == 1:
+            return size
+        return ["min", f"mask_size{axis}", size] if "mask" in spec.takes else 1
+
+    lengths_differ = not {"q_lens", "kv_lens", "q_offset"}.isdisjoint(spec.takes)
+    return Pass(
+        entry="summarise_mask",
+        threads=summary_threads(plan),
+        count="summary_count",
+        sizes={
+            "summary_batch": copies("b" in reads or lengths_differ, array_batch(spec), 0),
+            "summary_heads": copies("h" in reads, "heads", 1),
+            "summary_words": ["ceil_div", "kv_len", TILES_PER_WORD * plan.tile_kv],
+            "summary_count": ["*", "summary_batch", "summary_heads", "q_tiles", "summary_words"],
+        },
+        writes=("summary",),
+        scratch=(scratch("summary", "summary_count"),),
+    )
+
+
+def _list_switch(spec: Spec) -> Pass:
+    """Finds whether any position of the call asks for LongRoPE's long list."""
+    return Pass(
+        entry="choose_rope_list",
+        threads=SMALL_PASS_THREADS,
+        count="switch_count",
+        sizes={"switch_count": product(array_batch(spec), "q_tiles")},
+        writes=("rope_is_long",),
+        scratch=(scratch("rope_is_long", 1, role="zeroed_scratch"),),
+    )
+
+
+def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
+    """Rotates each key once, where the attention pass would do it once for every query tile."""
+    # WGSL writes four elements at a time.
+    width = 4 * ceil_div(spec.head_dim, 4)
+    strides = [f"rotated_k_{axis}_stride" for axis in ("batch", "head", "row")]
+    rotated = {
+        "name": "rotated_k",
+        "role": "scratch",
+        "dtype": spec.dtype,
+        "shape": [array_batch(spec), kv_heads(spec), "kv_len", width],
+        "strides": [*strides, 1],
+        "alignment": 16,
+    }
+    return Pass(
+        entry="rotate_keys",
+        threads=SMALL_PASS_THREADS,
+        count="rotation_count",
+        sizes={
+            strides[2]: width,
+            strides[1]: ["*", "kv_len", width],
+            strides[0]: ["*", kv_heads(spec), strides[1]],
+            "key_blocks": ["ceil_div", "kv_len", block_keys],
+            "rotation_count": product(array_batch(spec), kv_heads(spec), "key_blocks"),
+        },
+        reads=("k", *flag),
+        writes=("rotated_k",),
+        scratch=(rotated,),
+    )

@@ -1,0 +1,101 @@
+"""The launches of a decode kernel. templates/*/lib/split explains how they divide their work."""
+
+from attngen.compiler.families.base import Plan, Split, ceil_div
+from attngen.compiler.manifest.parts import (
+    SMALL_PASS_THREADS,
+    Pass,
+    array_batch,
+    kv_heads,
+    product,
+    results,
+    scratch,
+)
+from attngen.program.formula import Formula
+from attngen.spec import Spec, value_dim
+
+FAN_IN = 16
+# Each split costs scratch memory, and a block that may only find that it is not needed.
+_MOST_SPLITS, _MOST_BLOCKS, PARTIAL_BYTES = 128, 8192, 2**26
+_ITEMS: Formula = ["max", "split_items", 1]
+
+
+def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
+    """One pass, whose blocks join each other's results."""
+    words = partial_words(spec)
+    lengths_differ = not {"kv_lens", "cu_seqlens_kv"}.isdisjoint(spec.takes)
+    sizes = _sizes(
+        spec, plan, split, "ceil_div", PARTIAL_BYTES // (4 * words), spare_splits=lengths_differ
+    )
+    slots: Formula = ["+", "splits", ["ceil_div", "splits", FAN_IN]]
+    return [
+        Pass(
+            entry="attention",
+            threads=plan.threads,
+            count="work_count",
+            sizes=sizes | {"partial_slots": ["if", ["<=", "splits", 1], 0, slots]},
+            reads=reads,
+            writes=(*results(spec), "partials", "arrivals"),
+            scratch=(
+                scratch("partials", "all_rows", "partial_slots", words, dtype="float32"),
+                scratch("arrivals", "split_items", "partial_slots", role="counters"),
+            ),
+            dynamic_shared=plan.shared_bytes,
+        )
+    ]
+
+
+def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
+    """Two passes, since WGSL lets no workgroup see what another has written."""
+    words, quads = partial_words(spec), ceil_div(value_dim(spec), 4)
+    room: Formula = ["//", "partial_bytes", 4 * words * split.most_parts]
+    sizes = _sizes(spec, plan, split, "//", room, spare_splits=True)
+    affordable = ["//", ["//", "partial_bytes", 4 * words], ["max", "all_rows", 1]]
+    attention = Pass(
+        entry="attention",
+        threads=plan.threads,
+        count="work_count",
+        sizes=sizes | {"most_parts": ["max", 1, ["min", split.most_parts, affordable]]},
+        reads=reads,
+        writes=("partials",),
+        scratch=(scratch("partials", "all_rows", "splits", "most_parts", words, dtype="float32"),),
+    )
+    merge = Pass(
+        entry="merge",
+        threads=SMALL_PASS_THREADS,
+        count="merge_count",
+        sizes={
+            # Few rows have many parts each.
+            "merge_lanes": ["if", ["<=", "all_rows", 256], 16, 4],
+            "merge_blocks": ["ceil_div", ["*", quads, "merge_lanes"], SMALL_PASS_THREADS],
+            "merge_count": ["*", "all_rows", "merge_blocks"],
+        },
+        reads=("partials",),
+        writes=results(spec),
+    )
+    return [attention, merge]
+
+
+def partial_words(spec: Spec) -> int:
+    return 4 * (1 + ceil_div(value_dim(spec), 4))
+
+
+def _sizes(
+    spec: Spec, plan: Plan, split: Split, division: str, room: Formula, *, spare_splits: bool
+) -> dict[str, Formula]:
+    """Scratch has `room` for so many rows' splits. Spare splits let a long sequence spread."""
+    head_blocks = ceil_div(spec.q_heads_per_kv, split.block_heads)
+    wanted: Formula = "filling_splits"
+    if spare_splits:
+        rounds = ["ceil_div", "kv_len", ["*", split.split_keys, "filling_splits"]]
+        spare = ["min", ["*", rounds, "filling_splits"], ["//", _MOST_BLOCKS, _ITEMS]]
+        wanted = ["max", "filling_splits", spare]
+    affordable = ["//", room, ["max", "all_rows", 1]]
+    tiles = ["ceil_div", "kv_len", plan.tile_kv]
+    return {
+        "all_rows": product(array_batch(spec), "heads", "q_len"),
+        "split_items": product(array_batch(spec), kv_heads(spec), head_blocks, "q_tiles"),
+        "filling_blocks": split.filling_blocks,
+        "filling_splits": ["max", 1, [division, "filling_blocks", _ITEMS]],
+        "splits": ["max", 1, ["min", wanted, affordable, tiles, _MOST_SPLITS]],
+        "work_count": ["*", "split_items", "splits"],
+    }

@@ -1,0 +1,170 @@
+"""How a WGSL attention call is cut to fit a device's bindings and its watchdog."""
+
+from dataclasses import replace
+
+from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.manifest.bindings import pooled_tables
+from attngen.compiler.manifest.boxes import Box, Reach, rows_reach
+from attngen.compiler.manifest.parts import (
+    SMALL_PASS_THREADS,
+    Pass,
+    Slicing,
+    array_batch,
+    product,
+    results,
+    scratch,
+)
+from attngen.compiler.passes.attention import TILES_PER_WORD, shared_sizes
+from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
+from attngen.program import Record
+from attngen.program.arch import Arch
+from attngen.program.formula import Formula
+from attngen.spec import Spec, is_packed, is_paged, value_dim
+
+# Keys are sliced before a slice would have too few rows to fill a large GPU several times over.
+_FILLING_ROWS = 2**17
+# Fewer rows leave even a small GPU partly idle, and so take as long as this many.
+_LEAST_ROWS = 2**12
+_SOFTMAX_OPERATIONS = 32
+_CARRY_BYTES = 2**28
+# Only the device knows the lengths of packed sequences. They count as this many times their mean.
+_PACKED_SKEW = 4
+_KEYS_ARE_SLICED: Formula = ["<=", 2, "key_slices"]
+
+
+def attention_slicing(
+    spec: Spec, plan: Plan, arch: Arch, arrays: list[Record], passes: list[Pass]
+) -> Slicing | None:
+    """None for CUDA, whose kernels address all of memory."""
+    if arch.target != "wgsl":
+        return None
+    entries = {launch.entry for launch in passes}
+    pooled = pooled_tables(arch, arrays, passes)
+    # Packed sequences index a mask by their own rows, which only the device knows.
+    windowed = () if is_packed(spec) else ("mask", "bias")
+    tables: list[str] = [name for name in windowed if name in spec.takes and name not in pooled]
+    box = Box(
+        reaches=_reaches(spec, {array["name"]: array for array in arrays}, tables),
+        batch=array_batch(spec),
+        group=spec.q_heads_per_kv,
+        tile_rows=plan.tile_q,
+        tile_keys=plan.tile_kv,
+        spare_keys=plan.tile_kv * ("cu_seqlens_kv" in spec.takes),
+    )
+    whole: dict[str, Formula] = {}
+    each: dict[str, Formula] = {}
+    if "rotate_keys" in entries:
+        box = replace(box, reaches=[*box.reaches, _rotated_keys(spec, box)])
+    if plan.split:
+        whole["partial_bytes"] = PARTIAL_BYTES
+        each["partial_bytes"] = ["min", PARTIAL_BYTES, "room_bytes"]
+    if "choose_rope_list" in entries:
+        tiles = product(array_batch(spec), shared_sizes(spec, plan)["q_tiles"])
+        each["switch_count"] = ["if", ["==", "slice", 0], tiles, 0]
+    slicing = _with_budgets(spec, plan, box, summarises="summarise_mask" in entries).slicing()
+    # An axis of size 1 broadcasts, whatever stride the host gave it.
+    strides: dict[str, Formula] = {
+        f"{x}_stride{axis}": ["if", ["==", f"{x}_size{axis}", 1], 0, f"{x}_stride{axis}"]
+        for x in tables
+        for axis in range(4)
+    }
+    return replace(
+        slicing,
+        whole=slicing.whole | whole,
+        work=["*", _busy_rows(spec, plan), _seen_keys(spec, plan), _pair_work(spec)],
+        derived=strides | slicing.derived,
+        each=slicing.each | each,
+        redirects=({"when": _KEYS_ARE_SLICED, "array": "out", "to": "carry"},),
+        passes=(_join(spec),),
+    )
+
+
+def _reaches(spec: Spec, arrays: dict[str, Record], tables: list[str]) -> list[Reach]:
+    reaches = [rows_reach(arrays[name], "heads", "rows") for name in ("q", "out")]
+    if not is_paged(spec):
+        reaches += [rows_reach(arrays[name], "kv_heads", "keys") for name in "kv"]
+    if "lse" in arrays:
+        head: Formula = ["*", "heads", "q_len"]
+        reaches.append(Reach("lse", "float32", 1, {"batch": head, "heads": "q_len", "rows": 1}))
+    for name in tables:
+        strides = zip(("batch", "heads", "rows", "keys"), arrays[name]["strides"], strict=True)
+        reaches.append(Reach(name, arrays[name]["dtype"], 1, dict(strides)))
+    return reaches
+
+
+def _rotated_keys(spec: Spec, box: Box) -> Reach:
+    width = 4 * ceil_div(spec.head_dim, 4)
+    head = product(box.key_reach, width)
+    strides = {"batch": product(box.kv_heads("head_step"), head), "kv_heads": head, "keys": width}
+    return Reach("rotated_k", spec.dtype, width, strides, is_scratch=True)
+
+
+def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
+    """The watchdog and the scratch arrays each allow a slice only so many rows in all."""
+    pair, row_bytes = _pair_work(spec), 4 * partial_words(spec)
+    timely: Formula = ["//", "max_work", ["*", pair, ["max", ["min", "seen_keys", "key_step"], 1]]]
+    carried: Formula = ["//", ["min", "room_bytes", _CARRY_BYTES], 2 * row_bytes]
+    limits: list[Formula] = [timely, ["if", _KEYS_ARE_SLICED, carried, "max_work"]]
+    if plan.split:
+        limits.append(["//", "room_bytes", row_bytes])
+    if summarises:
+        words = ["ceil_div", box.key_reach, TILES_PER_WORD * plan.tile_kv]
+        limits.append(product(["//", "room_bytes", ["*", 4, words]], plan.tile_q))
+    filling: Formula = ["min", _busy_rows(spec, plan), _FILLING_ROWS]
+    group_rows: Formula = ["max", ["//", "row_budget", box.group], 1]
+    return replace(
+        box,
+        budget_terms={
+            "keys": {
+                "seen_keys": _seen_keys(spec, plan),
+                "timely_keys": ["//", "max_work", ["*", pair, filling]],
+            },
+            "rows": {"row_budget": ["min", *limits], "padded_rows": _padded_rows(spec, plan)},
+            "heads": {"head_rows": ["max", "row_step", ["ceil_div", "padded_rows", "row_slices"]]},
+        },
+        budgets={
+            "keys": ["if", ["<=", "seen_keys", "timely_keys"], "kv_len", "timely_keys"],
+            "rows": ["ceil_div", "q_len", ["ceil_div", "padded_rows", group_rows]],
+            "heads": ["max", box.group, ["//", "row_budget", "head_rows"]],
+            "batch": ["//", "row_budget", ["*", "head_rows", "head_step"]],
+        },
+    )
+
+
+def _pair_work(spec: Spec) -> int:
+    return 2 * (spec.head_dim + value_dim(spec)) + _SOFTMAX_OPERATIONS
+
+
+def _padded_rows(spec: Spec, plan: Plan) -> Formula:
+    """Of one head. A tile takes as long whether or not it is full."""
+    return product(shared_sizes(spec, plan)["q_tiles"], plan.tile_q)
+
+
+def _busy_rows(spec: Spec, plan: Plan) -> Formula:
+    rows = product(array_batch(spec), "heads", _padded_rows(spec, plan))
+    return rows if plan.split else ["max", rows, _LEAST_ROWS]
+
+
+def _seen_keys(spec: Spec, plan: Plan) -> Formula:
+    """The most keys that a tile of rows visits."""
+    limits: list[Formula] = []
+    left, right = spec.window or (None, None)
+    right = 0 if spec.causal else right
+    if left is not None and right is not None:
+        limits.append(min(max(left + right, 0), 2**30) + plan.tile_q + 2 * plan.tile_kv)
+    if "cu_seqlens_kv" in spec.takes:
+        limits.append(["*", _PACKED_SKEW, ["ceil_div", "kv_len", "batch"]])
+    return ["min", "kv_len", *limits] if limits else "kv_len"
+
+
+def _join(spec: Spec) -> Pass:
+    rows: Formula = ["if", _KEYS_ARE_SLICED, ["*", "slice_batch", "slice_heads", "slice_rows"], 0]
+    group_rows = SMALL_PASS_THREADS // ceil_div(value_dim(spec), 4)
+    return Pass(
+        entry="join_slices",
+        threads=SMALL_PASS_THREADS,
+        count="join_count",
+        sizes={"carried_rows": rows, "join_count": ["ceil_div", "carried_rows", group_rows]},
+        writes=("carry", *results(spec)),
+        scratch=(scratch("carry", "carried_rows", 2, partial_words(spec), dtype="float32"),),
+    )

@@ -1,0 +1,88 @@
+"""The program of an attention kernel."""
+
+from attngen.compiler.families import choose, schedule_of
+from attngen.compiler.families.base import Plan
+from attngen.compiler.lowering import lower
+from attngen.compiler.manifest.build import build_manifest, rows_array, table_array
+from attngen.compiler.manifest.parts import array_batch, kv_heads
+from attngen.compiler.manifest.reports import fault_scalars, reported_faults
+from attngen.compiler.passes.attention import passes_of, shared_sizes
+from attngen.compiler.passes.slices import attention_slicing
+from attngen.compiler.source.header import header_lines
+from attngen.compiler.source.jinja import render
+from attngen.compiler.source.variant import variant_code
+from attngen.program import Program, Record
+from attngen.program.arch import Arch
+from attngen.program.formula import Formula
+from attngen.program.schedule import Schedule, chosen_fields
+from attngen.spec import Spec, default_scale, is_paged, spec_record, value_dim
+from attngen.spec.operands import MAX_LENGTH
+
+
+def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
+    family, plan = choose(spec, arch, wanted)
+    description = {
+        "spec": spec_record(spec),
+        "schedule": chosen_fields(schedule_of(family, plan)),
+        "requires": {
+            "features": list(plan.features),
+            "shared_bytes": plan.shared_bytes,
+            "subgroup_size": plan.subgroup_size,
+            **({"matrix_size": plan.matrix_size} if plan.matrix_size else {}),
+        },
+    }
+    arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)
+    reported = reported_faults(spec, arch.target)
+    manifest = build_manifest(
+        arch,
+        description,
+        sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
+        scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1}
+        | fault_scalars(reported),
+        derived=shared_sizes(spec, plan),
+        conditions=_conditions(spec),
+        arrays=arrays,
+        passes=passes,
+        slicing=attention_slicing(spec, plan, arch, arrays, passes),
+    )
+    source = render(
+        family.template,
+        header=header_lines(spec, arch, family, manifest),
+        plan=plan,
+        variant=variant_code(spec, plan, arch.target),
+        manifest=manifest,
+        faults=reported,
+    )
+    return Program(source, manifest)
+
+
+def _arrays(spec: Spec, plan: Plan) -> list[Record]:
+    batch = array_batch(spec)
+    keys: list[Formula] = [batch, kv_heads(spec), "kv_len"]
+    if is_paged(spec):
+        keys = ["pages", kv_heads(spec), "page_size"]
+    shapes: dict[str, list[Formula]] = {
+        "q": [batch, "heads", "q_len", spec.head_dim],
+        "k": [*keys, spec.head_dim],
+        "v": [*keys, value_dim(spec)],
+        "out": [batch, "heads", "q_len", value_dim(spec)],
+    }
+    roles = dict.fromkeys("qkv", "input") | {"out": "output"}
+    arrays = [
+        rows_array(name, roles[name], spec.dtype, spec.layout, shape, plan.alignments[name])
+        for name, shape in shapes.items()
+    ]
+    if "lse" in spec.takes:
+        shape = [batch, "heads", "q_len"]
+        arrays.append({"name": "lse", "role": "output", "dtype": "float32", "shape": shape})
+    return arrays + [table_array(table) for table in lower(spec).tables.values()]
+
+
+def _conditions(spec: Spec) -> list[tuple[Formula, str]]:
+    conditions: list[tuple[Formula, str]] = [
+        (["<=", ["max", "q_len", "kv_len"], MAX_LENGTH], f"lengths must not exceed {MAX_LENGTH}")
+    ]
+    if (group := spec.q_heads_per_kv) > 1:
+        whole_groups: Formula = ["==", ["%", "heads", group], 0]
+        conditions.append((whole_groups, f"heads must be a multiple of {group}"))
+    return conditions

@@ -1,0 +1,201 @@
+"""The pieces of code that differ between variants, printed for one target.
+
+Templates place them in functions that every family has, and that are trivial when a feature is off.
+"""
+
+from dataclasses import dataclass
+
+from attngen.base import dtypes
+from attngen.compiler.families.base import Plan
+from attngen.compiler.lowering import DOT, SCALE, Lowered, Table, lower, overrun
+from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
+from attngen.compiler.manifest.reports import reported_faults
+from attngen.compiler.passes import attention as passes
+from attngen.compiler.passes.decode import FAN_IN
+from attngen.compiler.source.rope import RopeCode, rope_code
+from attngen.expr import bounds
+from attngen.expr.hoist import hoisted
+from attngen.expr.node import (
+    BATCH,
+    HEAD,
+    KV_IDX,
+    Q_IDX,
+    TRUE,
+    ZERO,
+    Node,
+    apply,
+    clamp,
+    var,
+    walk,
+    where,
+)
+from attngen.expr.printer import TYPE_NAMES, Code, Printer
+from attngen.expr.solve import is_limit
+from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec.operands import MAX_LENGTH
+from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS
+
+_TILE = {
+    BATCH: "tile.b",
+    HEAD: "tile.h",
+    VALID_KEYS: "tile.kv_len",
+    ROW_OFFSET: "tile.q_offset",
+    bounds.Q_FIRST: "tile.q_first",
+    bounds.Q_LAST: "tile.q_last",
+    bounds.KV_FIRST: "kv_first",
+    bounds.KV_LAST: "kv_last",
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A struct of values computed once for a row or a column."""
+
+    fields: list[tuple[str, str]]
+    code: Code
+
+
+@dataclass(frozen=True)
+class VariantCode:
+    dtype: str
+    head_dim: int
+    v_head_dim: int
+    q_heads_per_kv: int
+    packed: bool
+    sinks: bool
+    takes: tuple[str, ...]
+    tables: list[Table]
+    lengths: list[tuple[str, Code]]
+    """The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees."""
+    row: Terms
+    column: Terms
+    visible: Code
+    score: Code
+    plain_score: bool
+    score_hides: bool
+    has_gaps: bool
+    overrun: Code | None
+    """Whether a pair needs an entry past the end of a table."""
+    reach: int | None
+    earliest_key: Code
+    somewhere: Code | None
+    everywhere: Code
+    summary_threads: int
+    """0 if there is no summary pass."""
+    summary_columns: int
+    rope: RopeCode | None
+    keys: str
+    """The array from which the attention pass reads its keys."""
+    loaders: dict[str, str]
+    """For q, k and v, the WGSL function that gives the attention pass a quad."""
+    mask_reads_head: bool
+    prepass_keys: int
+    helpers: set[str]
+    small_pass_threads: int = SMALL_PASS_THREADS
+    fan_in: int = FAN_IN
+    max_length: int = MAX_LENGTH
+
+
+def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
+    lowered, printer = lower(spec), Printer(target)
+    score = lowered.score or DOT * SCALE
+    names = _TILE | {DOT: "dot_product"}
+    row = _terms(printer, "row", Q_IDX, lowered, names)
+    column = _terms(printer, "column", KV_IDX, lowered, names)
+    tile_bounds = lowered.bounds
+    return VariantCode(
+        dtype=spec.dtype,
+        head_dim=spec.head_dim,
+        v_head_dim=value_dim(spec),
+        q_heads_per_kv=spec.q_heads_per_kv,
+        packed=is_packed(spec),
+        sinks=spec.sinks,
+        takes=spec.takes,
+        tables=list(lowered.tables.values()),
+        lengths=_lengths(printer, spec, lowered),
+        row=row,
+        column=column,
+        visible=printer.print([lowered.mask], names),
+        score=printer.print([score], names, fast_tanh=plan.fast_tanh),
+        plain_score=lowered.score is None,
+        score_hides=lowered.score_hides,
+        has_gaps=lowered.has_gaps,
+        overrun=printer.print([overrun(spec)], _TILE | {Q_IDX: "q_idx", KV_IDX: "kv_idx"})
+        if "SHORT_TABLE" in reported_faults(spec, target)
+        else None,
+        reach=lowered.reach,
+        earliest_key=printer.print([tile_bounds.earliest_key], _TILE),
+        somewhere=None
+        if tile_bounds.somewhere is TRUE
+        else printer.print([tile_bounds.somewhere], _TILE),
+        everywhere=printer.print([tile_bounds.everywhere], _TILE),
+        summary_threads=passes.summary_threads(plan) if tile_bounds.opaque else 0,
+        summary_columns=passes.summary_columns(plan),
+        rope=_rope(spec, plan),
+        keys=passes.key_array(plan),
+        loaders={
+            "q": "rotate_q" if spec.rope else "load_q",
+            "k": "rotate_k" if plan.k_rotation == "inline" else f"load_{passes.key_array(plan)}",
+            "v": "load_v",
+        },
+        mask_reads_head="h" in lowered.mask.reads,
+        prepass_keys=passes.PREPASS_KEYS[target],
+        helpers=printer.helpers,
+    )
+
+
+def _rope(spec: Spec, plan: Plan) -> RopeCode | None:
+    if spec.rope is None:
+        return None
+    run = plan.alignments["k"] // dtypes.itemsize(spec.dtype)
+    from_tables = "rope_tables" in spec.takes
+    return rope_code(spec.rope, spec.head_dim, from_tables=from_tables, longest_run=run)
+
+
+def _terms(
+    printer: Printer, level: str, index: Node, lowered: Lowered, names: dict[Node, str]
+) -> Terms:
+    """Print what `level` decides, and add its fields to `names` for the code that follows."""
+    nodes = hoisted([lowered.mask, *filter(None, [lowered.score])], level)
+    code = printer.print([index, *nodes], names | {index: index.value})
+    labels, limits = {index: index.value}, _limit_labels(lowered.mask)
+    for node in nodes:
+        label = f"{node.value}_value" if node.op == "load" else limits.get(node, "term")
+        taken = label == "term" or label in labels.values()
+        labels[node] = f"{label}_{len(labels)}" if taken else label
+    names |= {node: f"{level}.{label}" for node, label in labels.items()}
+    types = TYPE_NAMES[printer.target]
+    return Terms([(label, types[node.type]) for node, label in labels.items()], code)
+
+
+def _limit_labels(mask: Node) -> dict[Node, str]:
+    labels: dict[Node, str] = {}
+    for node in walk(mask):
+        for op, label in (("le", "last_key"), ("ge", "first_key")):
+            if is_limit(node, op):
+                labels.setdefault(node.args[1], label)
+    return labels
+
+
+def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, Code]]:
+    """Values from device arrays are clamped, so that no value can cause a stray access."""
+    local = list(map(var, ("q_rows", "kv_rows", "q_len", "kv_len", "q_offset")))
+    q_rows, kv_rows, q_len, kv_len, q_offset = local
+    names = {node: node.value for node in (BATCH, *local)}
+
+    def valid(table: str, rows: Node) -> Node:
+        return clamp(lowered.tables[table].load(BATCH), ZERO, rows) if table in spec.takes else rows
+
+    given = var("q_shift")
+    if "q_offset" in spec.takes:
+        given += clamp(lowered.tables["q_offset"].load(BATCH), -MAX_LENGTH, MAX_LENGTH)
+    steps = {
+        "q_len": valid("q_lens", q_rows),
+        "kv_len": valid("kv_lens", kv_rows),
+        "q_offset": where(apply("ne", var("align_end"), 0), kv_len - q_len, given),
+        # Keys past the last query's reach are never loaded, so they may hold anything.
+        "seen_keys": kv_len
+        if lowered.reach is None
+        else clamp(q_offset + q_len + lowered.reach, ZERO, kv_len),
+    }
+    return [(name, printer.print([node], names)) for name, node in steps.items()]

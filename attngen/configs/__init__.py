@@ -1,5 +1,0 @@
-"""Specs from the config.json of a published model. docs/models.md lists the families."""
-
-from attngen.configs.layers import LayerKind, from_config, layer_kinds
-
-__all__ = ["LayerKind", "from_config", "layer_kinds"]

@@ -1,0 +1,1 @@
+"""From a checked call to a launch: its device, schedule and program."""

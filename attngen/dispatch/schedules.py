@@ -1,0 +1,100 @@
+"""Which schedule a call runs with: the caller's, a tuned one, or the default for its shape."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from attngen.base.errors import Error
+from attngen.compiler.families import choose
+from attngen.dispatch import tuned
+from attngen.dispatch.devices import usable_arch
+from attngen.dispatch.tuned import Bucket
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, Shape, chosen_fields, leaves_kind_open
+from attngen.runtime.device import Device
+from attngen.spec import Spec, value_dim
+
+DECODE_QUERIES = 16
+# Output elements. The partial results of more would not fit in WebGPU's default binding.
+_MOST_DECODED = 2**25 - 2**20
+
+Winners = Mapping[Bucket, Schedule]
+
+
+def has_room_to_decode(spec: Spec, shape: Shape) -> bool:
+    return shape.batch * shape.heads * shape.q_len * (value_dim(spec) + 8) <= _MOST_DECODED
+
+
+def suits_decoding(spec: Spec, shape: Shape) -> bool:
+    return shape.q_len <= DECODE_QUERIES and has_room_to_decode(spec, shape)
+
+
+def winner_for(spec: Spec, shape: Shape, winners: Winners) -> Schedule | None:
+    winner = winners.get(tuned.bucket_of(*shape))
+    # It may have been tuned on a smaller shape of the same bucket.
+    return None if winner and winner.decode and not has_room_to_decode(spec, shape) else winner
+
+
+class Defaults:
+    """The schedules among which an untuned call chooses by its shape."""
+
+    def __init__(self, spec: Spec, arch: Arch, wanted: Schedule, multiprocessors: int) -> None:
+        self._spec, self._multiprocessors = spec, multiprocessors
+        self._family, first = choose(spec, arch, wanted)
+        self._plans = {wanted: first}
+        for tiles in self._family.alternatives(spec):
+            schedule = replace(tiles, family=self._family.name, k_rotation=wanted.k_rotation)
+            with contextlib.suppress(Error):
+                if (plan := choose(spec, arch, schedule)[1]) not in self._plans.values():
+                    self._plans[schedule] = plan
+        self.prefills, self.decode = tuple(self._plans), replace(wanted, decode=True)
+
+    def for_shape(self, shape: Shape) -> Schedule:
+        if suits_decoding(self._spec, shape):
+            return self.decode
+        cost, count = self._family.cost, self._multiprocessors
+        return min(self._plans, key=lambda s: cost(self._spec, self._plans[s], shape, count))
+
+
+@lru_cache(maxsize=256)
+def defaults(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -> Defaults:
+    """`wanted` leaves the kind open."""
+    multiprocessors = device.values.get("multiprocessors", 1)
+    return Defaults(spec, usable_arch(device, limit), wanted, multiprocessors)
+
+
+def default_for(
+    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, shape: Shape
+) -> Schedule:
+    """What a call runs when no winner serves it."""
+    if not leaves_kind_open(wanted):
+        return wanted
+    return defaults(spec, device, limit, wanted).for_shape(shape)
+
+
+def winners_for(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -> Winners:
+    """A caller who sets any field of the schedule gets none."""
+    return {} if chosen_fields(wanted) else tuned_schedules(spec, device, limit)
+
+
+@lru_cache(maxsize=256)
+def tuning_key(spec: Spec, device: Device, limit: Arch | None) -> dict[str, Any]:
+    return tuned.key_of(device.name, device.driver, usable_arch(device, limit), spec)
+
+
+def tuned_schedules(spec: Spec, device: Device, limit: Arch | None) -> Winners:
+    """The stored winners. One that no family serves, as from an edited file, is passed over."""
+    stored = tuned.winners(tuning_key(spec, device, limit))
+    return _served(spec, usable_arch(device, limit), tuple(stored.items())) if stored else {}
+
+
+@lru_cache(maxsize=256)
+def _served(spec: Spec, arch: Arch, stored: tuple[tuple[Bucket, Schedule], ...]) -> Winners:
+    served = {}
+    for bucket, schedule in stored:
+        with contextlib.suppress(Error):
+            choose(spec, arch, schedule)
+            served[bucket] = schedule
+    return served

@@ -1,0 +1,1 @@
+"""The page that checks and tunes kernels in a browser."""

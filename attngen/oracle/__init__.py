@@ -1,0 +1,1 @@
+"""The right answer, its tolerance, and inputs to try."""

@@ -1,0 +1,200 @@
+"""Inputs made to expose faults, for any spec."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attngen.base import checks, dtypes
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
+from attngen.expr.node import walk
+from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
+from attngen.spec.pairs import claimed_counts, direct_indices_of
+from attngen.spec.rope import rotated_width
+
+# How q, k and v are filled. "sharp" has the sizes of real models: elements near 20, scores near 50.
+# "probe" has equal scores and one-hot values, so each key's presence shows in the output by itself.
+FILLS = ("normal", "sharp", "probe")
+_PAGE_SIZES = (16, 1, 7, 200)
+# Queries stand less than this far past the last key.
+_MOST_LEAD = 4
+_PARTIAL = ("log", "log2", "sqrt", "pow", "div")
+
+
+@dataclass(frozen=True)
+class Sample:
+    q: Array
+    k: Array
+    v: Array
+    options: dict[str, Any]
+
+
+def map_arrays(function: Callable[[Array], Any], value: Any) -> Any:
+    """`value`, such as a sample's options, with `function` applied to each array in it."""
+    if isinstance(value, dict):
+        return {name: map_arrays(function, item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_arrays(function, item) for item in value)
+    return value if type(value) in (str, int, float) else function(value)
+
+
+def make_sample(
+    spec: Spec,
+    *,
+    q_len: int,
+    kv_len: int,
+    batch: int = 2,
+    kv_heads: int | None = None,
+    fill: str = "normal",
+    ragged: bool = True,
+    inputs: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    page_size: int | None = None,
+) -> Sample:
+    """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN."""
+    if not isinstance(inputs, Mapping | None):
+        raise InputError(f"inputs must be a dict of arrays by name; found {checks.shown(inputs)}.")
+    rng = np.random.default_rng(seed)
+    page_size = page_size or _PAGE_SIZES[seed % len(_PAGE_SIZES)]
+    if is_paged(spec):
+        kv_len += -kv_len % page_size
+    kv_heads = sample_kv_heads(spec) if kv_heads is None else kv_heads
+    heads = kv_heads * spec.q_heads_per_kv
+    q, k, v = (
+        _normal(rng, (batch, count, length, dim))
+        for count, length, dim in (
+            (heads, q_len, spec.head_dim),
+            (kv_heads, kv_len, spec.head_dim),
+            (kv_heads, kv_len, value_dim(spec)),
+        )
+    )
+    if fill == "sharp":
+        q, k = 4 * q, 4 * k
+    if fill == "probe":
+        keys = np.arange(kv_len)
+        q, v = np.zeros_like(q), np.zeros_like(v)
+        v[:, :, keys, keys % v.shape[-1]] = rng.choice([-1, 1], (batch, kv_heads, kv_len))
+
+    options = _side_arrays(spec, rng, (batch, heads, q_len, kv_len), ragged)
+    shapes = table_shapes(spec, batch, heads, q_len, kv_len)
+    tables = {name: _table(entry, rng, shapes[name]) for name, entry in spec.inputs.items()}
+    options["inputs"] = tables | dict(inputs or {})
+    for array, name in ((q, "q_lens"), (k, "kv_lens"), (v, "kv_lens")):
+        for b, length in enumerate(options.get(name, ())):
+            array[b, :, length:] = np.nan
+    if is_packed(spec):
+        options["cu_seqlens_q"] = np.arange(batch + 1) * q_len
+    if "cu_seqlens_kv" in spec.takes:
+        options["cu_seqlens_kv"] = np.arange(batch + 1) * kv_len
+    if is_paged(spec):
+        # Shuffled, and with page 0 unused.
+        entries = kv_len // page_size
+        table = 1 + rng.permutation(batch * entries).reshape(batch, entries)
+        k, v = (_pool(array, table, page_size) for array in (k, v))
+        lens = options.get("kv_lens", np.full(batch, kv_len))[:, None]
+        options["page_table"] = np.where(np.arange(0, kv_len, page_size) < lens, table, -1)
+    return Sample(_stored(spec, q, "q"), _stored(spec, k, "kv"), _stored(spec, v, "kv"), options)
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Drawing hundreds of millions of numbers takes seconds, so a few million of them repeat."""
+    return np.resize(rng.standard_normal(min(math.prod(shape), 2**22 + 15), np.float32), shape)
+
+
+def _pool(array: Array, table: Array, page_size: int) -> Array:
+    batch, heads, _, dim = array.shape
+    pool = np.full((table.size + 1, heads, page_size, dim), np.nan, np.float32)
+    pool[table] = array.reshape(batch, heads, table.shape[1], page_size, dim).swapaxes(1, 2)
+    return pool
+
+
+def _stored(spec: Spec, array: Array, side: str) -> Array:
+    if spec.layout == "bshd":
+        array = array.transpose(0, 2, 1, 3)
+    if f"cu_seqlens_{side}" in spec.takes:
+        array = array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+    return array.astype(dtypes.numpy_dtype(spec.dtype), order="C")
+
+
+def _side_arrays(
+    spec: Spec, rng: np.random.Generator, shape: tuple[int, int, int, int], ragged: bool
+) -> dict[str, Any]:
+    batch, heads, q_len, kv_len = shape
+
+    def lengths(most: int) -> Array:
+        drawn = rng.integers(0 if ragged else most, most + 1, batch)
+        drawn[-1:] = most
+        return drawn
+
+    def mask() -> Array:
+        # Patches of all-hidden and all-visible pairs beside noise, to reach each kind of tile.
+        odds = rng.choice([0, 0.5, 1], (batch, 1, q_len // 128 + 1, kv_len // 128 + 1))
+        odds = odds.repeat(128, axis=2).repeat(128, axis=3)[:, :, :q_len, :kv_len]
+        return np.asarray(rng.random(odds.shape, np.float32) < (odds if ragged else 1))
+
+    # The caller's tables must cover every position, and those of queries may not be negative.
+    reach = q_len + kv_len + _MOST_LEAD if "rope_tables" in spec.takes else 2**20
+
+    def positions(side: str, length: int) -> Array:
+        packed = f"cu_seqlens_{side}" in spec.takes
+        return rng.integers(0, reach, batch * length if packed else (batch, length))
+
+    def rope_tables() -> tuple[Array, Array]:
+        assert spec.rope is not None
+        angles = rng.uniform(0, 7, (reach, rotated_width(spec.rope, spec.head_dim) // 2))
+        return np.cos(angles), np.sin(angles)
+
+    makers: dict[str, Callable[[], Any]] = {
+        "q_lens": lambda: lengths(q_len),
+        "kv_lens": lambda: lengths(kv_len),
+        "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, _MOST_LEAD, batch),
+        "mask": mask,
+        "q_positions": lambda: positions("q", q_len),
+        "kv_positions": lambda: positions("kv", kv_len),
+        "rope_tables": rope_tables,
+        "bias": lambda: rng.standard_normal((1, heads, q_len, kv_len), np.float32),
+    }
+    options: dict[str, Any] = {"q_offset": "end"}
+    options |= {name: makers[name]() for name in spec.takes if name in makers}
+    # Tables have no line for a query before the first key, and a logarithm may have no value.
+    function = traced_functions(spec).get("score_mod")
+    takes_root = function and any(node.op in _PARTIAL for node in walk(function.node))
+    if takes_root or ("rope_tables" in spec.takes and "q_positions" not in spec.takes):
+        options["q_offset"] = max(kv_len - q_len, 0)
+    if spec.sinks:
+        options["sinks"] = 2 * rng.standard_normal(heads, np.float32)
+    return options
+
+
+def sample_kv_heads(spec: Spec, wanted: int = 2) -> int:
+    """`wanted`, unless a function was made for fewer heads than that gives."""
+    claims = [claimed_counts(function.node) for function in traced_functions(spec).values()]
+    most = [claim["h"] // spec.q_heads_per_kv for claim in claims if "h" in claim]
+    return max(min([wanted, *most]), 1)
+
+
+def table_shapes(spec: Spec, batch: int, heads: int, q_len: int, kv_len: int) -> dict[str, Any]:
+    """Long enough for every direct index, and never as long as all the packed tokens."""
+    longest = max(batch, heads, q_len, kv_len + _MOST_LEAD)
+    while is_packed(spec) and longest in (batch * q_len, batch * kv_len):
+        longest += 1
+    shapes = {name: [*[3] * 4, longest][5 - x.rank :] for name, x in spec.inputs.items()}
+    needs = {"b": batch, "h": heads, "q_idx": longest, "kv_idx": longest}
+    for direct in direct_indices_of(spec):
+        index, shape = direct.index, shapes[direct.table]
+        size = index.args[1].value if index.op == "among" else needs[index.value]
+        shape[direct.axis] = max(shape[direct.axis], size)
+    return shapes
+
+
+def _table(entry: Input, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Small values. Integers never fall along the last axis, as document numbers and offsets do."""
+    if entry.dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.7)
+    if entry.dtype == "float32":
+        return np.asarray(rng.uniform(0.05, 1, shape), np.float32)
+    values = rng.integers(1, 8, shape, np.int32)
+    return np.sort(values) if entry.rank else values

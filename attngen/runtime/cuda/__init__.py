@@ -1,0 +1,1 @@
+"""CUDA devices. NVRTC must import without CuPy, so this imports nothing."""

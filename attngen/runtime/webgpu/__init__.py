@@ -1,0 +1,1 @@
+"""WebGPU devices, through wgpu or Dawn."""

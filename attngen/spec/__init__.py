@@ -1,0 +1,300 @@
+"""What a kernel computes."""
+
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from attngen.base import checks, dtypes, files
+from attngen.base.errors import InputError
+from attngen.expr import codec
+from attngen.expr.node import Type
+from attngen.expr.trace import PARAMETERS, TableTypes, Traced, trace
+from attngen.spec.rope import Rope, as_rope, frequency_lists, rope_from_record, rope_record
+
+SPEC_VERSION = 1
+MAX_HEAD_DIM = 512
+MAX_INPUTS = 256
+LAYOUTS = ("bhsd", "bshd")
+ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
+TAKES = (
+    *("q_lens", "kv_lens", "q_offset", "mask", "bias", "cu_seqlens_q", "cu_seqlens_kv"),
+    *(*ROPE_TAKES, "page_table", "lse"),
+)
+ELEMENT_TYPES: dict[str, Type] = {"bool": "bool", "int32": "int", "float32": "float"}
+
+# Names reach emitted source. The excluded endings are those of a table's own parameters.
+_TABLE_NAME = re.compile(r"(?!.*_(size\d|stride\d|start)$)[A-Za-z_][A-Za-z0-9_]{0,63}")
+# A key that gives away each of the other kinds of JSON file.
+_OTHER_FILES = {
+    "model_type": "a model's config, which is for --config or from_config",
+    "devices": "a device file, which is for --arch",
+    "results": "a file of tuning results, which is for `attngen tuned import`",
+}
+
+Window = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class Input:
+    """Declares a table that `mask_mod` or `score_mod` reads.
+
+    Attributes:
+        dtype: "bool", "int32" or "float32". Other integer and float types stand for the last two.
+        rank: The number of axes, from 0 to 4. Their sizes are run-time values.
+    """
+
+    dtype: str
+    rank: int
+
+    def __post_init__(self) -> None:
+        name = dtypes.name_of(self.dtype)
+        kind = dtypes.table_dtype(name) if re.fullmatch(r"[a-z]+\d*", name) else None
+        object.__setattr__(self, "dtype", checks.one_of("Input dtype", kind or name, ELEMENT_TYPES))
+        object.__setattr__(self, "rank", checks.integer("Input rank", self.rank, 0, 4))
+
+
+class _Inputs(Mapping[str, Input]):
+    """A mapping that cannot change, so that a Spec can be hashed."""
+
+    def __init__(self, entries: Mapping[str, Input]) -> None:
+        self._entries = dict(sorted(entries.items()))
+
+    def __getitem__(self, name: str) -> Input:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """An attention variant. Lengths, batch size and head count are not part of it.
+
+    Attributes:
+        head_dim: Size of a query and a key, from 1 to 512.
+        v_head_dim: Size of a value; `head_dim` if left out.
+        dtype: "float32", "float16" or "bfloat16". Scores and sums are always float32.
+        layout: "bhsd" for [batch, heads, length, dim], or "bshd".
+        q_heads_per_kv: Query head `h` reads KV head `h // q_heads_per_kv`.
+        scale: Multiplies the dot product; `head_dim ** -0.5` if left out.
+        causal: Row `i` sees keys `j <= i + q_offset`.
+        window: Inclusive distances `(left, right)` from `i + q_offset`; None is no limit.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: Calls take one more softmax logit for each query head.
+        mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where the key is visible.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> float`.
+        inputs: The tables that those functions name in their keyword-only parameters.
+        rope: The rotation of q and k, which the kernel applies.
+        takes: The optional per-call arrays that the kernel binds.
+    """
+
+    head_dim: int = 64
+    v_head_dim: int | None = None
+    dtype: str = "float32"
+    layout: str = "bhsd"
+    q_heads_per_kv: int = 1
+    scale: float | None = None
+    causal: bool = False
+    window: Window | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    mask_mod: Callable[..., Any] | None = None
+    score_mod: Callable[..., Any] | None = None
+    inputs: Mapping[str, Input] = field(default_factory=dict)
+    rope: Rope | None = None
+    takes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        v_head_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
+        inputs = _checked_inputs(self.inputs)
+        checked: dict[str, object] = {
+            "head_dim": checks.integer("head_dim", self.head_dim, 1, MAX_HEAD_DIM),
+            "v_head_dim": checks.integer("v_head_dim", v_head_dim, 1, MAX_HEAD_DIM),
+            "dtype": dtypes.kernel_dtype(self.dtype),
+            "layout": checks.one_of("layout", self.layout, LAYOUTS),
+            "q_heads_per_kv": checks.integer("q_heads_per_kv", self.q_heads_per_kv, 1, 2**30),
+            "scale": None if self.scale is None else checks.finite("scale", self.scale),
+            "causal": checks.boolean("causal", self.causal),
+            "window": _checked_window(self.window),
+            "softcap": _checked_softcap(self.softcap),
+            "sinks": checks.boolean("sinks", self.sinks),
+            "inputs": inputs,
+            "takes": _checked_takes(self.takes),
+        }
+        for role in PARAMETERS:
+            if (function := getattr(self, role)) is not None:
+                checked[role] = trace(role, function, _table_types(inputs))
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if is_packed(self) and self.layout != "bshd":
+            raise InputError('Packed sequences are [tokens, heads, dim]: pass layout="bshd".')
+        _check_rope(self)
+
+    def to_json(self) -> str:
+        """The spec as JSON text, its functions included."""
+        return files.format_json(spec_record(self)) + "\n"
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Spec":
+        """Read what `to_json` wrote, or the spec inside a manifest."""
+        record = files.parse_json(text, "The spec", integers=True)
+        if isinstance(record, dict) and "schema" in record:
+            record = checks.record("manifest", record, needs=["spec"])["spec"]
+        return spec_from_record(record)
+
+
+Spec.__init__ = checks.explaining_keywords(Spec.__init__)  # type: ignore[method-assign]
+
+
+def as_spec(spec: object) -> Spec:
+    if not isinstance(spec, Spec):
+        raise InputError(f"spec must be an attngen.Spec; found {checks.shown(spec)}.")
+    return spec
+
+
+def value_dim(spec: Spec) -> int:
+    return spec.v_head_dim or spec.head_dim
+
+
+def default_scale(spec: Spec) -> float:
+    return float(spec.head_dim**-0.5) if spec.scale is None else spec.scale
+
+
+def is_packed(spec: Spec) -> bool:
+    return "cu_seqlens_q" in spec.takes
+
+
+def is_paged(spec: Spec) -> bool:
+    return "page_table" in spec.takes
+
+
+def check_packing(names: Container[str]) -> None:
+    """`names` are those of a call's arrays."""
+    if "page_table" in names and "cu_seqlens_kv" in names:
+        raise InputError("Keys are either paged or packed. Give kv_lens in place of cu_seqlens_kv.")
+    if "page_table" not in names and ("cu_seqlens_q" in names) != ("cu_seqlens_kv" in names):
+        raise InputError(
+            "Packed sequences need both cu_seqlens_q and cu_seqlens_kv, or cu_seqlens_q and a "
+            "page_table; found one."
+        )
+
+
+def traced_functions(spec: Spec) -> dict[str, Traced]:
+    found = {role: getattr(spec, role) for role in PARAMETERS}
+    return {role: function for role, function in found.items() if function is not None}
+
+
+def spec_record(spec: Spec) -> dict[str, Any]:
+    record = {"version": SPEC_VERSION} | {f.name: getattr(spec, f.name) for f in fields(Spec)}
+    record |= {role: codec.encode(f.node) for role, f in traced_functions(spec).items()}
+    return record | {
+        "window": spec.window and list(spec.window),
+        "inputs": {name: vars(entry).copy() for name, entry in spec.inputs.items()},
+        "rope": spec.rope and rope_record(spec.rope),
+        "takes": list(spec.takes),
+    }
+
+
+def spec_from_record(record: object) -> Spec:
+    options = checks.record("spec", record)
+    checks.format_version("spec", options.pop("version", SPEC_VERSION), SPEC_VERSION)
+    for key, kind in _OTHER_FILES.items():
+        if key in options:
+            raise InputError(f"This is no spec, but {kind}.")
+    checks.known_keys("spec key", options, [*(f.name for f in fields(Spec)), "version"])
+    keys = ("dtype", "rank")
+    inputs = {
+        name: Input(**checks.record(f"input {checks.shown(name)}", entry, keys, keys))
+        for name, entry in checks.record("spec's inputs", options.get("inputs", {})).items()
+    }
+    for role in sorted(options.keys() & PARAMETERS.keys()):
+        options[role] = codec.decode(role, options[role], _table_types(inputs))
+    options["inputs"] = inputs
+    if "rope" in options:
+        options["rope"] = rope_from_record(options["rope"])
+    return Spec(**options)
+
+
+def _table_types(inputs: Mapping[str, Input]) -> TableTypes:
+    return {name: (ELEMENT_TYPES[entry.dtype], entry.rank) for name, entry in inputs.items()}
+
+
+def _checked_inputs(inputs: object) -> _Inputs:
+    if inputs is None:
+        return _Inputs({})
+    if not isinstance(inputs, Mapping):
+        raise InputError(f"inputs must map names to attngen.Input; found {checks.shown(inputs)}.")
+    if len(inputs) > MAX_INPUTS:
+        raise InputError(f"inputs names {len(inputs)} tables; the limit is {MAX_INPUTS}.")
+    for name, entry in inputs.items():
+        if not isinstance(name, str) or not _TABLE_NAME.fullmatch(name):
+            raise InputError(
+                f"The table name {checks.shown(name)} must be an ASCII identifier of at most 64 "
+                "characters that does not end in _start, _size<digit> or _stride<digit>."
+            )
+        if not isinstance(entry, Input):
+            raise InputError(
+                f"inputs[{name!r}] of a Spec must be an attngen.Input(dtype, rank); found "
+                f"{type(entry).__name__}. The array itself goes to the call."
+            )
+    return _Inputs(inputs)
+
+
+def _checked_window(window: object) -> Window | None:
+    if window is None:
+        return None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise InputError(
+            f"window must be a pair (left, right) of inclusive distances; found "
+            f"{checks.shown(window)}. Libraries disagree on what one number means: for the last "
+            "W keys, the query's own included, write (W - 1, 0)."
+        )
+    left, right = (
+        None if distance is None else checks.integer(f"window's {side} distance", distance, 0)
+        for side, distance in zip(("left", "right"), window, strict=True)
+    )
+    return None if left is None and right is None else (left, right)
+
+
+def _checked_softcap(softcap: object) -> float | None:
+    if softcap is None:
+        return None
+    cap = checks.finite("softcap", softcap)
+    if not 1e-30 <= cap <= 1e30:
+        raise InputError(f"softcap must be from 1e-30 to 1e30, or None for no cap; found {cap}.")
+    return cap
+
+
+def _check_rope(spec: Spec) -> None:
+    rope = as_rope(spec.rope)
+    if rope is None:
+        if unused := [name for name in ROPE_TAKES if name in spec.takes]:
+            raise InputError(
+                f"{unused[0]} is for RoPE only. Pass rope=attngen.Rope(style=...) too."
+            )
+        return
+    frequency_lists(rope, spec.head_dim)
+    if rope.rotate == "q" and "kv_positions" in spec.takes:
+        raise InputError('With rotate="q" the keys are not rotated, so leave kv_positions out.')
+    if rope.scaling is not None and "rope_tables" in spec.takes:
+        raise InputError("rope_tables hold the whole schedule, so leave the Rope's scaling out.")
+
+
+def _checked_takes(takes: object) -> tuple[str, ...]:
+    if takes is None:
+        return ()
+    if isinstance(takes, str | Mapping) or not isinstance(takes, Iterable):
+        raise InputError(f"takes must be a tuple of names; found {checks.shown(takes)}.")
+    names = {checks.one_of("Each name in takes", name, TAKES) for name in takes}
+    check_packing(names)
+    return tuple(name for name in TAKES if name in names)

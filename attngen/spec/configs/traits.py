@@ -1,0 +1,203 @@
+"""The rules by which single families depart from Llama. `models` assigns them."""
+
+from typing import Any
+
+import numpy as np
+
+from attngen.base import checks
+from attngen.base.errors import InputError
+from attngen.spec import variants
+from attngen.spec.configs.settings import Settings
+
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+
+Fields = dict[str, Any]
+
+
+# Whether a layer is local, for a config without layer_types.
+
+
+def never(config: Settings, layer: int) -> bool:
+    return False
+
+
+def if_window(config: Settings, layer: int) -> bool:
+    return config.has("sliding_window")
+
+
+def even_layers(config: Settings, layer: int) -> bool:
+    return layer % 2 == 0
+
+
+def qwen_upper_layers(config: Settings, layer: int) -> bool:
+    return if_window(config, layer) and layer >= config.count("max_window_layers", 0)
+
+
+def qwen_even_lower_layers(config: Settings, layer: int) -> bool:
+    is_even = even_layers(config, layer)
+    return if_window(config, layer) and is_even and layer < config.count("max_window_layers", 0)
+
+
+def all_but_last_of_group(config: Settings, layer: int) -> bool:
+    return (layer + 1) % config.count("sliding_window_pattern") != 0
+
+
+def all_but_first_of_group(config: Settings, layer: int) -> bool:
+    return layer % config.count("global_attn_every_n_layers") != 0
+
+
+def llama4_chunked(config: Settings, layer: int) -> bool:
+    return config.has("attention_chunk_size") and _llama4_rotates(config, layer)
+
+
+# The config as one layer sees it.
+
+
+def unchanged(config: Settings, layer: int) -> Settings:
+    return config
+
+
+def qwen_view(config: Settings, layer: int) -> Settings:
+    is_used = config.flag("use_sliding_window")
+    return config if is_used else config.overridden({"sliding_window": None})
+
+
+def gemma4_view(config: Settings, layer: int) -> Settings:
+    """The last layer is always full, and full layers have their own head size and KV heads."""
+    layers = config.count("num_hidden_layers")
+    if config.has("layer_types"):
+        types = list(config.by_layer("layer_types"))
+    else:
+        types = [SLIDING if (index + 1) % 6 else FULL for index in range(layers)]
+    types[-1] = FULL
+    sizes = {}
+    if "per_layer_config" in config.given:
+        sizes = _own_sizes(config.section("per_layer_config"), layer)
+    elif types[layer] == FULL:
+        sizes["head_dim"] = config.count("global_head_dim")
+        if config.flag("attention_k_eq_v") and config.has("num_global_key_value_heads"):
+            sizes["num_key_value_heads"] = config.count("num_global_key_value_heads")
+    return config.overridden({"layer_types": types, **sizes})
+
+
+def deepseek_view(config: Settings, layer: int) -> Settings:
+    """The latent is expanded to one key for each head. A saved head_dim is the rotated part."""
+    head_dim = config.count("qk_nope_head_dim", 0) + config.count("qk_rope_head_dim")
+    return config.overridden({"head_dim": head_dim, "num_key_value_heads": None})
+
+
+def gptj_view(config: Settings, layer: int) -> Settings:
+    """The base is fixed in the model's code."""
+    return config.overridden({"rope_theta": 10000})
+
+
+def modernbert_view(config: Settings, layer: int) -> Settings:
+    """local_attention is the whole window, and sliding_window one side of it."""
+    if config.has("sliding_window"):
+        return config.overridden({"sliding_window": 2 * config.count("sliding_window")})
+    return config.overridden({"sliding_window": config.count("local_attention")})
+
+
+def mpt_view(config: Settings, layer: int) -> Settings:
+    attention = config.section("attn_config", attn_type="multihead_attention", kv_n_heads=1)
+    kv_heads = {
+        "multihead_attention": None,
+        "multiquery_attention": 1,
+        "grouped_query_attention": attention.get("kv_n_heads"),
+    }
+    kind = checks.one_of(attention.name("attn_type"), attention.get("attn_type"), kv_heads)
+    return config.overridden({"num_key_value_heads": kv_heads[kind]})
+
+
+# Spec fields that replace the usual ones.
+
+
+def no_fields(config: Settings, layer: int) -> Fields:
+    return {}
+
+
+def gemma2_fields(config: Settings, layer: int) -> Fields:
+    return _gemma_scale(config) | {"softcap": config.positive_or_none("attn_logit_softcapping")}
+
+
+def gemma3_fields(config: Settings, layer: int) -> Fields:
+    return _gemma_scale(config) | {"causal": not config.flag("use_bidirectional_attention")}
+
+
+def gemma4_fields(config: Settings, layer: int) -> Fields:
+    # "vision" concerns image tokens only. With "all", transformers' own backends differ by one key.
+    if config.get("use_bidirectional_attention") not in (None, False, "vision"):
+        config.refuse("use_bidirectional_attention")
+    return {"scale": 1.0}
+
+
+def llama4_fields(config: Settings, layer: int) -> Fields:
+    if _llama4_rotates(config, layer):
+        return {}
+    if not config.flag("attn_temperature_tuning"):
+        return {"rope": None}
+    growth, period = config.number("attn_scale"), config.count("floor_scale")
+
+    def temperature(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        periods = np.maximum(q_idx + 1, 0) // period
+        return score * (1 + growth * np.log((1 + periods).astype(float)))
+
+    return {"rope": None, "score_mod": temperature}
+
+
+def gpt_oss_fields(config: Settings, layer: int) -> Fields:
+    return {"sinks": True}
+
+
+def deepseek_fields(config: Settings, layer: int) -> Fields:
+    return {"v_head_dim": config.count("v_head_dim")}
+
+
+def encoder_fields(config: Settings, layer: int) -> Fields:
+    return {"causal": False}
+
+
+def bloom_fields(config: Settings, layer: int) -> Fields:
+    return {"score_mod": variants.alibi(config.count("num_attention_heads"))}
+
+
+def mpt_fields(config: Settings, layer: int) -> Fields:
+    attention = config.section("attn_config", alibi=True, alibi_bias_max=8)
+    for key in ("prefix_lm", "rope", "attn_logit_softcapping", "attn_temperature_tuning"):
+        if attention.get(key):
+            attention.refuse(key)
+    if attention.get("sliding_window_size") not in (None, -1):
+        attention.refuse("sliding_window_size")
+    fields: Fields = {"scale": attention.positive_or_none("softmax_scale")}
+    if attention.flag("alibi"):
+        heads, max_bias = config.count("num_attention_heads"), attention.positive("alibi_bias_max")
+        fields["score_mod"] = variants.alibi(heads, max_bias=max_bias)
+    return fields
+
+
+def _gemma_scale(config: Settings) -> Fields:
+    return {"scale": config.positive("query_pre_attn_scalar") ** -0.5}
+
+
+def _llama4_rotates(config: Settings, layer: int) -> bool:
+    if config.get("no_rope_layers") in (None, [], ()):
+        return (layer + 1) % config.count("no_rope_layer_interval") != 0
+    # Despite the name, 1 marks a layer that has RoPE.
+    if (entry := config.by_layer("no_rope_layers")[layer]) not in (0, 1):
+        name = config.name("no_rope_layers")
+        raise InputError(f"{name} must hold 0 and 1; found {checks.shown(entry)}.")
+    return bool(entry)
+
+
+def _own_sizes(per_layer: Settings, layer: int) -> dict[str, int]:
+    sizes = {}
+    for index in per_layer.given:
+        if not str(index).isdecimal():
+            raise InputError(f"{per_layer.name(checks.shown(index))} is not a layer's number.")
+        if str(index).lstrip("0") == str(layer).lstrip("0"):
+            own = per_layer.section(index)
+            for key in own.given:
+                if key not in ("head_dim", "num_key_value_heads"):
+                    own.refuse(key)
+                sizes[key] = own.count(key)
+    return sizes

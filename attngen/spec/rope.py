@@ -1,0 +1,156 @@
+"""Rotary position embedding: which columns turn, and how fast."""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from attngen.base import checks
+from attngen.base.arrays import Array
+from attngen.base.errors import InputError
+from attngen.spec.scaling import KINDS, LongRoPE, Scaling, plain_frequencies
+
+STYLES = ("half", "interleaved")
+ROTATED = ("qk", "q")
+# Radians a position. Beyond it, float64 no longer fixes the angle at a far position.
+_FASTEST = 1e4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    """The rotation that a kernel applies to unrotated q and k.
+
+    Attributes:
+        style: "half" pairs column i with i + dim / 2, and "interleaved" pairs 2i with 2i + 1.
+        base: Pair i turns by `base ** (-2i / dim)` radians a position, before `scaling`.
+        dim: How many columns turn. If left out, all from `dim_offset` on.
+        dim_offset: The first column that turns.
+        scaling: A schedule from `attngen.scaling`.
+        rotate: "qk", or "q" for a cache that holds rotated keys.
+    """
+
+    style: str
+    base: float = 10000
+    dim: int | None = None
+    dim_offset: int = 0
+    scaling: Scaling | None = None
+    rotate: str = "qk"
+
+    def __post_init__(self) -> None:
+        checked = {
+            "style": checks.one_of("Rope's style", self.style, STYLES),
+            "base": checks.positive("Rope's base", self.base),
+            "dim": None if self.dim is None else checks.integer("Rope's dim", self.dim, 1, 512),
+            "dim_offset": checks.integer("Rope's dim_offset", self.dim_offset, 0, 510),
+            "rotate": checks.one_of("Rope's rotate", self.rotate, ROTATED),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if not isinstance(self.scaling, Scaling | None):
+            raise InputError(
+                f"scaling must come from attngen.scaling; found {checks.shown(self.scaling)}."
+            )
+        if self.rotate == "q":
+            require_one_list(self, 'rotate="q"')
+        if self.dim is not None:
+            frequency_lists(self, self.dim_offset + self.dim)
+
+    def inv_freq(self, head_dim: int, *, length: int = 1) -> Array:
+        """Radians a position for each pair, in float64. `length` picks LongRoPE's list."""
+        lists, switch = frequency_lists(self, head_dim), switch_position(self)
+        length = checks.integer("length", length, 1)
+        return lists[switch is not None and length > switch]
+
+    def tables(self, length: int, head_dim: int) -> tuple[Array, Array]:
+        """cos and sin for the positions below `length`: float32, each [length, dim / 2]."""
+        length = checks.integer("length", length, 1, 2**31)
+        angles = np.outer(np.arange(length), self.inv_freq(head_dim, length=length))
+        cos, sin = ((magnitude(self) * f(angles)).astype(np.float32) for f in (np.cos, np.sin))
+        return cos, sin
+
+
+def as_rope(rope: object) -> Rope | None:
+    if not isinstance(rope, Rope | None):
+        raise InputError(
+            f'rope must be an attngen.Rope, such as Rope(style="half"); found {checks.shown(rope)}.'
+        )
+    return rope
+
+
+def rotated_width(rope: Rope, head_dim: int) -> int:
+    width = rope.dim or checks.integer("head_dim", head_dim, 1, 512) - rope.dim_offset
+    if width <= 0 or rope.dim_offset + width > checks.integer("head_dim", head_dim, 1):
+        raise InputError(
+            f"Rope's dim_offset {rope.dim_offset} and dim {rope.dim} do not fit in a head_dim of "
+            f"{head_dim}."
+        )
+    if width % 2:
+        raise InputError(f"RoPE turns pairs, so its width must be even; found {width}. Set dim.")
+    return width
+
+
+def frequency_lists(rope: Rope, head_dim: int) -> list[Array]:
+    """One list, or LongRoPE's short and long one."""
+    width = rotated_width(rope, head_dim)
+    with np.errstate(all="ignore"):
+        if rope.scaling is None:
+            lists = [plain_frequencies(rope.base, width)]
+        else:
+            lists = rope.scaling._frequencies(rope.base, width)
+    if not (fastest := np.abs(lists).max()) <= _FASTEST:
+        raise InputError(
+            f"This Rope turns by {fastest:g} radians a position; the limit is {_FASTEST:g}. "
+            "Check its base and factors."
+        )
+    return lists
+
+
+def magnitude(rope: Rope) -> float:
+    return 1.0 if rope.scaling is None else rope.scaling._magnitude()
+
+
+def switch_position(rope: Rope) -> int | None:
+    """The first position that makes a call use the long list, if there are two."""
+    scaling = rope.scaling
+    return (
+        scaling.original_length if isinstance(scaling, LongRoPE) and scaling.long_factors else None
+    )
+
+
+def require_one_list(rope: Rope, user: str) -> None:
+    if switch_position(rope) is not None:
+        raise InputError(
+            f"{user} keeps rotated keys in a cache, so LongRoPE cannot switch between two lists. "
+            "Pin one: pass it as `factors`, and set long_factors=None."
+        )
+
+
+def rope_record(rope: Rope) -> dict[str, Any]:
+    record = vars(rope).copy()
+    if rope.scaling is not None:
+        kind = next(name for name, type in KINDS.items() if isinstance(rope.scaling, type))
+        values = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(rope.scaling).items()}
+        record["scaling"] = {"type": kind} | values
+    return record
+
+
+def rope_from_record(record: object) -> Rope:
+    options = _options(Rope, record)
+    if "scaling" in options:
+        options["scaling"] = scaling_from_record(options["scaling"])
+    return Rope(**options)
+
+
+def scaling_from_record(record: object) -> Scaling:
+    options = checks.record("scaling", record, needs=["type"])
+    kind = KINDS[checks.one_of("The scaling's type", options.pop("type"), KINDS)]
+    scaling: Scaling = kind(**_options(kind, options))
+    return scaling
+
+
+def _options(kind: type[Any], record: object) -> dict[str, Any]:
+    options = checks.record(kind.__name__, record, [field.name for field in fields(kind)])
+    for field in fields(kind):
+        if field.default is MISSING and field.name not in options:
+            raise InputError(f"{kind.__name__} needs its {field.name}.")
+    return options

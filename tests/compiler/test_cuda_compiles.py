@@ -1,0 +1,133 @@
+"""Every CUDA family through NVRTC, which needs no GPU."""
+
+import re
+from itertools import product
+
+import pytest
+
+import attngen as ag
+from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.compiler.programs.append import build_append_program
+from attngen.compiler.programs.merge import build_merge_program
+from attngen.conformance import specs
+from attngen.dispatch.schedules import Defaults
+from attngen.program.arch import PRESETS
+from attngen.runtime.cuda import nvrtc
+
+ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
+ARCHS |= {"decode_mma": "sm_80", "decode_general": "sm_80"}
+DTYPES = dict.fromkeys(("wgmma", "mma", "decode_mma"), "bfloat16") | {"turing_mma": "float16"}
+SIZES = ["64", "72", "80", "96", "128", "192/128", "256"]
+COMMON = [
+    "causal with lengths",
+    "softcap",
+    "alibi from a table",
+    "documents",
+    "packed",
+    "rope",
+    "paged",
+]
+
+
+def report(family, **fields):
+    spec = ag.Spec(**fields | {"dtype": DTYPES.get(family, "float32")})
+    if family == "wgmma" and "page_table" in spec.takes:
+        pytest.skip("left to the mma family")
+    program = ag.emit(spec, arch=ARCHS[family], schedule=ag.Schedule(decode="decode" in family))
+    assert program.manifest["schedule"]["family"] == family
+    return compiled(program, int(ARCHS[family][3:]))
+
+
+def compiled(program, capability=80):
+    chip = nvrtc.chip_name(capability, program.manifest["requires"]["features"])
+    log = nvrtc.compile_source(program.source, chip).log
+    # ptxas reports serialised wgmma only as information, under a code from C7500 on.
+    assert not re.search(r"C75\d\d|warning", log), log
+    return log
+
+
+def assert_no_spills(log):
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}, log
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "causal"),
+    [
+        # Causal changes the schedule of prefill on tensor cores, and little else.
+        pytest.param(
+            *case, marks=[pytest.mark.wide] * (case[0] not in ("wgmma", "mma") and case[2])
+        )
+        for case in product(ARCHS, SIZES, (False, True))
+    ],
+)
+def test_default_schedules_do_not_spill(family, sizes, causal):
+    dims = [int(size) for size in sizes.split("/")]
+    assert_no_spills(report(family, head_dim=dims[0], v_head_dim=dims[-1], causal=causal))
+
+
+@pytest.mark.parametrize("head_dim", [pytest.param(64, marks=pytest.mark.wide), 128])
+@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, COMMON)))
+def test_common_variants_do_not_spill(family, head_dim, name):
+    assert_no_spills(report(family, **specs.ALL[name] | {"head_dim": head_dim}))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("name", [name for name in COMMON if name != "paged"])
+def test_defaults_for_other_shapes_do_not_spill(name, head_dim):
+    spec = ag.Spec(**specs.ALL[name] | {"head_dim": head_dim, "dtype": "bfloat16"})
+    for schedule in Defaults(spec, PRESETS["sm_90"], ag.Schedule(), 132).prefills[1:]:
+        assert_no_spills(compiled(ag.emit(spec, arch="sm_90", schedule=schedule), 90))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, specs.ALL)))
+def test_every_variant_compiles(family, name):
+    if family.endswith("mma") and specs.ALL[name].get("head_dim", 8) % 8:
+        pytest.skip("left to the general family")
+    assert "registers" in report(family, **specs.ALL[name])
+
+
+@pytest.mark.parametrize("head_dim", [128, pytest.param(256, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("capability", [86, 89, 100, 120])
+def test_other_chips(capability, head_dim):
+    spec, arch = ag.Spec(head_dim=head_dim, dtype="float16", causal=True), f"sm_{capability}"
+    for decode in (False, True):
+        program = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=decode))
+        assert program.manifest["requires"]["features"] == ["mma"]
+        assert program.manifest["requires"]["shared_bytes"] <= PRESETS[arch].shared_bytes
+        assert f"for '{arch}'" in compiled(program, capability)
+
+
+@pytest.mark.parametrize(("dtype", "decode"), list(product(KERNEL_DTYPES, (False, True))))
+def test_sm_75_has_tensor_cores_for_float16_prefill_alone(dtype, decode):
+    spec = ag.Spec(head_dim=128, dtype=dtype, causal=True)
+    program = ag.emit(spec, arch="sm_75", schedule=ag.Schedule(decode=decode))
+    requires = program.manifest["requires"]
+    assert requires["features"] == ["mma_k8"] * (dtype == "float16" and not decode)
+    assert requires["shared_bytes"] <= 64 * 1024
+    assert "for 'sm_75'" in compiled(program, 75)
+
+
+@pytest.mark.parametrize("capability", [80, pytest.param(75, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_append_and_merge(dtype, capability):
+    arch, rope = PRESETS[f"sm_{capability}"], ag.Rope(style="half", dim=32)
+    packed = ("kv_lens", "page_table", "cu_seqlens_q", "q_lens", "q_positions", "rope_tables")
+    for fields in ({}, dict(rope=rope), dict(rope=rope, takes=packed, layout="bshd")):
+        spec = ag.Spec(**dict(dtype=dtype, takes=("kv_lens",)) | fields)
+        assert_no_spills(compiled(build_append_program(spec, arch, aligned=True), capability))
+    for a, out in {(dtype, dtype), (dtype, "float32"), ("float32", dtype)}:
+        assert_no_spills(compiled(build_merge_program(arch, a, dtype, out), capability))
+
+
+def test_the_widest_values_of_a_tall_tile():
+    tall = dict(arch="sm_90", schedule=ag.Schedule(family="wgmma", tile_q=192))
+    assert "registers" in compiled(ag.emit(ag.Spec(head_dim=192, dtype="float16"), **tall), 90)
+    with pytest.raises(ag.UnsupportedError, match="up to 192 columns"):
+        ag.emit(ag.Spec(head_dim=200, dtype="float16"), **tall)
+
+
+def test_a_compiler_error_carries_the_log():
+    with pytest.raises(ag.DeviceError, match="no_such_name"):
+        nvrtc.compile_source("int x = no_such_name;", "sm_80")

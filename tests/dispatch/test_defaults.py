@@ -1,0 +1,52 @@
+"""What an untuned call runs."""
+
+import numpy as np
+import pytest
+
+import attngen as ag
+from attngen.compiler.families import choose
+from attngen.dispatch import loading
+from attngen.dispatch.schedules import Defaults
+from attngen.program.arch import PRESETS
+from attngen.program.schedule import Shape
+from tests.support.backends import assert_close, qkv, require
+
+HOPPER = PRESETS["sm_90"]
+
+
+def tiles(shape, **fields):
+    spec = ag.Spec(**dict(head_dim=64, dtype="bfloat16") | fields)
+    _, plan = choose(spec, HOPPER, Defaults(spec, HOPPER, ag.Schedule(), 132).for_shape(shape))
+    return plan.tile_q, plan.tile_kv
+
+
+def test_short_rows_get_tiles_that_pad_them_less():
+    assert tiles(Shape(64, 12, 197, 197)) == (128, 112)
+    assert tiles(Shape(256, 12, 77, 77)) == (128, 80)
+
+
+def test_few_rows_are_spread_over_the_device():
+    assert tiles(Shape(1, 12, 197, 197))[0] == 64
+
+
+def test_tall_tiles_are_for_masks_that_show_much():
+    shape = Shape(4, 32, 8192, 8192)
+    assert tiles(shape, causal=True)[0] == 192
+    assert tiles(shape, mask_mod=lambda b, h, q_idx, kv_idx: kv_idx <= q_idx)[0] == 192
+    assert tiles(shape, window=(256, 0))[0] == 128
+
+
+@pytest.mark.parametrize("shape", [Shape(1, 0, 20, 20), Shape(1, 1, 20, 0), Shape(1, 1, 9000, 3)])
+def test_degenerate_shapes_get_some_tile(shape):
+    assert min(tiles(shape, causal=True)) > 0
+
+
+def test_no_prefill_length_compiles_after_the_first():
+    require("cuda")
+    misses = []
+    for heads, length in ((2, 40), (400, 77), (200, 197), (16, 1370), (8, 2500)):
+        arrays = qkv(1, heads, length, 48, dtype="float16")
+        out = ag.attention(*arrays, causal=True, target="cuda")
+        assert_close(out[:, :1], *(x[:, :1] for x in arrays), causal=True)
+        misses.append(loading.load.cache_info().misses)
+    assert np.ptp(misses) == 0

@@ -1,0 +1,56 @@
+"""The kernels in generated/. Run as a module, it writes them anew."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import attngen as ag
+from examples import variants
+
+FOLDER = Path(__file__).parents[2] / "generated"
+
+LLAMA = ag.Spec(head_dim=128, dtype="bfloat16", layout="bshd", q_heads_per_kv=4, causal=True)
+GEMMA = ag.Spec(head_dim=256, dtype="bfloat16", causal=True, window=(4095, 0), softcap=50)
+PACKED = ag.Spec(
+    dtype="float16", layout="bshd", causal=True, takes=("cu_seqlens_q", "cu_seqlens_kv", "lse")
+)
+ROPE = ag.Rope(style="half", base=500_000, scaling=ag.scaling.Llama3(8, 8192))
+LLAMA_ROPE = replace(LLAMA, rope=ROPE)
+LLAMA_PAGED = replace(LLAMA, rope=replace(ROPE, rotate="q"), takes=("kv_lens", "page_table"))
+VIT = ag.Spec(dtype="float16", layout="bshd")
+
+KERNELS = {
+    "portable_causal": (ag.Spec(causal=True), "portable"),
+    "portable_vit": (VIT, "portable"),
+    "portable_documents": (variants.documents, "portable"),
+    "portable_neighbourhood": (variants.image, "portable"),
+    "desktop_llama": (LLAMA, "desktop"),
+    "desktop_streaming": (variants.streaming, "desktop"),
+    "desktop_alibi": (variants.alibi, "desktop"),
+    "dawn_matrix_llama": (replace(LLAMA, dtype="float16"), "dawn-matrix"),
+    "sm_75_vit": (VIT, "sm_75"),
+    "sm_80_float32": (ag.Spec(causal=True), "sm_80"),
+    "sm_80_llama": (LLAMA, "sm_80"),
+    "sm_80_packed": (PACKED, "sm_80"),
+    "sm_90_vit": (VIT, "sm_90"),
+    "sm_90_llama": (LLAMA, "sm_90"),
+    "sm_90_gemma": (GEMMA, "sm_90"),
+    "sm_90_alibi": (variants.alibi, "sm_90"),
+    "sm_90_documents": (variants.documents, "sm_90"),
+    "sm_90_llama_rope": (LLAMA_ROPE, "sm_90"),
+    "desktop_llama_rope": (LLAMA_ROPE, "desktop"),
+    "portable_decode": (ag.Spec(dtype="float16", causal=True, takes=("kv_lens",)), "portable"),
+    "desktop_paged_decode": (LLAMA_PAGED, "desktop"),
+    "sm_80_paged_decode": (LLAMA_PAGED, "sm_80"),
+}
+
+
+def write(folder):
+    for name, (spec, arch) in KERNELS.items():
+        program = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode="decode" in name))
+        program.save(folder / program.manifest["target"], name=name)
+
+
+if __name__ == "__main__":
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    write(FOLDER)

@@ -1,0 +1,74 @@
+"""docs/support.md, from asking each family what it takes. Run as a module, it writes the page."""
+
+from pathlib import Path
+
+import attngen as ag
+from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.compiler.families import FAMILIES, choose
+from attngen.compiler.families.base import SHARED_FEATURES
+from attngen.program.arch import PRESETS
+
+PATH = Path(__file__).parents[2] / "docs" / "support.md"
+
+PAGE = """# What runs where
+
+Every spec runs on every `arch`: what a fast family refuses goes to a general one.
+[Limits](limits.md) has the sizes, and [Architecture](architecture.md#families) how each family
+works. `make generated` writes this page from the code.
+
+## The family that each arch chooses
+
+At head size 128, for prefill and then for decoding.
+
+{archs}
+
+## What each family takes
+
+All take `causal`, windows, lengths, grouped heads, packed sequences, `softcap`, sinks, `mask`,
+`bias`, custom functions, RoPE and `lse`, apart from what the table says.
+
+{families}
+"""
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def chosen(arch, dtype, **schedule):
+    spec = ag.Spec(head_dim=schedule.pop("head_dim", 128), dtype=dtype)
+    try:
+        return choose(spec, arch, ag.Schedule(**schedule))[0].name
+    except ag.UnsupportedError:
+        return None
+
+
+def arch_row(arch):
+    pairs = [[chosen(arch, dtype, decode=d) for d in (False, True)] for dtype in KERNEL_DTYPES]
+    return [f"`{arch.name}`", *("`{}`, `{}`".format(*pair) for pair in pairs)]
+
+
+def family_row(family):
+    archs = [arch for arch in PRESETS.values() if arch.target == family.target]
+    arch = next(arch for arch in archs if set(family.needs) <= set(arch.features))
+    types = [dtype for dtype in KERNEL_DTYPES if chosen(arch, dtype, family=family.name)]
+    dims = [n for n in range(1, 513) if chosen(arch, types[0], family=family.name, head_dim=n)]
+    assert dims == list(range(dims[0], dims[-1] + 1, dims[0]))
+    sizes = f"{'any' if dims[0] == 1 else f'multiples of {dims[0]}'}, up to {dims[-1]}"
+    refused = [f"`{name}`" for name in sorted(SHARED_FEATURES - family.accepts)]
+    refused += ['`k_rotation="inline"`'] * ("inline" not in family.k_rotations)
+    return [f"`{family.name}`", f"`{arch.name}`", ", ".join(types), sizes, ", ".join(refused)]
+
+
+def page():
+    return PAGE.format(
+        archs=table(["`arch`", *KERNEL_DTYPES], map(arch_row, PRESETS.values())),
+        families=table(
+            ["Family", "From", "Types", "Head sizes", "Refuses"], map(family_row, FAMILIES)
+        ),
+    )
+
+
+if __name__ == "__main__":
+    PATH.write_text(page(), "utf-8")
