@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import rattler
 
@@ -65,7 +65,9 @@ def run(folder, *arguments):
             "VK_DRIVER_FILES": str(folder / "vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json"),
         }
         wine = ["env", f"LD_LIBRARY_PATH={folder / 'vulkan/lib'}", "wine"]
-        command = ["xvfb-run", "-a", *wine, folder / "python/python.exe", *arguments]
+        # Wine kills a process that is slow to exit, and its status is lost. `start` passes it on.
+        start = ["start", "/b", "/wait", PureWindowsPath("Z:", folder, "python/python.exe")]
+        command = ["xvfb-run", "-a", *wine, *start, *arguments]
         # Python under Wine does not start if its output is a file.
         pipes = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         try:
