@@ -1,6 +1,6 @@
 """Write new tokens into a KV cache, on the device."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,8 @@ def append_kv(
 
 @lru_cache(maxsize=64)
 def _load(spec: Spec, device: Device, limit: Arch | None, aligned: bool) -> Launcher:
-    return Launcher(build_append_program(spec, usable_arch(device, limit), aligned=aligned), device)
+    build = partial(build_append_program, spec, usable_arch(device, limit), aligned=aligned)
+    return Launcher(build(), device, partial(build, sliced=True))
 
 
 def _clash(a: View, b: View) -> bool:

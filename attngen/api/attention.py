@@ -88,6 +88,8 @@ def emit(
     target: str | None = None,
     arch: ArchChoice = None,
     schedule: Schedule | None = None,
+    sliced: bool = False,
+    contiguous: bool = False,
 ) -> Program:
     """The source and manifest of a kernel. Needs no device, and gives the same bytes everywhere.
 
@@ -96,8 +98,11 @@ def emit(
         arch: What the kernel may use: "portable" (the WGSL default), "desktop", "sm_80" (the CUDA
             default), "sm_90", another CUDA preset, or a file from `attngen devices --json`.
         schedule: Fields left out are chosen.
+        sliced: For WGSL, the program that also runs calls too large for one launch.
+        contiguous: For packed arrays only. The kernel works out all that follows from the sizes.
     """
-    return build_program(as_spec(spec), resolve_arch(arch, target), as_schedule(schedule))
+    chosen = as_spec(spec), resolve_arch(arch, target), as_schedule(schedule)
+    return build_program(*chosen, sliced=sliced, contiguous=contiguous)
 
 
 @compilable

@@ -1,7 +1,7 @@
 """Join attention over several sets of keys, on the device."""
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from attngen.api.compiling import compilable
@@ -70,7 +70,8 @@ def merge_states(
 
 @lru_cache(maxsize=64)
 def _load(device: Device, limit: Arch | None, *types: str) -> Launcher:
-    return Launcher(build_merge_program(usable_arch(device, limit), *types), device)
+    build = partial(build_merge_program, usable_arch(device, limit), *types)
+    return Launcher(build(), device, partial(build, sliced=True))
 
 
 def _states(parts: object) -> list[AttentionState]:

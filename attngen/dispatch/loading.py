@@ -2,7 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from attngen.base.errors import Error
 from attngen.dispatch.devices import usable_arch
@@ -19,7 +19,8 @@ Schedules = tuple[Schedule, ...]
 
 @lru_cache(maxsize=256)
 def load(spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> Launcher:
-    return Launcher(stored_program(spec, usable_arch(device, limit), schedule), device)
+    build = partial(stored_program, spec, usable_arch(device, limit), schedule)
+    return Launcher(build(), device, partial(build, sliced=True))
 
 
 @lru_cache(maxsize=64)

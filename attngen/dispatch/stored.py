@@ -15,18 +15,18 @@ from attngen.spec import Spec
 _PACKAGE = sys.modules["attngen"]
 
 
-def stored_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
+def stored_program(spec: Spec, arch: Arch, wanted: Schedule, *, sliced: bool = False) -> Program:
     """What `build_program` gives.
 
     Modules and templates load on first use. So once the package has changed on disk, this process
     may hold parts of two releases, and what it builds belongs to neither.
     """
     if (installation := _installation()) is None:
-        return build_program(spec, arch, wanted)
-    slot = Slot("programs", installation, spec.to_json(), arch, wanted)
+        return build_program(spec, arch, wanted, sliced=sliced)
+    slot = Slot("programs", installation, spec.to_json(), arch, wanted, sliced)
     if content := slot.read():
         return Program(**json.loads(content))
-    program = build_program(spec, arch, wanted)
+    program = build_program(spec, arch, wanted, sliced=sliced)
     if _PACKAGE._file_stamps() == installation:
         slot.write(json.dumps(vars(program)).encode())
     return program

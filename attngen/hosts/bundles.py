@@ -53,19 +53,30 @@ class Bundle:
     """A call runs the first whose formula holds."""
 
 
-def program_for(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Program:
+def program_for(
+    kernel: str,
+    spec: Spec,
+    destination: Destination,
+    wanted: Schedule,
+    *,
+    sliced: bool = False,
+    contiguous: bool = False,
+) -> Program:
+    form = dict(sliced=sliced, contiguous=contiguous)
     if kernel != "attention" and (chosen := chosen_fields(wanted)):
         raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
     if kernel == "append":
-        return build_append_program(_append_spec(spec), destination.arch, aligned=True)
+        return build_append_program(_append_spec(spec), destination.arch, aligned=True, **form)
     if kernel == "merge":
-        program = build_merge_program(destination.arch, spec.dtype, spec.dtype, spec.dtype)
+        program = build_merge_program(
+            destination.arch, spec.dtype, spec.dtype, spec.dtype, sliced=sliced
+        )
         scalars = {"is_bshd": int(spec.layout == "bshd")}
         return replace(program, manifest=program.manifest | {"scalars": scalars})
     winner = destination.winners.get(bool(wanted.decode))
     if winner and chosen_fields(wanted).keys() <= {"decode"}:
-        return build_program(spec, winner.arch, winner.schedule)
-    return build_program(spec, destination.arch, wanted)
+        return build_program(spec, winner.arch, winner.schedule, **form)
+    return build_program(spec, destination.arch, wanted, **form)
 
 
 def bundles_for(

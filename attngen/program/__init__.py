@@ -104,9 +104,10 @@ def _manifest_path(source: Path) -> Path:
 
 def _kind(manifest: Record) -> str:
     """An application needs these side by side, so none is a new version of another."""
+    form = "sliced " if manifest.get("sliced") else ""
     if isinstance(schedule := manifest.get("schedule"), dict):
-        return "decode" if schedule.get("decode") else "prefill"
-    return str(manifest["passes"][0]["entry"]).partition("_")[0]
+        return form + ("decode" if schedule.get("decode") else "prefill")
+    return form + str(manifest["passes"][0]["entry"]).partition("_")[0]
 
 
 def _read_manifest(path: Path) -> Record:

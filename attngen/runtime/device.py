@@ -4,11 +4,16 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from attngen.base.arrays import Array, View
+from attngen.base.errors import UnsupportedError
 from attngen.program import Program
 from attngen.program.arch import Arch
 
 Grid = tuple[int, int, int]
 Overrides = tuple[tuple[str, int], ...]
+
+
+class NeedsSlices(UnsupportedError):
+    """The call is too large for this program, and one for its sliced form."""
 
 
 class Memory(Protocol):

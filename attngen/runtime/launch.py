@@ -9,16 +9,19 @@ from attngen.base import dtypes
 from attngen.base.arrays import View, overlap, packed_strides
 from attngen.base.errors import UnsupportedError
 from attngen.program import Program, Record, formula
-from attngen.runtime.device import Device, Launch, Memory, Overrides, Scratch
+from attngen.runtime.device import Device, Launch, Memory, NeedsSlices, Overrides, Scratch
 
 _Values = tuple[tuple[str, Any], ...]
 _Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
 
 
 class Launcher:
-    """A Program, loaded on a device."""
+    """A Program, loaded on a device. `sliced` builds the one that takes over large calls."""
 
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(
+        self, program: Program, device: Device, sliced: Callable[[], Program] | None = None
+    ) -> None:
+        self._sliced = cache(lambda: Launcher(sliced(), device)) if sliced else None
         self.program, self.device = program, device
         self._executable = device.load(program)
         self._arrays = {entry["name"]: entry for entry in program.manifest["arrays"]}
@@ -84,7 +87,12 @@ class Launcher:
             for name, e in self._arrays.items()
             if e["role"] not in ("input", "output", "updated")
         ]
-        return self._executable.prepare(values, grids, scratch)
+        try:
+            return self._executable.prepare(values, grids, scratch)
+        except NeedsSlices:
+            if self._sliced is None:
+                raise
+        return self._sliced()._prepare(given, layouts, overrides)
 
 
 def _for_any_overrides(prepare: Callable[[Overrides], Launch]) -> Launch:

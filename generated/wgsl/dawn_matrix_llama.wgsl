@@ -18,10 +18,10 @@
 //   slice_rows = q_len
 //   slice_keys = kv_len
 //   end_key = kv_len
-//   q_tiles = ceil_div(slice_rows, 128)
-//   all_heads = slice_batch * slice_heads
+//   q_tiles = ceil_div(q_len, 128)
+//   all_heads = batch * heads
 //   work_count = all_heads * q_tiles
-//   head_groups = ceil_div(all_heads, max(1, 32768 // max(slice_keys, 1)) * 4)
+//   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)) * 4)
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 // Also set scale = 0.0883883476, and align_end = 1 to align the last query with the last key. With
 // align_end = 0, the first query stands at position q_shift.
@@ -29,7 +29,6 @@
 // Launch, in this order:
 //   attention: grid (min(work_count, 65535), ceil_div(work_count, 65535), 1), 256 threads; binds p,
 //     q, k, v, out
-// A call too large for one launch runs in slices: see "slices" in the manifest.
 // It needs 16 x 16 matrices, on subgroups of exactly 32.
 
 enable f16;
@@ -94,7 +93,6 @@ struct Params {
 @group(0) @binding(2) var<storage, read> k: array<Quad>;
 @group(0) @binding(3) var<storage, read> v: array<Quad>;
 @group(0) @binding(4) var<storage, read_write> out: array<vec2u>;
-@group(0) @binding(5) var<storage, read_write> carry: array<vec4f>;
 
 // ---- Tiles of query rows ----
 
@@ -733,39 +731,4 @@ fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
   let is_padding = tile.q_first + row > tile.q_last;
   if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
   return f32(!(sum == 0.0 || is_padding));
-}
-
-// A thread takes one quad of a row.
-@compute @workgroup_size(CARRY_THREADS)
-fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let group_rows = CARRY_THREADS / CARRY_VALUES;
-  let member = i32(thread) / CARRY_VALUES;
-  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
-  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
-  let quad = i32(thread) % CARRY_VALUES;
-  let own = min(number, last) * 2 * CARRY_QUADS;
-  let earlier = own + CARRY_QUADS;
-
-  var state = carry[own];
-  var values = carry[own + 1 + quad];
-  if (p.first_key > 0) {
-    let before = carry[earlier];
-    let top = max(state.x, before.x);
-    let a = weight(before.x, top);
-    let b = weight(state.x, top);
-    state = vec4f(top, a * before.y + b * state.y, state.zw);
-    values = a * carry[earlier + 1 + quad] + b * values;
-  }
-  // The whole row has read its earlier state before one thread replaces it.
-  storageBarrier();
-  if (member >= group_rows || number > last) { return; }
-
-  if (p.end_key < p.kv_len) {
-    if (quad == 0) { carry[earlier] = state; }
-    carry[earlier + 1 + quad] = values;
-  } else {
-    let tile = tile_of_row(number, state.z != 0.0);
-    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
-    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
-  }
 }

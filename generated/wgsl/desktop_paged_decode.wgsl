@@ -23,14 +23,14 @@
 //   slice_keys = kv_len
 //   end_key = kv_len
 //   partial_bytes = 67108864
-//   q_tiles = ceil_div(slice_rows, 8)
-//   all_rows = slice_batch * slice_heads * slice_rows
-//   split_items = slice_batch * ceil_div(slice_heads, 4) * q_tiles
+//   q_tiles = ceil_div(q_len, 8)
+//   all_rows = batch * heads * q_len
+//   split_items = batch * (heads // 4) * q_tiles
 //   filling_blocks = 512
 //   filling_splits = max(1, filling_blocks // max(split_items, 1))
-//   splits = max(1, min(max(filling_splits, min(ceil_div(slice_keys, 1024 * filling_splits) *
+//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 1024 * filling_splits) *
 //     filling_splits, 8192 // max(split_items, 1))), (partial_bytes // 4224) // max(all_rows, 1),
-//     ceil_div(slice_keys, 64), 128))
+//     ceil_div(kv_len, 64), 128))
 //   work_count = split_items * splits
 //   most_parts = max(1, min(8, (partial_bytes // 528) // max(all_rows, 1)))
 //   merge_lanes = if(all_rows <= 256, 16, 4)
@@ -44,7 +44,6 @@
 //     q, k, v, new_partials, page_table, kv_lens
 //   merge: grid (min(merge_count, 65535), ceil_div(merge_count, 65535), 1), 128 threads; binds p,
 //     partials, out, page_table, kv_lens
-// A call too large for one launch runs in slices: see "slices" in the manifest.
 // Subgroups must hold 16 or more consecutive invocations.
 
 enable subgroups;  // Dawn needs this line; wgpu needs it removed
@@ -122,7 +121,6 @@ struct Params {
 @group(0) @binding(6) var<storage, read> k: array<Quad>;
 @group(0) @binding(7) var<storage, read> v: array<Quad>;
 @group(0) @binding(8) var<storage, read_write> new_partials: array<vec4f>;
-@group(0) @binding(9) var<storage, read_write> carry: array<vec4f>;
 
 fn read_page_table(offset: i32) -> i32 {
   return bitcast<i32>(page_table[offset]);
@@ -810,39 +808,4 @@ fn carry_row(tile: Tile, row: i32, top: f32, sum: f32, leads: bool) -> f32 {
   let is_padding = tile.q_first + row > tile.q_last;
   if (leads && row < tile.rows) { carry_quad(tile, row, 0, vec4f(top, sum, f32(is_padding), 0.0)); }
   return f32(!(sum == 0.0 || is_padding));
-}
-
-// A thread takes one quad of a row.
-@compute @workgroup_size(CARRY_THREADS)
-fn join_slices(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let group_rows = CARRY_THREADS / CARRY_VALUES;
-  let member = i32(thread) / CARRY_VALUES;
-  let number = i32(id.y * GRID_WIDTH + id.x) * group_rows + member;
-  let last = p.slice_batch * p.slice_heads * p.slice_rows - 1;
-  let quad = i32(thread) % CARRY_VALUES;
-  let own = min(number, last) * 2 * CARRY_QUADS;
-  let earlier = own + CARRY_QUADS;
-
-  var state = carry[own];
-  var values = carry[own + 1 + quad];
-  if (p.first_key > 0) {
-    let before = carry[earlier];
-    let top = max(state.x, before.x);
-    let a = weight(before.x, top);
-    let b = weight(state.x, top);
-    state = vec4f(top, a * before.y + b * state.y, state.zw);
-    values = a * carry[earlier + 1 + quad] + b * values;
-  }
-  // The whole row has read its earlier state before one thread replaces it.
-  storageBarrier();
-  if (member >= group_rows || number > last) { return; }
-
-  if (p.end_key < p.kv_len) {
-    if (quad == 0) { carry[earlier] = state; }
-    carry[earlier + 1 + quad] = values;
-  } else {
-    let tile = tile_of_row(number, state.z != 0.0);
-    let factor = close_softmax(tile, 0, state.x, state.y, quad == 0);
-    write_out(tile, 0, quad, select(values * factor, vec4f(), factor == 0.0));
-  }
 }

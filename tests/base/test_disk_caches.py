@@ -153,7 +153,9 @@ class TestCubins:
     @pytest.fixture
     def compilations(self, monkeypatch):
         calls, real = [], nvrtc.compile_source
-        monkeypatch.setattr(nvrtc, "compile_source", lambda *a: calls.append(a) or real(*a))
+        monkeypatch.setattr(
+            nvrtc, "compile_source", lambda *a, **k: calls.append(a) or real(*a, **k)
+        )
         return calls
 
     def test_source_and_chip_make_the_key(self, compilations):
@@ -182,7 +184,9 @@ class TestPrograms:
     @pytest.fixture
     def builds(self, monkeypatch):
         calls, real = [], stored.build_program
-        monkeypatch.setattr(stored, "build_program", lambda *a: calls.append(a) or real(*a))
+        monkeypatch.setattr(
+            stored, "build_program", lambda *a, **k: calls.append(a) or real(*a, **k)
+        )
         return calls
 
     def program(self, tile_kv=16, **fields):

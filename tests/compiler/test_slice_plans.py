@@ -47,7 +47,7 @@ def plan(spec, program, limits, batch, kv_heads, q_len, kv_len):
 @pytest.mark.parametrize("name", SPECS)
 def test_slices_cover_the_call_once_and_keep_to_the_limits(name, layout, decode):
     spec, rng = ag.Spec(**SPECS[name], layout=layout), np.random.default_rng(0)
-    program = ag.emit(spec, schedule=ag.Schedule(decode=decode))
+    program = ag.emit(spec, schedule=ag.Schedule(decode=decode), sliced=True)
     pair_work = 2 * (spec.head_dim + (spec.v_head_dim or spec.head_dim))
     for _ in range(6):
         # Up to 2**36 pairs, shared out among the axes in any way, in arrays of up to 2**23 rows.
@@ -74,6 +74,8 @@ def test_slices_cover_the_call_once_and_keep_to_the_limits(name, layout, decode)
 def test_slices_of_a_long_prefill_fill_a_large_gpu(group):
     spec = ag.Spec(head_dim=128, dtype="float16", causal=True, q_heads_per_kv=group)
     limits = dict(max_binding_bytes=2**31 - 16, max_work=2**40)
-    _, slices = plan(spec, ag.emit(spec, arch="desktop"), limits, 1, 32 // group, 2**17, 2**17)
+    _, slices = plan(
+        spec, ag.emit(spec, arch="desktop", sliced=True), limits, 1, 32 // group, 2**17, 2**17
+    )
     assert min(part.values["work_count"] for part in slices) >= 1024
     assert len(slices) < 400

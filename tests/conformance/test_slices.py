@@ -191,7 +191,9 @@ def test_what_is_bound_whole_is_refused_before_any_launch(small, submissions):
 
 def test_a_window_counts_only_the_keys_that_it_shows():
     def work(**fields):
-        slices = ag.emit(ag.Spec(head_dim=128, causal=True, **fields)).manifest["slices"]
-        return formula.evaluate(slices["work"], dict(batch=1, heads=32, q_len=2**17, kv_len=2**17))
+        manifest = ag.emit(ag.Spec(head_dim=128, causal=True, **fields)).manifest
+        return formula.evaluate(
+            manifest["work"], dict(batch=1, heads=32, q_len=2**17, kv_len=2**17)
+        )
 
     assert work() >= 4 * 128 * 32 * 2**34 > 100 * work(window=(1023, 0))

@@ -1,5 +1,6 @@
 """Build the manifest: all that a host needs to launch a program. See docs/manifest.md."""
 
+from attngen.base.errors import InputError
 from attngen.compiler.lowering import Table
 from attngen.compiler.manifest.bindings import cuda_bindings, wgsl_bindings
 from attngen.compiler.manifest.parts import Pass, Slicing
@@ -24,13 +25,16 @@ def build_manifest(
     arrays: list[Record],
     passes: list[Pass],
     slicing: Slicing | None,
+    sliced: bool,
 ) -> Record:
     """`description` says what the program is, and holds its "requires"."""
+    if sliced and not slicing:
+        raise InputError("Only WGSL runs in slices: a CUDA kernel takes any size. Leave it out.")
     scratch = [array for launch in passes for array in launch.scratch]
     derived = derived | {name: size for launch in passes for name, size in launch.sizes.items()}
-    further = list(slicing.passes) if slicing else []
+    further = list(slicing.passes) if slicing and sliced else []
     if slicing:
-        renames = slicing.renames
+        renames = slicing.renames if sliced else []
         bases = {f"{name}_base": 0 for name in slicing.windows}
         derived = bases | slicing.whole | {n: replaced(x, renames) for n, x in derived.items()}
         scratch = [x | {"shape": [replaced(n, renames) for n in x["shape"]]} for x in scratch]
@@ -55,7 +59,9 @@ def build_manifest(
         "params": _params(arch, types, arrays, [*sizes, *derived], scalars),
         "passes": launches[len(further) :],
     }
-    return manifest | ({"slices": _slices(slicing, launches[: len(further)])} if slicing else {})
+    if slicing and sliced:
+        return manifest | {"sliced": True, "slices": _slices(slicing, launches[: len(further)])}
+    return manifest | ({"work": slicing.work} if slicing else {})
 
 
 def rows_array(

@@ -20,7 +20,9 @@ from attngen.spec import Spec, is_paged, spec_record, value_dim
 from attngen.spec.operands import MAX_LENGTH
 
 
-def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
+def build_append_program(
+    spec: Spec, arch: Arch, *, aligned: bool, sliced: bool = False, contiguous: bool = False
+) -> Program:
     """`aligned` says that CUDA may move up to 16 bytes at a time."""
     size, dims = dtypes.itemsize(spec.dtype), {"k": spec.head_dim, "v": value_dim(spec)}
     run = math.gcd(16 // size if aligned else 1, *dims.values())
@@ -80,6 +82,7 @@ def build_append_program(spec: Spec, arch: Arch, *, aligned: bool) -> Program:
             )
         ],
         slicing=_slicing(spec, arrays) if arch.target == "wgsl" else None,
+        sliced=sliced,
     )
     variant = dict(dtype=spec.dtype, head_dim=dims["k"], v_head_dim=dims["v"], takes=spec.takes)
     source = render(

@@ -19,7 +19,9 @@ from attngen.spec import Spec, default_scale, is_paged, spec_record, value_dim
 from attngen.spec.operands import MAX_LENGTH
 
 
-def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
+def build_program(
+    spec: Spec, arch: Arch, wanted: Schedule, *, sliced: bool = False, contiguous: bool = False
+) -> Program:
     family, plan = choose(spec, arch, wanted)
     description = {
         "spec": spec_record(spec),
@@ -44,6 +46,7 @@ def build_program(spec: Spec, arch: Arch, wanted: Schedule) -> Program:
         arrays=arrays,
         passes=passes,
         slicing=attention_slicing(spec, plan, arch, arrays, passes),
+        sliced=sliced,
     )
     source = render(
         family.template,

@@ -24,7 +24,7 @@ _SLICING = Slicing(
 )
 
 
-def build_merge_program(arch: Arch, a: str, b: str, out: str) -> Program:
+def build_merge_program(arch: Arch, a: str, b: str, out: str, *, sliced: bool = False) -> Program:
     """The arguments are the types of the three outputs. A thread takes two elements."""
     types = {"a": a, "b": b, "out": out}
     arrays = [
@@ -59,6 +59,7 @@ def build_merge_program(arch: Arch, a: str, b: str, out: str) -> Program:
             )
         ],
         slicing=_SLICING if arch.target == "wgsl" else None,
+        sliced=sliced,
     )
     source = render(
         "cuda/merge_states.cu.jinja" if arch.target == "cuda" else "wgsl/merge_states.wgsl.jinja",

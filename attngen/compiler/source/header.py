@@ -54,7 +54,7 @@ def launch_lines(manifest: Record) -> list[str]:
         lines += _wrapped(f"{line}; {_bound(launch['bindings'])}")
     if "slices" in manifest:
         lines.append(
-            'A call too large for one launch runs in slices: see "slices" in the manifest.'
+            'A call too large for one launch runs in pieces: see the manifest\'s "slices".'
         )
     lanes, matrix = manifest["requires"]["subgroup_size"], manifest["requires"].get("matrix_size")
     if matrix:
@@ -127,4 +127,4 @@ def _command(spec: Spec, arch: Arch, manifest: Record) -> list[str]:
         if isinstance(value, tuple):
             value = ",".join("none" if item is None else str(item) for item in value)
         words.append(flag if value is True else f"{flag} {value}")
-    return words
+    return words + ["--sliced"] * ("slices" in manifest)

@@ -5,7 +5,7 @@ import re
 import struct
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import wgpu
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.program import Program, Record
 from attngen.runtime import forking
-from attngen.runtime.device import Grid, Launch, Scratch
+from attngen.runtime.device import Grid, Launch, NeedsSlices, Scratch
 from attngen.runtime.webgpu.buffers import HostBuffer, Visit
 from attngen.runtime.webgpu.dawn_link import Remote
 from attngen.runtime.webgpu.slices import Window, array_bytes, needs_slices, padded, slices_of
@@ -106,20 +106,14 @@ class WebGpuExecutable:
         source = program.source
         if not isinstance(device.handle, Remote):
             source = re.sub(r"(?m)^enable subgroups;", "", source)
-        self._module = device.handle.create_shader_module(code=source)
-        self._passes = [_Pass(device.handle, self._module, p) for p in program.manifest["passes"]]
+        load = partial(_Pass, device.handle, device.handle.create_shader_module(code=source))
+        self._passes = list(map(load, program.manifest["passes"]))
+        self._slice_passes = list(map(load, program.manifest.get("slices", {}).get("passes", ())))
         self._shared = {names for p in self._passes for names in p.arrays.values() if names[1:]}
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         size = program.manifest["params"]["bytes"]
         self._uniform = device.handle.create_buffer(size=size, usage=usage)
         self._written = b""
-
-    @cached_property
-    def _slice_passes(self) -> list[_Pass]:
-        """They are small, and most programs never run them."""
-        with device_errors("compiling a kernel"):
-            launches = self._manifest["slices"]["passes"]
-            return [_Pass(self._device.handle, self._module, launch) for launch in launches]
 
     def prepare(
         self, values: Mapping[str, Any], grids: list[Grid], scratch: list[Scratch]
@@ -132,8 +126,9 @@ class WebGpuExecutable:
             starts = zip(names, accumulate(pools[names], initial=0), strict=False)
             values = {**values, **{f"{name}_start": start // 4 for name, start in starts}}
         if needs_slices(self._manifest, values, nbytes):
+            if "slices" not in self._manifest:
+                raise NeedsSlices("This call is too large for one launch. Emit with sliced=True.")
             return self._prepare_slices(values, scratch, pools)
-        self._check_fit(nbytes)
         steps = [(p, grid) for p, grid in zip(self._passes, grids, strict=True) if 0 not in grid]
         return partial(self._launch, self._packed(values), steps, scratch, pools)
 

@@ -49,10 +49,8 @@ def _span(array: Record, values: Mapping[str, Any]) -> int:
 
 
 def needs_slices(manifest: Record, values: Mapping[str, Any], nbytes: Mapping[str, int]) -> bool:
-    return "slices" in manifest and bool(
-        max(nbytes.values()) > values["max_binding_bytes"]
-        or evaluate(manifest["slices"]["work"], values) > values["max_work"]
-    )
+    work = evaluate(manifest.get("slices", manifest).get("work", 0), values)
+    return bool(max(nbytes.values()) > values["max_binding_bytes"] or work > values["max_work"])
 
 
 def slices_of(manifest: Record, given: Mapping[str, Any]) -> Iterator[Slice]:
