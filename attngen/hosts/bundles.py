@@ -8,22 +8,15 @@ from attngen.base.errors import InputError, UnsupportedError
 from attngen.compiler.programs.append import build_append_program
 from attngen.compiler.programs.attention import build_program
 from attngen.compiler.programs.merge import build_merge_program
-from attngen.dispatch.schedules import DECODE_QUERIES
 from attngen.program import Program
 from attngen.program.arch import PORTABLE, Arch
-from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, chosen_fields, leaves_kind_open
-from attngen.spec import Spec, is_packed, is_paged, value_dim
+from attngen.spec import Spec, is_packed, is_paged
 from attngen.spec.rope import require_one_list
 
 KERNELS = ("attention", "append", "merge")
-ALWAYS: Formula = 1
 _APPEND_TAKES = ("q_lens", "cu_seqlens_q", "q_positions", "rope_tables", "page_table")
-# Output elements. The partial results of more would not fit in WebGPU's default binding.
-_MOST_DECODED = 2**25 - 2**20
 _BLANK_LINE = "\n\n"
-
-Choices = list[tuple[Formula, int]]
 
 
 @dataclass(frozen=True)
@@ -49,8 +42,8 @@ class Destination:
 @dataclass(frozen=True)
 class Bundle:
     destination: Destination
-    programs: list[tuple[Formula, Program]]
-    """A call runs the first whose formula holds."""
+    programs: list[Program]
+    """A call runs the first that `suits` it, or else the last."""
 
 
 def program_for(
@@ -95,27 +88,17 @@ def code_of(program: Program) -> str:
     return f"{program.manifest}{program.source.partition(_BLANK_LINE)[2]}"
 
 
-def distinct_programs(bundles: list[Bundle]) -> tuple[list[Program], list[Choices]]:
+def distinct_programs(bundles: list[Bundle]) -> tuple[list[Program], list[list[int]]]:
     """Each program once, and each bundle in terms of that list."""
-    programs = {code_of(p): p for bundle in bundles for _, p in bundle.programs}
-    codes = list(programs)
-    choices = [[(when, codes.index(code_of(p))) for when, p in b.programs] for b in bundles]
-    return list(programs.values()), choices
-
-
-def decode_formula(spec: Spec) -> Formula:
-    """`selection.suits_decoding`, for a host."""
-    queries: Formula = ["ceil_div", "q_len", ["max", "batch", 1]] if is_packed(spec) else "q_len"
-    elements = ["*", "batch", "heads", queries, value_dim(spec) + 8]
-    return ["min", ["<=", queries, DECODE_QUERIES], ["<=", elements, _MOST_DECODED]]
+    programs = {code_of(p): p for bundle in bundles for p in bundle.programs}
+    places = [[list(programs).index(code_of(p)) for p in b.programs] for b in bundles]
+    return list(programs.values()), places
 
 
 def _bundle(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Bundle:
-    programs = [(ALWAYS, program_for(kernel, spec, destination, wanted))]
-    if kernel == "attention" and leaves_kind_open(wanted):
-        decode = program_for(kernel, spec, destination, replace(wanted, decode=True))
-        programs.insert(0, (decode_formula(spec), decode))
-    return Bundle(destination, programs)
+    is_open = kernel == "attention" and leaves_kind_open(wanted)
+    schedules = [replace(wanted, decode=True), wanted] if is_open else [wanted]
+    return Bundle(destination, [program_for(kernel, spec, destination, x) for x in schedules])
 
 
 def _portable_bundle(kernel: str, spec: Spec, wanted: Schedule, best: Bundle) -> Bundle:
@@ -123,7 +106,7 @@ def _portable_bundle(kernel: str, spec: Spec, wanted: Schedule, best: Bundle) ->
     portable = Destination(PORTABLE.name, PORTABLE)
     with contextlib.suppress(UnsupportedError):
         return _bundle(kernel, spec, portable, wanted)
-    decodes = best.programs[-1][1].manifest["schedule"].get("decode", False)
+    decodes = best.programs[-1].manifest["schedule"].get("decode", False)
     return _bundle(kernel, spec, portable, Schedule(decode=decodes))
 
 

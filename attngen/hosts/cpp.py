@@ -2,15 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 
 from attngen.base import dtypes
 from attngen.compiler.source.jinja import render
+from attngen.hosts.arrays import callers_arrays
 from attngen.hosts.bundles import Bundle, distinct_programs
-from attngen.hosts.contract import callers_arrays, contract_of, shape_of
 from attngen.program import Program, Record
 from attngen.program.formula import Formula
-from attngen.spec.operands import MAX_LENGTH
 
 # For each feature, best first: when the chip being compiled for has it, and the oldest such chip.
 _FEATURES = {
@@ -25,12 +23,12 @@ _ENTRY_POINT = re.compile(r'^extern "C" (__global__ .*?\) \{\n)(.*?)^\}$', re.DO
 
 
 def header_source(name: str, bundles: list[Bundle]) -> str:
-    programs, choices = distinct_programs(bundles)
+    programs, places = distinct_programs(bundles)
     names = [
         f"{program.manifest.get('schedule', {}).get('family', 'program')}_{index}"
         for index, program in enumerate(programs)
     ]
-    contract, support = contract_of(programs[0].manifest), render("hosts/cpp/support.h")
+    support, records = render("hosts/cpp/support.h"), list(map(_program, names, programs))
     return render(
         "hosts/cpp/header.cuh.jinja",
         namespace=re.sub(r"[^A-Za-z0-9]+", "_", f"attngen_{name}"),
@@ -38,33 +36,23 @@ def header_source(name: str, bundles: list[Bundle]) -> str:
         support=support,
         support_namespace=f"attngen_support_{_digest(support)}",
         nvcc_flags=_nvcc_flags(bundles),
-        contract=contract,
-        arrays=callers_arrays(contract),
-        programs=list(map(_program, names, programs)),
-        bundles=[[(when, names[index]) for when, index in chosen] for chosen in choices],
+        programs=records,
+        bundles=[[records[index] for index in indices] for indices in places],
         macros=sorted({macro for program in programs for macro in _macros(program)}),
-        largest_offset=MAX_LENGTH,
+        itemsize=dtypes.itemsize,
         cpp=_expression,
         braced=_braced,
     )
 
 
 def _program(name: str, program: Program) -> Record:
-    contract = contract_of(program.manifest)
-    given = {array["name"]: array for array in callers_arrays(contract)}
     return {
         "name": name,
-        "contract": contract,
+        "manifest": program.manifest,
+        "arrays": callers_arrays(program.manifest),
         "condition": _needs([program])[0],
         "source": _embedded(program),
         "macros": _macros(program),
-        "declarations": {key: _declaration(array) for key, array in given.items()},
-        "defined_by": {key: list(_defined_by(array)) for key, array in given.items()},
-        "scratch": [
-            array | {"bytes": ["*", *array["shape"], dtypes.itemsize(array["dtype"])]}
-            for array in contract["arrays"]
-            if array["name"] not in given
-        ],
     }
 
 
@@ -86,7 +74,7 @@ def _needs(programs: list[Program]) -> tuple[str, str]:
 
 
 def _nvcc_flags(bundles: list[Bundle]) -> str:
-    chips = sorted({_needs([program for _, program in bundle.programs])[1] for bundle in bundles})
+    chips = sorted({_needs(bundle.programs)[1] for bundle in bundles})
     if len(chips) == 1:
         return f"-arch=sm_{chips[0]}"
     # With PTX too, for later chips.
@@ -94,23 +82,6 @@ def _nvcc_flags(bundles: list[Bundle]) -> str:
         f"arch=compute_{chip},code={kind}_{chip}" for chip in chips for kind in ("sm", "compute")
     ]
     return " ".join(f"-gencode {code}" for code in codes if not code.endswith("compute_90a"))
-
-
-def _declaration(array: Record) -> str:
-    form = "ROWS" if "alignment" in array else "TABLE" if "strides" in array else "PACKED"
-    size, rank = dtypes.itemsize(array["dtype"]), len(array["shape"])
-    least_rank = rank if array["name"].startswith("in_") else 0
-    known = "std::nullopt" if array["needs_shape"] else f"Axes{_braced(shape_of(array))}"
-    return f"Form::{form}, {size}, {array.get('alignment', size)}, {least_rank}, {rank}, {known}"
-
-
-def _defined_by(array: Record) -> Iterator[tuple[str, str]]:
-    """The names that take their values from this array, each with the member that holds it."""
-    for axis, stride in enumerate(array.get("strides", ())):
-        if "alignment" not in array:
-            yield array["shape"][axis], f"shape[{axis}]"
-        if isinstance(stride, str):
-            yield stride, f"strides[{axis}]"
 
 
 def _expression(formula: Formula) -> str:

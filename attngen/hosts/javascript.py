@@ -5,43 +5,28 @@ import re
 
 from attngen.base import files
 from attngen.compiler.source.jinja import render
+from attngen.hosts.arrays import callers_arrays
 from attngen.hosts.bundles import Bundle, distinct_programs
-from attngen.hosts.contract import callers_arrays, contract_of
 
 
 def module_source(bundles: list[Bundle]) -> str:
-    programs, choices = distinct_programs(bundles)
-    contract = contract_of(programs[0].manifest)
+    programs, places = distinct_programs(bundles)
     return render(
         "hosts/js/module.js.jinja",
-        arrays=[array["name"] for array in callers_arrays(contract)],
-        sizes=contract["sizes"],
-        programs=[
-            {
-                "manifest": files.format_json(contract_of(program.manifest), 2),
-                "source": re.sub(r"\\|`|\$\{", r"\\\g<0>", program.source),
-            }
-            for program in programs
-        ],
-        bundles=[
-            {
-                "arch": literal(bundle.destination.name),
-                "home": literal(bundle.destination.home),
-                "programs": [(literal(when), index) for when, index in chosen],
-            }
-            for bundle, chosen in zip(bundles, choices, strict=True)
-        ],
+        arrays=callers_arrays(programs[0].manifest),
+        programs=programs,
+        bundles=zip(bundles, places, strict=True),
+        literal=literal,
+        format_json=files.format_json,
+        escaped=lambda source: re.sub(r"\\|`|\$\{", r"\\\g<0>", source),
     )
 
 
 def declarations(bundles: list[Bundle]) -> str:
-    contract = contract_of(bundles[0].programs[0][1].manifest)
-    return render(
-        "hosts/js/module.d.ts.jinja",
-        manifest=contract,
-        arrays=callers_arrays(contract),
-        archs=[literal(bundle.destination.name) for bundle in bundles],
-    )
+    manifest = bundles[0].programs[0].manifest
+    archs = [literal(bundle.destination.name) for bundle in bundles]
+    arrays = callers_arrays(manifest)
+    return render("hosts/js/module.d.ts.jinja", manifest=manifest, arrays=arrays, archs=archs)
 
 
 def literal(value: object) -> str:

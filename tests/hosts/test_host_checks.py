@@ -6,21 +6,18 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.hosts.contract import contract_of
 from attngen.program import formula
 
 
 def refusals(contract, q_offset=None, **sizes):
     values = {"batch": 1, "heads": 1, "offset_is_given": 1} | contract["scalars"] | sizes
     values |= {} if q_offset is None else dict(align_end=0, q_shift=q_offset)
-    for name, derived in contract["derived"].items():
-        values[name] = formula.evaluate(derived, values)
-    failed = [x for x in contract["preconditions"] if not formula.evaluate(x["holds"], values)]
+    failed = [x for x in contract["checks"] if not formula.evaluate(x["holds"], values)]
     return " ".join(condition["message"] for condition in failed)
 
 
 def contract(**fields):
-    return contract_of(ag.emit(ag.Spec(head_dim=4, **fields)).manifest)
+    return ag.emit(ag.Spec(head_dim=4, **fields)).manifest
 
 
 def square(b, h, q_idx, kv_idx):

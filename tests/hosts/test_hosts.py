@@ -11,7 +11,7 @@ import pytest
 
 import attngen as ag
 from attngen.dispatch.schedules import suits_decoding
-from attngen.hosts.bundles import bundles_for, decode_formula, program_for
+from attngen.hosts.bundles import bundles_for, program_for
 from attngen.hosts.destinations import read_destination
 from attngen.program import formula
 from attngen.program.schedule import Shape
@@ -59,8 +59,9 @@ def test_the_manual_names_all_that_the_schema_does():
 
 
 def test_hosts_decode_the_calls_that_python_does():
+    suits = ag.emit(ag.Spec(), schedule=ag.Schedule(decode=True)).manifest["suits"]
     for sizes in product((1, 900), (8, 64), (1, 16, 17), (5,)):
-        chosen = formula.evaluate(decode_formula(ag.Spec()), Shape(*sizes)._asdict())
+        chosen = formula.evaluate(suits, Shape(*sizes)._asdict())
         assert chosen == suits_decoding(ag.Spec(), Shape(*sizes))
 
 
@@ -69,7 +70,7 @@ def test_bundles_run_from_the_best_down_to_portable():
         spec = ag.Spec(dtype="float16")
         destinations = [read_destination(arch, None, spec) for arch in archs]
         bundles = bundles_for("attention", spec, destinations, ag.Schedule(**schedule))
-        return {b.destination.name: [p.manifest["schedule"]["family"] for _, p in b.programs]
+        return {b.destination.name: [p.manifest["schedule"]["family"] for p in b.programs]
                 for b in bundles}  # fmt: skip
 
     assert list(bundled("desktop", "dawn-matrix")) == ["dawn-matrix", "desktop", "portable"]

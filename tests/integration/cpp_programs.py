@@ -129,6 +129,7 @@ def values_of(manifest, job):
 def assert_follows(manifest, job, events, earlier):
     """`earlier` is what the calls before this one printed."""
     values = values_of(manifest, job)
+    (values["fault_address"],) = (e["pinned"] for e in earlier + events if "pinned" in e)
 
     def each(formulas):
         return [formula.evaluate(item, values) for item in formulas]

@@ -41,6 +41,7 @@ extern "C" {
 cudaError_t __wrap_cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t __wrap_cudaDeviceSynchronize() { return cudaSuccess; }
 cudaError_t __wrap_cudaFree(void*) { return cudaSuccess; }
+cudaError_t __wrap_cudaFreeHost(void*) { return cudaSuccess; }
 cudaError_t __wrap_cudaStreamCreate(cudaStream_t* stream) { return *stream = nullptr, cudaSuccess; }
 cudaError_t __wrap_cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
@@ -63,6 +64,16 @@ cudaError_t __wrap_cudaMalloc(void** pointer, size_t bytes) {
   *pointer = std::aligned_alloc(256, bytes / 256 * 256 + 256);
   std::printf(R"({"allocated": %zu, "bytes": %zu})" "\n", size_t(*pointer), bytes);
   return cudaSuccess;
+}
+
+cudaError_t __wrap_cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  *pointer = std::malloc(bytes);
+  std::printf(R"({"pinned": %zu})" "\n", size_t(*pointer));
+  return flags & cudaHostAllocMapped ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t __wrap_cudaHostGetDevicePointer(void** mapped, void* pointer, unsigned) {
+  return *mapped = pointer, cudaSuccess;
 }
 
 cudaError_t __wrap_cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {

@@ -13,7 +13,6 @@ import pytest
 
 import attngen as ag
 from attngen.conformance import specs
-from attngen.hosts.bundles import decode_formula
 from attngen.program import formula
 from tests.integration import cpp_programs
 from tests.support import gallery, hosts
@@ -73,11 +72,13 @@ def assert_right(folder, calls, arch, flags, faults=()):
 
 
 def attention_calls(spec, arch, jobs):
-    def manifest(job):
-        decode = bool(formula.evaluate(decode_formula(spec), job.sizes))
-        return ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=decode)).manifest
-
-    return [("attention", job, manifest(job)) for job in jobs]
+    decode, prefill = (
+        ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=x)).manifest for x in (True, False)
+    )
+    return [
+        ("attention", job, decode if formula.evaluate(decode["suits"], job.sizes) else prefill)
+        for job in jobs
+    ]
 
 
 @pytest.mark.parametrize("path", sorted(gallery.FOLDER.glob("cuda/*.cu")), ids=lambda p: p.stem)
@@ -157,7 +158,7 @@ def test_three_headers_in_one_file_and_bad_calls(tmp_path):
 
     faults = {
         "heads must be set, from 0": replace(good, sizes={"batch": 2}),
-        "q_offset must be set, from": replace(good, sizes=good.sizes | {"q_offset": 2**30}),
+        "q_offset must be within": replace(good, sizes=good.sizes | {"q_offset": 2**30}),
         "scale must be finite": replace(good, sizes=good.sizes | {"scale": "INFINITY"}),
         "k is null": view("k", pointer="nullptr"),
         "v must start at a multiple of 16": view("v", pointer="(char*)arrays.k.data + 2"),

@@ -102,7 +102,7 @@ def test_subgroup_matrices_are_picked_at_the_devices_own_size(tmp_path):
     features = [*NARROW["features"], SUBGROUP_MATRIX]
     eight = device_file(tmp_path, "eight.json", features=features, subgroup_size=8, matrix_size=8)
     bundles = write_module(tmp_path, spec, "dawn-matrix", eight, decode=False)
-    needs = [bundle.programs[0][1].manifest["requires"] for bundle in bundles]
+    needs = [bundle.programs[0].manifest["requires"] for bundle in bundles]
     assert [requires.get("matrix_size") for requires in needs] == [16, 8, None]
     jobs = [*hosts.attention_jobs(spec), hosts.strided_job(spec), hosts.keyless_job(spec)]
     assert assert_right(tmp_path, jobs)["arch"] in ("dawn-matrix", "eight.json")
@@ -223,7 +223,7 @@ def test_a_subgroup_width_needs_both_the_adapters_word_and_the_probe(tmp_path):
     bundles = write_module(tmp_path, SMALL, device_file(tmp_path), decode=True)
 
     def reason(requires, **info):
-        bundles[0].programs[0][1].manifest["requires"].update(requires)
+        bundles[0].programs[0].manifest["requires"].update(requires)
         (tmp_path / "attention.js").write_text(javascript.module_source(bundles))
         report = run(tmp_path, adapterInfo=info)
         return report["passedOver"][0]["reason"] if report["passedOver"] else None

@@ -3,6 +3,7 @@
 from attngen.base.errors import InputError
 from attngen.compiler.lowering import Table
 from attngen.compiler.manifest.bindings import cuda_bindings, wgsl_bindings
+from attngen.compiler.manifest.contract import completed
 from attngen.compiler.manifest.parts import Pass, Slicing
 from attngen.program import MANIFEST_SCHEMA, Record
 from attngen.program.arch import Arch
@@ -59,6 +60,7 @@ def build_manifest(
         "params": _params(arch, types, arrays, [*sizes, *derived], scalars),
         "passes": launches[len(further) :],
     }
+    manifest = completed(manifest)
     if slicing and sliced:
         return manifest | {"sliced": True, "slices": _slices(slicing, launches[: len(further)])}
     return manifest | ({"work": slicing.work} if slicing else {})

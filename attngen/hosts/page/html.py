@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose, schedule_of
+from attngen.compiler.manifest.contract import DECODE_QUERIES
 from attngen.compiler.programs.attention import build_program
 from attngen.compiler.source.jinja import render
-from attngen.dispatch.schedules import DECODE_QUERIES
 from attngen.hosts.bundles import Bundle, code_of
-from attngen.hosts.contract import contract_of
 from attngen.hosts.destinations import PAGE_TUNING_VERSION, spec_digest
 from attngen.hosts.javascript import literal
 from attngen.hosts.page.cases import Tables, check_cases, mask_picture, timing_case
@@ -31,14 +30,14 @@ def page_source(
         {
             "arch": bundle.destination.name,
             "home": bundle.destination.home,
-            "candidates": [candidates.add_bundled(bundle, p) for _, p in bundle.programs],
+            "candidates": [candidates.add_bundled(bundle, p) for p in bundle.programs],
         }
         for bundle in bundles
     ]
     candidates.add_rivals(bundles)
     shapes = _timing_shapes(shape)
     kinds = sorted({record["kind"] for record in candidates.records}, reverse=True)
-    shown = bundles[0].programs[-1][1]
+    shown = bundles[0].programs[-1]
     data = {
         "name": name,
         "spec": spec_record(spec),
@@ -105,7 +104,7 @@ class _Candidates:
                     "arch": arch.to_dict(),
                     "kind": _kind(program),
                     "is_neighbour": is_neighbour,
-                    "manifest": contract_of(program.manifest),
+                    "manifest": program.manifest,
                     "source": program.source,
                 }
             )

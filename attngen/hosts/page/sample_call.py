@@ -9,7 +9,7 @@ from attngen.base import dtypes
 from attngen.base.arrays import Array, host_view, to_host
 from attngen.calls.against_spec import check_call, check_values
 from attngen.calls.attention import Call, read_call
-from attngen.hosts.contract import callers_arrays, contract_of
+from attngen.hosts.arrays import callers_arrays
 from attngen.oracle.samples import Sample
 from attngen.program import Record
 from attngen.spec import Spec
@@ -32,14 +32,13 @@ def host_call(spec: Spec, manifest: Record, sample: Sample) -> HostCall:
         call.q_offset = "array"
     check_call(spec, call)
     check_values(spec, call)
-    contract = contract_of(manifest)
-    sizes = {name: getattr(call, name) for name in contract["sizes"]}
+    sizes = {name: getattr(call, name) for name in manifest["sizes"]}
     given = {name: to_host(view) for name, view in call.arrays.items()}
-    if "q_offset" in contract["options"]:
+    if "q_offset" in manifest["options"]:
         sizes["q_offset"] = call.q_offset
     shapes = {"out": call.out_shape, "lse": call.lse_shape}
     inputs, outputs = {}, {}
-    for array in callers_arrays(contract):
+    for array in callers_arrays(manifest):
         name, dtype = array["name"], dtypes.numpy_dtype(array["dtype"])
         if array["role"] == "input":
             inputs[name] = np.asarray(given[name], dtype, order="C")

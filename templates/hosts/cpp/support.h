@@ -200,6 +200,18 @@ class Workspace {
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace() {
     for (void* block : owned_) cudaFree(block);
+    if (fault_) cudaFreeHost(fault_);
+  }
+
+  // Throws, once, if a call that has run found a wrong length, page or position. Waits for nothing.
+  void throw_if_faulted() {
+    volatile int* const word = fault_;
+    const int number = word ? *word : 0;
+    if (!number) return;
+    *word = 0;
+    throw Error(std::string("An earlier call with this Workspace gave wrong results: ") +
+                fault_messages_[number - 1] + ". Only the device could see that. Correct those "
+                "values, then repeat that call and all that used its results.");
   }
 
  private:
@@ -218,6 +230,7 @@ class Workspace {
     const int64_t size = most({bytes, 2 * sizes_[role]});
     void* block = nullptr;
     device_ = current_device();
+    if (!fault_) pin_fault_word();
     check(cudaMalloc(&block, size), "allocating scratch");
     owned_.push_back(block);
     if (role == COUNTERS) check(cudaMemsetAsync(block, 0, size, stream), "clearing counters");
@@ -225,7 +238,19 @@ class Workspace {
     return blocks_[role] = static_cast<char*>(block);
   }
 
+  // Made with the first block, so that no capture ever has to.
+  void pin_fault_word() {
+    void *word = nullptr, *mapped = nullptr;
+    check(cudaHostAlloc(&word, sizeof(int), cudaHostAllocMapped), "pinning a word for faults");
+    *(fault_ = static_cast<int*>(word)) = 0;
+    check(cudaHostGetDevicePointer(&mapped, word, 0), "mapping the word for faults");
+    fault_address_ = reinterpret_cast<int64_t>(mapped);
+  }
+
   int device_ = 0;
+  int* fault_ = nullptr;
+  int64_t fault_address_ = 0;
+  const char* const* fault_messages_ = nullptr;
   char* blocks_[ROLES] = {};
   int64_t sizes_[ROLES] = {};
   std::vector<void*> owned_;
@@ -253,6 +278,11 @@ class Scratch {
     if (const int64_t bytes = sizes_[ZEROED_SCRATCH]) {
       check(cudaMemsetAsync(blocks_[ZEROED_SCRATCH], 0, bytes, stream), "clearing scratch");
     }
+  }
+
+  static int64_t fault_address(Workspace& workspace, const char* const* messages) {
+    workspace.fault_messages_ = messages;
+    return workspace.fault_address_;
   }
 
   const void* address(Slot slot) const { return blocks_[slot.role] + slot.offset; }

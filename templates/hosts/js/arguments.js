@@ -2,7 +2,6 @@
 
 const ITEM_BYTES = { float32: 4, int32: 4, float16: 2, bfloat16: 2, bool: 1 };
 const LARGEST_INT = 2 ** 31 - 1;
-const LARGEST_OFFSET = 2 ** 28 - 2 ** 13;
 
 const isCallers = (entry) => ["input", "output", "updated"].includes(entry.role);
 
@@ -24,8 +23,8 @@ function readSizes(manifest, sizes) {
     values.scale = scale;
   }
   if (offset != null && offset !== "end") {
-    demand(Number.isInteger(offset) && Math.abs(offset) <= LARGEST_OFFSET, () =>
-      `q_offset must be "end" or an integer within ±${LARGEST_OFFSET}; found ${shown(offset)}.`);
+    demand(Number.isSafeInteger(offset), () =>
+      `q_offset must be "end" or an integer; found ${shown(offset)}.`);
     Object.assign(values, { align_end: 0, q_shift: offset });
   }
   return values;
@@ -68,6 +67,7 @@ function readArray(device, entry, given, values) {
     `its buffer has ${buffer.size}.`);
   demand(entry.alignment || span <= LARGEST_INT, () =>
     `${name} spans ${span} elements, and tables are indexed in 32 bits.`, "UnsupportedError");
+  Object.assign(values, entry.sets);
   if (entry.strides) {
     const numbers = [...shape, ...strides];
     [...entry.shape, ...entry.strides].forEach((formula, i) => {
@@ -93,7 +93,7 @@ function readShape(entry, given, values) {
     demand(isKnown, () => `Only you know the shape of ${entry.name}. Pass { buffer, shape }.`);
     return wanted;
   }
-  const least = entry.name.startsWith("in_") ? entry.shape.length : 0;
+  const least = entry.needs_all_axes ? entry.shape.length : 0;
   const shape = withAllAxes("shape", given, entry, 1, least);
   demand(!isKnown || shape.every((size, axis) => size === wanted[axis]), () =>
     `For these sizes, ${entry.name} must have the shape ${shown(wanted)}; found ${shown(given)}.`);
@@ -132,7 +132,7 @@ function demandApart(written, other) {
 
 function derive(manifest, values) {
   evaluateInOrder(manifest.derived, values);
-  for (const { holds, message } of manifest.preconditions) {
+  for (const { holds, message } of [...manifest.checks, ...manifest.preconditions]) {
     demand(evaluate(holds, values), () => {
       const sizes = manifest.sizes.map((name) => `${name} ${values[name]}`);
       return `For this kernel, ${message}; found ${sizes.join(", ")}.`;

@@ -31,7 +31,7 @@ async function compilePass(device, module, pass) {
   return { ...pass, pipeline, layout };
 }
 
-async function compileProgram(device, { when, manifest, source }) {
+async function compileProgram(device, { manifest, source }) {
   const module = await shaderModule(device, source);
   const bindings = manifest.passes.flatMap((pass) => pass.bindings);
   const pools = new Map(bindings.filter((b) => b.arrays?.length > 1).map((b) => [b.name, b.arrays]));
@@ -43,7 +43,7 @@ async function compileProgram(device, { when, manifest, source }) {
     compileAll(manifest.passes),
     compileAll(manifest.slices?.passes ?? []),
   ]);
-  return { when, manifest, passes, slicePasses, pools, clear, copy };
+  return { manifest, passes, slicePasses, pools, clear, copy };
 }
 
 function packParams({ bytes, fields }, values) {
@@ -116,7 +116,8 @@ function sliceSteps(memory, program, { values, windows, redirects }, whole) {
 function stepsOf(memory, programs, arrays, sizes) {
   const values = readSizes(programs[0].manifest, sizes);
   Object.assign(values, { max_binding_bytes: memory.largest, max_work: mostWork(memory.device) });
-  const program = programs.find(({ when }) => evaluate(when, values));
+  const program =
+    programs.find(({ manifest }) => evaluate(manifest.suits ?? 0, values)) ?? programs.at(-1);
   const { manifest } = program;
   const views = readArrays(memory.device, manifest, arrays, values);
   derive(manifest, values);

@@ -39,7 +39,7 @@ async function runTrial(device, trial, checks, workload) {
   device.pushErrorScope("validation");
   device.pushErrorScope("out-of-memory");
   try {
-    const kernel = await loadPrograms(device, [{ ...trial, when: 1 }]);
+    const kernel = await loadPrograms(device, [trial]);
     const results = [];
     for (const check of checks) results.push(await runCheck(device, kernel, check));
     Object.assign(trial, { checks: results, ok: results.every(({ ok }) => ok) });

@@ -7,7 +7,7 @@ Python for device arrays, it knows nothing of the values in tables.
 from bisect import bisect_left
 from functools import lru_cache
 
-from attngen.expr.node import Node
+from attngen.expr.node import Node, make
 from attngen.expr.ranges import fits, integer_ranges
 from attngen.program.formula import Formula
 from attngen.spec.operands import MAX_LENGTH
@@ -15,7 +15,7 @@ from attngen.spec.operands import MAX_LENGTH
 _COUNTS = (2**31 - 1, 2**16, 2**12, *(2**power for power in range(10, -1, -1)))
 _FARTHEST = 2 * MAX_LENGTH
 _COUNTED = {"b": "batch", "h": "heads"}
-_SHIFT: Formula = ["max", "q_shift", ["-", 0, "q_shift"]]
+SHIFT: Formula = ["max", "q_shift", ["-", 0, "q_shift"]]
 
 # The most batch entries and heads, and the farthest position, at which a function is safe.
 _Boxes = tuple[tuple[int, int], ...]
@@ -23,16 +23,18 @@ _Boxes = tuple[tuple[int, int], ...]
 
 def integers_fit(root: Node, *, lengths_vary: bool, takes_offsets: bool) -> Formula | None:
     """None if they do at every size."""
-    signed = _boxes(root, is_signed=True)
-    if signed == ((_COUNTS[0], _FARTHEST),):
+    # The search is over these steps alone, and most functions have none.
+    root = make("steps", "bool", _at_risk(root, _COUNTS[0], _FARTHEST, is_signed=True))
+    if not root.args:
         return None
-    reach: Formula = ["max", "kv_len", ["+", "q_len", _SHIFT]]
+    signed = _boxes(root, is_signed=True)
+    reach: Formula = ["max", "kv_len", ["+", "q_len", SHIFT]]
     if takes_offsets:
         # Only the device knows the offsets. As in Python, they count as at most `kv_len`.
         return _within(root, signed, ["+", "kv_len", "q_len"])
     ends_late: Formula = 0 if lengths_vary else ["<=", "q_len", "kv_len"]
     never_negative = ["if", "align_end", ends_late, ["<=", 0, "q_shift"]]
-    unsigned = _boxes(root, is_signed=False)
+    unsigned = _boxes(root, is_signed="q_idx" not in root.reads)
     if unsigned == signed:
         return _within(root, signed, reach)
     return ["if", never_negative, _within(root, unsigned, reach), _within(root, signed, reach)]
@@ -50,18 +52,22 @@ def _within(root: Node, boxes: _Boxes, reach: Formula) -> Formula:
 @lru_cache(maxsize=64)
 def _boxes(root: Node, *, is_signed: bool) -> _Boxes:
     """Each has fewer entries and heads than the one before, and reaches farther."""
-
-    def overflows(count: int, reach: int) -> bool:
-        known = dict.fromkeys(_COUNTED, (0, count - 1))
-        known |= {"q_idx": (-reach * is_signed, reach - 1), "kv_idx": (0, reach - 1)}
-        ranges = integer_ranges(root, known)
-        exponents = [ranges[node.args[1]] for node in ranges if node.op == "pow"]
-        return not all(map(fits, ranges.values())) or any(low < 0 for low, _ in exponents)
-
     boxes, farthest = [], 0
     for count in _COUNTS:
-        if farthest < _FARTHEST and not overflows(count, farthest + 1):
-            reaches = range(farthest + 1, _FARTHEST + 1)
-            farthest += bisect_left(reaches, True, key=lambda reach: overflows(count, reach))
+
+        def overflows(reach: int, count: int = count) -> bool:
+            return bool(_at_risk(root, count, reach, is_signed=is_signed))
+
+        if farthest < _FARTHEST and not overflows(farthest + 1):
+            farthest += bisect_left(range(farthest + 1, _FARTHEST + 1), True, key=overflows)
             boxes.append((count, farthest))
     return tuple(boxes)
+
+
+def _at_risk(root: Node, count: int, reach: int, *, is_signed: bool) -> tuple[Node, ...]:
+    known = dict.fromkeys(_COUNTED, (0, count - 1))
+    known |= {"q_idx": (-reach * is_signed, reach - 1), "kv_idx": (0, reach - 1)}
+    ranges = integer_ranges(root, known)
+    return tuple(
+        x for x in ranges if not fits(ranges[x]) or (x.op == "pow" and ranges[x.args[1]][0] < 0)
+    )

@@ -1,0 +1,106 @@
+"""A manifest's `checks`. A call that fails one runs without a fault, and gives wrong numbers.
+
+They are no `preconditions`, since Python, which evaluates those, checks a call more closely.
+"""
+
+from collections.abc import Iterator
+
+from attngen.compiler.manifest.checks_tables import (
+    NO_PAIRS,
+    Condition,
+    coverage_checks,
+    not_by_token,
+)
+from attngen.compiler.manifest.overflow import SHIFT, integers_fit
+from attngen.program import Record
+from attngen.program.formula import Formula
+from attngen.spec import Spec, traced_functions
+from attngen.spec.operands import MAX_LENGTH
+from attngen.spec.rope import Rope, rotated_width
+
+
+def call_checks(spec: Spec, arrays: dict[str, Record], *, attends: bool) -> list[Condition]:
+    found: list[Condition] = []
+    if attends:
+        found.append((["<=", SHIFT, MAX_LENGTH], f"q_offset must be within {MAX_LENGTH} of 0"))
+    for name, array in arrays.items():
+        found += _array_conditions(spec, name, array["shape"])
+    if spec.rope and "rope_cos" in arrays:
+        found += _rope_conditions(spec, spec.rope, attends=attends)
+    found += [*_function_conditions(spec), *coverage_checks(spec, arrays)]
+    return list({repr(condition): condition for condition in found}.values())
+
+
+def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[Condition]:
+    if name == "page_table":
+        yield ["<=", 1, ["min", "pages", "page_size"]], "pages and page_size must be at least 1"
+        is_whole: Formula = ["==", ["%", "kv_len", "page_size"], 0]
+        yield is_whole, "kv_len must be the width of page_table times page_size"
+    elif name == "cu_seqlens_q":
+        yield ["<=", 1, "batch"], "batch must count at least one packed sequence"
+    elif name in ("mask", "bias"):
+        rules = [_one_or(shape[0], "batch"), _one_or(shape[1], "heads")]
+        for size, side in zip(shape[2:], ("q", "kv"), strict=True):
+            if f"cu_seqlens_{side}" in spec.takes:
+                # Indices restart in each packed sequence, and only the device knows the longest.
+                rules.append(["<=", ["min", 1, f"{side}_len"], size])
+                yield not_by_token(name, size, f"{side}_len", shape[0])
+            else:
+                rules.append(_one_or(size, f"{side}_len"))
+        yield ["min", *rules], f"{name} must broadcast to [batch, heads, q_len, kv_len]"
+    elif name in ("q_positions", "kv_positions"):
+        side = name.removesuffix("_positions")
+        lines = _one_or(shape[0], 1 if f"cu_seqlens_{side}" in spec.takes else "batch")
+        yield (
+            ["min", lines, ["==", shape[1], f"{side}_len"]],
+            f"{name} must have the shape [{side}_len], or [batch, {side}_len] if not packed",
+        )
+    elif name.startswith("in_") and shape:
+        yield ["max", NO_PAIRS, ["min", 1, *shape]], f"{name} must not be empty"
+
+
+def _one_or(size: Formula, full: Formula) -> Formula:
+    return ["max", ["==", size, 1], ["==", size, full]]
+
+
+def _rope_conditions(spec: Spec, rope: Rope, *, attends: bool) -> Iterator[Condition]:
+    pairs, rows = rotated_width(rope, spec.head_dim) // 2, "rope_cos_size0"
+    widths = [["==", f"rope_{name}_size1", pairs] for name in ("cos", "sin")]
+    yield (
+        ["min", ["<=", 1, rows], ["==", "rope_sin_size0", rows], *widths],
+        f"rope_cos and rope_sin must both have the shape [positions, {pairs}]",
+    )
+    if not attends:
+        return
+    # Where an array gives positions or lengths, only the device knows which rows are read.
+    keys_vary = not {"kv_lens", "cu_seqlens_kv"}.isdisjoint(spec.takes)
+    holds_keys: Formula = ["<=", "kv_len", rows]
+    if rope.rotate == "qk" and not keys_vary and "kv_positions" not in spec.takes:
+        yield ["max", NO_PAIRS, holds_keys], "rope_cos and rope_sin must have kv_len rows or more"
+    if {"q_positions", "q_lens", "q_offset", "cu_seqlens_q"}.isdisjoint(spec.takes):
+        at_end: Formula = 1 if keys_vary else ["min", ["<=", "q_len", "kv_len"], holds_keys]
+        shifted = ["min", ["<=", 0, "q_shift"], ["<=", ["+", "q_shift", "q_len"], rows]]
+        yield (
+            ["max", NO_PAIRS, ["if", "align_end", at_end, shifted]],
+            "rope_cos and rope_sin must have a row for the position of each query",
+        )
+
+
+def _function_conditions(spec: Spec) -> Iterator[Condition]:
+    functions, takes_offsets = traced_functions(spec), "q_offset" in spec.takes
+    lengths_vary = not {"q_lens", "kv_lens", "cu_seqlens_q"}.isdisjoint(spec.takes)
+    is_placed = spec.causal or spec.window or takes_offsets
+    if not is_placed and any("q_idx" in function.node.reads for function in functions.values()):
+        yield (
+            ["max", "offset_is_given", 0 if lengths_vary else ["==", "q_len", "kv_len"]],
+            "a function reads q_idx and the lengths may differ, so q_offset must say where the "
+            "queries stand: 0 at the first key, or at the end",
+        )
+    for role, function in functions.items():
+        holds = integers_fit(function.node, lengths_vary=lengths_vary, takes_offsets=takes_offsets)
+        if holds:
+            yield (
+                ["max", NO_PAIRS, holds],
+                f"the sizes must be smaller, or an integer in {role} could leave 32 bits "
+                "(floats there would not)",
+            )
