@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.compiler.programs.append import build_append_program
@@ -39,10 +40,16 @@ class Destination:
     """The vendor and architecture of the WebGPU adapter that it describes."""
 
 
+@dataclass(frozen=True, repr=False)
+class Carried(Program):
+    sliced: Program | None
+    """What takes over the calls that are too large for it."""
+
+
 @dataclass(frozen=True)
 class Bundle:
     destination: Destination
-    programs: list[Program]
+    programs: list[Carried]
     """A call runs the first that `suits` it, or else the last."""
 
 
@@ -61,15 +68,18 @@ def program_for(
     if kernel == "append":
         return build_append_program(_append_spec(spec), destination.arch, aligned=True, **form)
     if kernel == "merge":
-        program = build_merge_program(
-            destination.arch, spec.dtype, spec.dtype, spec.dtype, sliced=sliced
-        )
-        scalars = {"is_bshd": int(spec.layout == "bshd")}
-        return replace(program, manifest=program.manifest | {"scalars": scalars})
+        types = (spec.dtype, spec.dtype, spec.dtype)
+        return build_merge_program(destination.arch, *types, layout=spec.layout, sliced=sliced)
     winner = destination.winners.get(bool(wanted.decode))
     if winner and chosen_fields(wanted).keys() <= {"decode"}:
         return build_program(spec, winner.arch, winner.schedule, **form)
     return build_program(spec, destination.arch, wanted, **form)
+
+
+def carried(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Carried:
+    build = partial(program_for, kernel, spec, destination, wanted)
+    sliced = build(sliced=True) if destination.arch.target == "wgsl" else None
+    return Carried(**vars(build()), sliced=sliced)
 
 
 def bundles_for(
@@ -88,7 +98,7 @@ def code_of(program: Program) -> str:
     return f"{program.manifest}{program.source.partition(_BLANK_LINE)[2]}"
 
 
-def distinct_programs(bundles: list[Bundle]) -> tuple[list[Program], list[list[int]]]:
+def distinct_programs(bundles: list[Bundle]) -> tuple[list[Carried], list[list[int]]]:
     """Each program once, and each bundle in terms of that list."""
     programs = {code_of(p): p for bundle in bundles for p in bundle.programs}
     places = [[list(programs).index(code_of(p)) for p in b.programs] for b in bundles]
@@ -98,7 +108,7 @@ def distinct_programs(bundles: list[Bundle]) -> tuple[list[Program], list[list[i
 def _bundle(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Bundle:
     is_open = kernel == "attention" and leaves_kind_open(wanted)
     schedules = [replace(wanted, decode=True), wanted] if is_open else [wanted]
-    return Bundle(destination, [program_for(kernel, spec, destination, x) for x in schedules])
+    return Bundle(destination, [carried(kernel, spec, destination, x) for x in schedules])
 
 
 def _portable_bundle(kernel: str, spec: Spec, wanted: Schedule, best: Bundle) -> Bundle:

@@ -20,13 +20,16 @@ if (order.largestBinding) {
   for (const name in device.limits) limits[name] ??= device.limits[name];
   Object.defineProperty(device, "limits", { value: limits });
 }
-let [submissions, largestBound] = [0, 0];
-const [submit, createBindGroup] = [device.queue.submit, device.createBindGroup];
-const { queue } = device;
+let [submissions, largestBound, slicedShaders] = [0, 0, 0];
+const { queue, queue: { submit }, createBindGroup, createShaderModule } = device;
 Object.defineProperty(device, "queue", { value: { submit: (x) => (submissions++, submit.call(queue, x)) } });
 Object.defineProperty(device, "createBindGroup", { value(descriptor) {
   largestBound = Math.max(largestBound, ...descriptor.entries.map(({ resource }) => resource.size ?? 0));
   return createBindGroup.call(device, descriptor);
+} });
+Object.defineProperty(device, "createShaderModule", { value(descriptor) {
+  slicedShaders += descriptor.code.includes("fn join_slices");
+  return createShaderModule.call(device, descriptor);
 } });
 
 function finish(report) {
@@ -83,4 +86,4 @@ device.queue.submit([encoder.finish()]);
 for (const [view, file] of results) await download(view, file);
 kernel.destroy();
 const error = (await device.popErrorScope())?.message;
-finish({ arch: kernel.arch, passedOver: kernel.passedOver, refusals, submissions, largestBound, error });
+finish({ arch: kernel.arch, passedOver: kernel.passedOver, refusals, submissions, largestBound, slicedShaders, error });

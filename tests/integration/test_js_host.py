@@ -93,6 +93,7 @@ def test_many_calls_before_one_submit(tmp_path, name, is_plain):
     spec = ag.Spec(**{"head_dim": 16} | specs.ALL[name])
     write_module(tmp_path, spec, device_file(tmp_path))
     report = assert_right(tmp_path, hosts.attention_jobs(spec), plain=is_plain)
+    assert report["slicedShaders"] == 0
     assert report["arch"] == ("portable" if is_plain else "narrow.json")
 
 
@@ -138,6 +139,7 @@ def test_arrays_larger_than_a_binding_run_in_slices(tmp_path, name):
     jobs = [hosts.attention_job(spec, q_len=n, kv_len=1000, seed=n) for n in (150, 2)]
     jobs += [hosts.strided_job(spec, q_len=400, kv_len=500)] if name == "sinks" else []
     report = assert_right(tmp_path, jobs, largestBinding=largest, submits=name == "bias")
+    assert report["slicedShaders"] == 2
     assert largest / 2 < report["largestBound"] <= largest
     assert (report["submissions"] > 12) == (name == "bias")
 

@@ -23,8 +23,9 @@ def call_checks(spec: Spec, arrays: dict[str, Record], *, attends: bool) -> list
     found: list[Condition] = []
     if attends:
         found.append((["<=", SHIFT, MAX_LENGTH], f"q_offset must be within {MAX_LENGTH} of 0"))
-    for name, array in arrays.items():
-        found += _array_conditions(spec, name, array["shape"])
+    # The page table's go first, since they say what kv_len must be.
+    for name in sorted(arrays, key=lambda name: name != "page_table"):
+        found += _array_conditions(spec, name, arrays[name]["shape"])
     if spec.rope and "rope_cos" in arrays:
         found += _rope_conditions(spec, spec.rope, attends=attends)
     found += [*_function_conditions(spec), *coverage_checks(spec, arrays)]

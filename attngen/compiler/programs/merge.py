@@ -24,7 +24,9 @@ _SLICING = Slicing(
 )
 
 
-def build_merge_program(arch: Arch, a: str, b: str, out: str, *, sliced: bool = False) -> Program:
+def build_merge_program(
+    arch: Arch, a: str, b: str, out: str, *, layout: str = "bhsd", sliced: bool = False
+) -> Program:
     """The arguments are the types of the three outputs. A thread takes two elements."""
     types = {"a": a, "b": b, "out": out}
     arrays = [
@@ -44,7 +46,7 @@ def build_merge_program(arch: Arch, a: str, b: str, out: str, *, sliced: bool = 
         arch,
         {"requires": dict(features=[], shared_bytes=0, subgroup_size=0)},
         sizes=["batch", "heads", "q_len", "dim"],
-        scalars={"is_bshd": 0},
+        scalars={"is_bshd": int(layout == "bshd")},
         derived={"rows": ["*", "batch", "heads", "q_len"], "elements": ["*", "rows", "dim"]},
         conditions=[(["<=", "elements", 2**31 - 2**10], "out must have under 2**31 elements")],
         arrays=arrays,

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose, schedule_of
 from attngen.compiler.manifest.contract import DECODE_QUERIES
-from attngen.compiler.programs.attention import build_program
 from attngen.compiler.source.jinja import render
-from attngen.hosts.bundles import Bundle, code_of
+from attngen.hosts.bundles import Bundle, Destination, carried, code_of
 from attngen.hosts.destinations import PAGE_TUNING_VERSION, spec_digest
 from attngen.hosts.javascript import literal
 from attngen.hosts.page.cases import Tables, check_cases, mask_picture, timing_case
@@ -74,7 +73,7 @@ class _Candidates:
         destination, schedule = bundle.destination, Schedule(**program.manifest["schedule"])
         arch = destination.arch
         winner = destination.winners.get(bool(schedule.decode))
-        if winner and build_program(self._spec, winner.arch, winner.schedule) == program:
+        if winner and self._built(winner.arch, winner.schedule) == program:
             # The search goes on from the winner, and from what the device would get without it.
             self._add_default(destination.name, arch, schedule)
             arch = winner.arch
@@ -88,26 +87,21 @@ class _Candidates:
                 self._add_default("desktop", PRESETS["desktop"], schedule)
         for label, arch, centre in self._centres:
             for schedule in _neighbours(self._spec, arch, centre)[:_MOST_NEIGHBOURS]:
-                self._add(label, arch, build_program(self._spec, arch, schedule), is_neighbour=True)
+                self._add(label, arch, self._built(arch, schedule), is_neighbour=True)
+
+    def _built(self, arch: Arch, schedule: Schedule) -> Program:
+        return carried("attention", self._spec, Destination(arch.name, arch), schedule)
 
     def _add_default(self, label: str, arch: Arch, like: Schedule) -> None:
         default = schedule_of(*choose(self._spec, arch, Schedule(decode=like.decode)))
         self._centres.append((label, arch, default))
-        self._add(label, arch, build_program(self._spec, arch, default))
+        self._add(label, arch, self._built(arch, default))
 
     def _add(self, label: str, arch: Arch, program: Program, *, is_neighbour: bool = False) -> int:
         if (code := code_of(program)) not in self._indices:
             self._indices[code] = len(self.records)
-            self.records.append(
-                {
-                    "label": label,
-                    "arch": arch.to_dict(),
-                    "kind": _kind(program),
-                    "is_neighbour": is_neighbour,
-                    "manifest": program.manifest,
-                    "source": program.source,
-                }
-            )
+            about = dict(label=label, kind=_kind(program), is_neighbour=is_neighbour)
+            self.records.append(asdict(program) | about | {"arch": arch.to_dict()})
         return self._indices[code]
 
 

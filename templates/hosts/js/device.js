@@ -153,8 +153,9 @@ function offerOf(device, info = device.adapterInfo) {
 }
 
 // What a program needs and the device lacks, in words.
-function shortfalls({ requires, passes: first, slices }, offer) {
-  const passes = [...first, ...(slices?.passes ?? [])];
+function shortfalls({ manifest, sliced }, offer) {
+  const { requires } = manifest;
+  const passes = [manifest, sliced.manifest].flatMap(passesOf);
   const features = requires.features.filter((name) => !offer.features.has(name));
   if (features.length) return features.map((name) => `the feature ${name}`);
   const { shared_bytes: shared, subgroup_size: lanes, matrix_size: matrix } = requires;

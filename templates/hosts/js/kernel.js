@@ -37,7 +37,7 @@ class Kernel {
 
 async function loadPrograms(device, programs) {
   const offer = await offerOf(device);
-  const lacks = [...new Set(programs.flatMap(({ manifest }) => shortfalls(manifest, offer)))];
+  const lacks = [...new Set(programs.flatMap((program) => shortfalls(program, offer)))];
   demand(!lacks.length, () => `needs ${lacks.join(" and ")}`, "UnsupportedError");
   return new Kernel(device, await Promise.all(programs.map((p) => compileProgram(device, p))));
 }

@@ -15,35 +15,51 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) grid:
 const CLEAR = eachWord("", "0u");
 const COPY = eachWord("@group(0) @binding(1) var<storage, read> source: array<u32>;", "source[i]");
 
-async function compilePass(device, module, pass) {
-  // An automatic layout would drop the bindings that a pass happens not to read.
+function describePass(device, module, pass) {
   const entries = pass.bindings.map(({ binding, access }) => ({
     binding,
     visibility: COMPUTE_STAGE,
     buffer: { type: BUFFER_TYPES[access] ?? "uniform" },
   }));
   const layout = device.createBindGroupLayout({ entries });
-  const pipeline = await device.createComputePipelineAsync({
+  const descriptor = {
     label: `attngen ${pass.entry}`,
     layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }),
     compute: { module, entryPoint: pass.entry },
-  });
-  return { ...pass, pipeline, layout };
+  };
+  return { ...pass, layout, descriptor };
 }
 
-async function compileProgram(device, { manifest, source }) {
+const passesOf = ({ passes, slices }) => [...passes, ...(slices?.passes ?? [])];
+
+// The bindings that hold several arrays, each with their names.
+function poolsOf(manifest) {
+  const bindings = passesOf(manifest).flatMap((pass) => pass.bindings);
+  return new Map(bindings.filter((b) => b.arrays?.length > 1).map((b) => [b.name, b.arrays]));
+}
+
+async function compileProgram(device, { manifest, source, sliced }) {
   const module = await shaderModule(device, source);
-  const bindings = manifest.passes.flatMap((pass) => pass.bindings);
-  const pools = new Map(bindings.filter((b) => b.arrays?.length > 1).map((b) => [b.name, b.arrays]));
-  const clears = manifest.arrays.some((entry) => entry.role === "zeroed_scratch");
-  const compileAll = (list) => Promise.all(list.map((pass) => compilePass(device, module, pass)));
-  const [clear, copy, passes, slicePasses] = await Promise.all([
+  const both = [manifest, sliced.manifest];
+  const clears = both.some(({ arrays }) => arrays.some((entry) => entry.role === "zeroed_scratch"));
+  const [clear, copy, ...passes] = await Promise.all([
     clears && utility(device, CLEAR),
-    pools.size && utility(device, COPY),
-    compileAll(manifest.passes),
-    compileAll(manifest.slices?.passes ?? []),
+    both.some((each) => poolsOf(each).size) && utility(device, COPY),
+    ...manifest.passes.map((pass) => describePass(device, module, pass)).map(async (pass) =>
+      ({ ...pass, pipeline: await device.createComputePipelineAsync(pass.descriptor) })),
   ]);
-  return { manifest, passes, slicePasses, pools, clear, copy };
+  let compiled;
+  const slicedProgram = () => (compiled ??= { ...compileSliced(device, sliced), clear, copy });
+  return { manifest, passes, pools: poolsOf(manifest), clear, copy, slicedProgram };
+}
+
+// In the middle of a call, which cannot wait for a promise.
+function compileSliced(device, { manifest, source }) {
+  const module = device.createShaderModule({ code: source });
+  const [passes, slicePasses] = [manifest.passes, manifest.slices.passes].map((list) =>
+    list.map((pass) => describePass(device, module, pass)).map((pass) =>
+      ({ ...pass, pipeline: device.createComputePipeline(pass.descriptor) })));
+  return { manifest, passes, slicePasses, pools: poolsOf(manifest) };
 }
 
 function packParams({ bytes, fields }, values) {
@@ -55,9 +71,10 @@ function packParams({ bytes, fields }, values) {
   return content.buffer;
 }
 
-function wordStep(memory, pipeline, ...views) {
+function* wordSteps(memory, pipeline, ...views) {
   const groups = Math.ceil(views[0].bytes / 4 / WORDS_IN_A_GROUP);
-  return {
+  if (!groups) return;
+  yield {
     pipeline,
     layout: pipeline.getBindGroupLayout(0),
     resources: views.map((view) => memory.binding(view)),
@@ -71,7 +88,7 @@ function* scratchSteps(memory, program, entries, slices, views) {
     const bytes = slices.reduce((most, { values }) => Math.max(most, bytesOf(entry, values)), 0);
     const view = memory.scratch(entry.name, bytes);
     views.set(entry.name, view);
-    if (entry.role === "zeroed_scratch") yield wordStep(memory, program.clear, view);
+    if (entry.role === "zeroed_scratch") yield* wordSteps(memory, program.clear, view);
   }
 }
 
@@ -86,7 +103,7 @@ function* poolSteps(memory, program, values, views) {
     for (const [index, part] of parts.entries()) {
       const offset = sum(room.slice(0, index));
       values[`${part.name}_start`] = offset / 4;
-      yield wordStep(memory, program.copy, { ...pool, offset, bytes: part.bytes }, part);
+      yield* wordSteps(memory, program.copy, { ...pool, offset, bytes: part.bytes }, part);
     }
   }
 }
@@ -112,25 +129,39 @@ function sliceSteps(memory, program, { values, windows, redirects }, whole) {
   ];
 }
 
-// The dispatches of a call, in one list for each slice. Nothing is recorded before all are known.
-function stepsOf(memory, programs, arrays, sizes) {
-  const values = readSizes(programs[0].manifest, sizes);
+function readCall(memory, manifest, arrays, sizes) {
+  const values = readSizes(manifest, sizes);
   Object.assign(values, { max_binding_bytes: memory.largest, max_work: mostWork(memory.device) });
-  const program =
-    programs.find(({ manifest }) => evaluate(manifest.suits ?? 0, values)) ?? programs.at(-1);
-  const { manifest } = program;
   const views = readArrays(memory.device, manifest, arrays, values);
   derive(manifest, values);
-  if ([...views.values()].some((view) => view.isWritten && !view.bytes)) return [];
+  return { values, views };
+}
 
-  const isSliced = needsSlices(manifest, values, views);
+function stepsInSlices(memory, program, arrays, sizes) {
+  const { manifest } = program;
+  const { values, views } = readCall(memory, manifest, arrays, sizes);
   const before = [...poolSteps(memory, program, values, views)];
-  const slices = isSliced ? slicesOf(manifest, values, views) : [{ values }];
-  const entries = [...manifest.arrays, ...(isSliced ? manifest.slices.arrays : [])];
+  const slices = slicesOf(manifest, values, views);
+  const entries = [...manifest.arrays, ...manifest.slices.arrays];
   before.push(...scratchSteps(memory, program, entries, slices, views));
-  const lists = isSliced
-    ? slices.map((slice) => sliceSteps(memory, program, slice, views))
-    : [program.passes.flatMap((pass) => [...passSteps(memory, program, pass, values, views)])];
-  lists[0].unshift(...before.filter((step) => !step.grid.includes(0)));
-  return lists;
+  const [first, ...rest] = slices.map((slice) => sliceSteps(memory, program, slice, views));
+  return [[...before, ...first], ...rest];
+}
+
+// The dispatches of a call, in one list for each slice. Nothing is recorded before all are known.
+function stepsOf(memory, programs, arrays, sizes) {
+  const given = readSizes(programs[0].manifest, sizes);
+  const program =
+    programs.find(({ manifest }) => evaluate(manifest.suits ?? 0, given)) ?? programs.at(-1);
+  const { manifest } = program;
+  const { values, views } = readCall(memory, manifest, arrays, sizes);
+  if ([...views.values()].some((view) => view.isWritten && !view.bytes)) return [];
+  if (needsSlices(manifest, values, views)) {
+    return stepsInSlices(memory, program.slicedProgram(), arrays, sizes);
+  }
+  return [[
+    ...poolSteps(memory, program, values, views),
+    ...scratchSteps(memory, program, manifest.arrays, [{ values }], views),
+    ...program.passes.flatMap((pass) => [...passSteps(memory, program, pass, values, views)]),
+  ]];
 }

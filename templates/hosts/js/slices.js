@@ -7,10 +7,9 @@ function bytesOf({ shape, dtype }, values) {
 }
 
 function needsSlices(manifest, values, views) {
-  if (!manifest.slices) return false;
   const sizes = manifest.arrays.map((entry) => views.get(entry.name)?.bytes ?? bytesOf(entry, values));
   return Math.max(...sizes) > values.max_binding_bytes ||
-    evaluate(manifest.slices.work, values) > values.max_work;
+    evaluate(manifest.work, values) > values.max_work;
 }
 
 // The part of `view` that a slice binds. Sets the parameter that says where it starts.

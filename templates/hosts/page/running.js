@@ -104,7 +104,7 @@ async function runAll(data) {
   const features = [...KERNEL_FEATURES, "timestamp-query"];
   const device = await adapter.requestDevice(descriptorFor(adapter, features));
   const offer = await offerOf(device, adapter.info);
-  for (const trial of trials) trial.lacks = shortfalls(trial.manifest, offer).join(", ");
+  for (const trial of trials) trial.lacks = shortfalls(trial, offer).join(", ");
   const bundle = inOrderFor(device, data.bundles).find(({ candidates }) =>
     candidates.every((index) => !trials[index].lacks));
   bundle?.candidates.forEach((index) => (trials[index].isInUse = true));
