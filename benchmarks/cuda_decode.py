@@ -1,5 +1,6 @@
 """One query against a long cache on CUDA, and the host's time for a call."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -100,6 +101,19 @@ def host_timer(call: Callable[[], object], calls: int = 200) -> Timer:
         for _ in range(calls):
             call()
         return (time.perf_counter() - start) / calls
+
+    return measure
+
+
+def growing_timer(
+    function: Callable[..., object], arrays_at: Callable[[int], Any], calls: int = 200
+) -> Timer:
+    """Like `host_timer`, but each call has a length that no earlier one had."""
+    lengths = itertools.count(1000)
+
+    def measure() -> float:
+        arrays = [arrays_at(next(lengths)) for _ in range(calls + 1)]
+        return host_timer(lambda: function(*arrays.pop()), calls)()
 
     return measure
 

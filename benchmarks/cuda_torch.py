@@ -4,25 +4,29 @@ Models have random weights in bfloat16. A forward pass is timed on the host, fro
 device has finished, so masks, host time and every other layer count.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 from torch.nn.functional import scaled_dot_product_attention
 
 import attngen.torch
 from benchmarks import cuda_variants
 from benchmarks.compare import Result, Timer, compare, flops_of
-from benchmarks.cuda_decode import host_timer
+from benchmarks.cuda_decode import check as check_decode
+from benchmarks.cuda_decode import growing_timer, host_timer
 from benchmarks.cuda_timing import check, normal, timer
 
 DEVICE, LENGTH = "cuda", 8192
-_PASSES, _STEPS = 5, 10
+_PASSES, _STEPS, _NEW_TOKENS = 5, 10, 50
 
 LLAMA_3_2_1B = dict(
     vocab_size=128_256,
@@ -52,6 +56,28 @@ def llama_against_sdpa() -> Iterator[Result]:
     yield from _prefill(model, "sdpa")
     yield _decode(model, "sdpa", "decode step, 1 × 8,192", _tokens(LENGTH))
     yield _decode(model, "sdpa", "decode step, 4 left-padded", _left_padded())
+
+
+def generation_against_sdpa() -> Iterator[Result]:
+    """Each run has a longer prompt than the last one's end, so none of its lengths was seen."""
+    model = _model(transformers.LlamaConfig(**LLAMA_3_2_1B))
+    settings = dict(min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, do_sample=False)
+    flash_first = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+
+    def side(name: str, paddings: tuple[int, ...]) -> Timer:
+        lengths = itertools.count(100, _NEW_TOKENS)
+
+        def measure() -> float:
+            model.set_attn_implementation(name)
+            inputs = _tokens(*np.subtract(next(lengths), paddings).tolist())
+            with sdpa_kernel(flash_first):
+                return _seconds(partial(model.generate, **inputs, **settings, pad_token_id=0))
+
+        measure()
+        return measure
+
+    for case, paddings in (("1 sequence", (0,)), ("4 left-padded", (0, 10, 30, 60))):
+        yield compare(case, 0, side("attngen", paddings), side("sdpa", paddings))
 
 
 def gemma_against_flex() -> Iterator[Result]:
@@ -84,10 +110,33 @@ def host_time() -> Iterator[Result]:
 
     sdpas = (attngen.torch.scaled_dot_product_attention, scaled_dot_product_attention)
     sides = [partial(function, q, k, v, is_causal=True) for function in sdpas]
-    yield compare("scaled_dot_product_attention", 0, *map(host_timer, sides))
+    yield compare("SDPA, a repeated prefill", 0, *map(host_timer, sides))
+    yield from _at_new_lengths()
     flexes = (attngen.torch.flex_attention, torch.compile(flex.flex_attention, dynamic=False))
     sides = [partial(function, q, k, v, alibi, block_mask) for function in flexes]
     yield compare("flex_attention, with ALiBi and a BlockMask", 0, *map(host_timer, sides))
+
+
+def _at_new_lengths() -> Iterator[Result]:
+    """PyTorch is held to FlashAttention-2: cuDNN takes milliseconds to plan each new length."""
+    heads, dim, room = 8, 128, normal(8 * 128 * 4096)
+
+    def rows(length: int) -> torch.Tensor:
+        return room[: heads * length * dim].view(1, heads, length, dim)
+
+    def decode(keys: int) -> tuple[torch.Tensor, ...]:
+        return rows(1), rows(keys), rows(keys)
+
+    sdpas = (attngen.torch.scaled_dot_product_attention, scaled_dot_product_attention)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for function in sdpas:
+            check_decode(function(*decode(999)), *decode(999))
+        sides = [host_timer(partial(function, *decode(999))) for function in sdpas]
+        results = [compare("SDPA, a repeated decode", 0, *sides)]
+        for case, arrays_at in (("decode", decode), ("prefill", lambda n: [rows(n)] * 3)):
+            sides = [growing_timer(function, arrays_at) for function in sdpas]
+            results.append(compare(f"SDPA, a {case} at a new length", 0, *sides))
+    yield from results
 
 
 def _model(config: Any) -> Any:

@@ -1,35 +1,25 @@
 """The public functions."""
 
-from collections.abc import Mapping
 from typing import Any, Unpack
 
 import numpy as np
 
+from attngen.api.attending import ATTENTION, ATTENTION_STATE, describe
 from attngen.api.compiling import compilable
 from attngen.api.kernel import Kernel
 from attngen.api.keywords import AttentionOptions
-from attngen.base import checks, dtypes
+from attngen.base import dtypes
 from attngen.base.arrays import Array, DeviceArray, known_of, narrowed, to_host, view_of
 from attngen.base.errors import InputError
-from attngen.calls.against_spec import check_values, spec_for
-from attngen.calls.attention import Call, read_call, shape_of
-from attngen.calls.precision import check_precision
 from attngen.compiler.programs.attention import build_program
-from attngen.dispatch.devices import device_of, place
-from attngen.dispatch.loading import load_for_shape
-from attngen.dispatch.replay import Replays, signature
+from attngen.dispatch.devices import place
 from attngen.dispatch.results import AttentionState
-from attngen.dispatch.run import run
 from attngen.oracle import attention as oracle
 from attngen.program import Program
 from attngen.program.arch import ArchChoice, resolve_arch
 from attngen.program.schedule import Schedule, as_schedule
 from attngen.runtime.device import Device
 from attngen.spec import Spec, as_spec
-
-_KEYWORDS = tuple(AttentionOptions.__annotations__)
-# Without and with the log-sum-exp.
-_replays = (Replays(), Replays())
 
 
 @compilable
@@ -55,13 +45,14 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
         out: An array to write into.
         target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
     """
-    return _attend(q, k, v, options, lse=False).out
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, **options}
+    return (ATTENTION.run(arguments) or [arguments["out"]])[0]
 
 
 @compilable
 def attention_state(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> AttentionState:
     """`attention`, with each row's log-sum-exp beside the output."""
-    return _attend(q, k, v, options, lse=True)
+    return ATTENTION_STATE.state({"q": q, "k": k, "v": v, **options})
 
 
 @compilable
@@ -121,7 +112,7 @@ def compile(
         schedule: Fields left out are chosen.
     """
     spec, schedule = as_spec(spec), as_schedule(schedule)
-    return Kernel(spec, *place(None, target, arch), schedule)
+    return Kernel(spec, place(None, target, arch), schedule)
 
 
 @compilable
@@ -131,7 +122,7 @@ def to_device(array: Any, *, target: str | None = None, arch: ArchChoice = None)
     Integers are held in 32 bits, and float64 becomes float32. `arch` matters for "dawn-matrix",
     which runs on a device of its own.
     """
-    return resident(array, place(None, target, arch)[0])
+    return resident(array, place(None, target, arch).device)
 
 
 def resident(array: Any, device: Device) -> DeviceArray:
@@ -145,48 +136,3 @@ def resident(array: Any, device: Device) -> DeviceArray:
     device.write(view, stored)
     view.known = known_of(host, stored)
     return DeviceArray(view, device, dtype if kind == "int32" else None)
-
-
-def describe(
-    q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool = False, exact: bool = False
-) -> tuple[Spec, Call]:
-    """The spec and the checked call that keywords stand for. `exact` admits float64."""
-    checks.known_keys("keyword", options, _KEYWORDS)
-    layout = options.get("layout")
-    call = read_call(q, k, v, "bhsd" if layout is None else layout, options)
-    dtype = call.arrays["q"].dtype
-    if exact and dtype == "float64":
-        dtype = "float32"
-    if dtype not in dtypes.KERNEL_DTYPES:
-        raise InputError(
-            f"q, k and v have the dtype {dtype}. Convert them to float32, float16 or bfloat16."
-        )
-    spec = spec_for(call, options, lse=lse, dtype=dtype)
-    check_values(spec, call)
-    if not exact:
-        check_precision(spec, call.inputs)
-    return spec, call
-
-
-def forget_replays() -> None:
-    """Makes calls choose their schedules anew."""
-    for replays in _replays:
-        replays.clear()
-
-
-def _attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool) -> AttentionState:
-    key, handles = signature({"q": q, "k": k, "v": v, **options})
-    if (replay := _replays[lse].get(key)) and (made := replay(handles)) is not None:
-        out = options.get("out")
-        layout = options.get("layout") or "bhsd"
-        return AttentionState(
-            made[0] if out is None else out, made[-1] if lse else None, layout=layout
-        )
-    spec, call = describe(q, k, v, options, lse=lse)
-    wanted = as_schedule(options.get("schedule"))
-    home = device_of({**call.arrays, "out": call.out})
-    device, limit = place(home, options.get("target"), options.get("arch"))
-    launcher = load_for_shape(spec, device, limit, wanted, shape_of(call))
-    state, replay = run(spec, launcher, call, (q, k, v, options.get("out")))
-    _replays[lse].keep(key, replay)
-    return state

@@ -1,21 +1,20 @@
 """Join attention over several sets of keys, on the device."""
 
 from collections.abc import Iterable
-from functools import lru_cache, partial
 from typing import Any
 
 from attngen.api.compiling import compilable
-from attngen.base import checks, dtypes
-from attngen.base.arrays import View, view_of
+from attngen.base import checks
+from attngen.base.arrays import view_of
 from attngen.base.errors import InputError
-from attngen.calls.array_checks import check_shape, side_array
+from attngen.calls.merge import layout_of, read_pair
 from attngen.compiler.programs.merge import build_merge_program
-from attngen.dispatch.devices import device_of, place, usable_arch
-from attngen.dispatch.results import AttentionState, first_home, leader_of, like
-from attngen.program.arch import Arch, ArchChoice
-from attngen.runtime.device import Device
-from attngen.runtime.launch import Launcher
-from attngen.spec import LAYOUTS
+from attngen.dispatch.devices import Site
+from attngen.dispatch.loading import load
+from attngen.dispatch.results import AttentionState
+from attngen.dispatch.run import Arguments, Chooser, Job, Operation
+from attngen.program.arch import ArchChoice
+from attngen.spec.operands import axes_of
 
 
 @compilable
@@ -34,44 +33,39 @@ def merge_states(
         parts: What `attention_state` returns, or pairs `(out, lse)`.
         layout: That of `out`. Needed only for pairs with as many heads as queries.
     """
-    states = _states(parts)
-    outs = [view_of(f"parts[{i}].out", state.out) for i, state in enumerate(states)]
-    lses = [side_array(f"parts[{i}].lse", state.lse, "float32") for i, state in enumerate(states)]
-    layout = _checked_layout(states, outs, lses, layout)
-    named = {
-        f"parts[{i}].{name}": x
-        for name, xs in (("out", outs), ("lse", lses))
-        for i, x in enumerate(xs)
-    }
-    device, limit = place(device_of(named), target, arch)
-    if len(states) == 1:
-        return AttentionState(states[0].out, states[0].lse, layout=layout)
+    first, *others = states = _states(parts)
+    view, out, lse = view_of("parts[0].out", first.out), first.out, first.lse
+    layout = layout_of(view, lse, [layout, *(state.layout for state in states)])
+    shared = dict(dtype=view.dtype, layout=layout, target=target, arch=arch)
+    if not others:
+        read_pair(dict(a=out, a_lse=lse, b=out, b_lse=lse, index=0, **shared))
+    for index, part in enumerate(others, 1):
+        pair = dict(a=out, a_lse=lse, b=part.out, b_lse=part.lse, is_last=index == len(others))
+        out, lse = _MERGE.run(dict(pair, index=index, **shared))
+    return AttentionState(out, lse, layout=layout)
 
-    memory, (shape, dtype) = (
-        device.memory(first_home(named.values())),
-        (outs[0].shape, outs[0].dtype),
-    )
-    batch, heads, q_len = (1, *lses[0].shape)[-3:]
-    values = dict(
-        batch=batch, heads=heads, q_len=q_len, dim=shape[-1], is_bshd=int(layout == "bshd")
-    )
-    out, lse = outs[0], lses[0]
-    for index in range(1, len(states)):
+
+class _Merge(Operation):
+    """Joins two states."""
+
+    leaders = ("a", "b")
+
+    def read(self, arguments: Arguments) -> Job:
+        arrays, layout = read_pair(arguments), arguments["layout"]
+        a, lse, dtype = arrays["a"], arrays["a_lse"], arrays["b"].dtype
         # Only the last result is rounded to 16 bits.
-        joined = memory.empty(shape, dtype if index == len(states) - 1 else "float32")
-        arrays = dict(a=out, a_lse=lse, b=outs[index], b_lse=lses[index], out=joined)
-        arrays["out_lse"] = lse = memory.empty(lse.shape, "float32")
-        if joined.size:
-            _load(device, limit, out.dtype, dtype, joined.dtype).run(memory, values, arrays)
-        out = joined
-    leader, home = leader_of([state.out for state in states], outs)
-    return AttentionState(*(like(leader, home, x, device) for x in (out, lse)), layout=layout)
+        joined = dtype if arguments["is_last"] else "float32"
+        values = dict(zip(("batch", "heads", "q_len"), (1, *lse.shape)[-3:], strict=True))
+        values |= dict(dim=a.shape[-1], is_bshd=int(layout == "bshd"))
+        results = {"out": (a.shape, joined), "out_lse": (lse.shape, "float32")}
+        axes = {x: axes_of("lse" if "lse" in x else "out", (), layout) for x in arrays | results}
+        return Job(dict(a=a.dtype, b=dtype, out=joined), arrays, results, values, axes)
+
+    def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
+        return lambda values: load(build_merge_program, site, **job.variant)
 
 
-@lru_cache(maxsize=64)
-def _load(device: Device, limit: Arch | None, *types: str) -> Launcher:
-    build = partial(build_merge_program, usable_arch(device, limit), *types)
-    return Launcher(build(), device, partial(build, sliced=True))
+_MERGE = _Merge()
 
 
 def _states(parts: object) -> list[AttentionState]:
@@ -86,26 +80,3 @@ def _states(parts: object) -> list[AttentionState]:
             f"(out, lse); found {checks.shown(parts)}."
         )
     return states
-
-
-def _checked_layout(
-    states: list[AttentionState], outs: list[View], lses: list[View], layout: str | None
-) -> str:
-    shape, dtype = outs[0].shape, dtypes.kernel_dtype(outs[0].dtype)
-    if len(shape) not in (3, 4) or not shape[-1]:
-        raise InputError(f"parts[0].out must have 3 or 4 axes, the last not empty; found {shape}.")
-    lse_shapes = {"bhsd": shape[:-1], "bshd": (*shape[:-3], shape[-2], shape[-3])}
-    told = [name for name in (layout, *(state.layout for state in states)) if name is not None]
-    if len({checks.one_of("layout", name, LAYOUTS) for name in told}) > 1:
-        raise InputError('The parts must share one layout; found both "bhsd" and "bshd".')
-    if not told and shape[-3] == shape[-2] > 1:
-        raise InputError(f"out has the shape {shape}, which either layout could have. Pass layout.")
-    layout = (
-        told[0] if told else "bshd" if lses[0].shape == lse_shapes["bshd"] != shape[:-1] else "bhsd"
-    )
-    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
-        check_shape(f"parts[{index}].out", out, shape, "of the first part's")
-        check_shape(f"parts[{index}].lse", lse, lse_shapes[layout], "[batch, heads, q_len]")
-        if out.dtype != dtype:
-            raise InputError(f"The parts must share one dtype; found {dtype} and {out.dtype}.")
-    return layout

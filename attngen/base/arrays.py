@@ -1,9 +1,12 @@
 """One description for every kind of array that a call may bring."""
 
+import itertools
 import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -18,9 +21,9 @@ TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Known:
-    """One set of values. New ones get a new object, so identity tells of any change."""
-
     values: Array
+    stamp: int = field(default_factory=itertools.count(1).__next__)
+    """New values get a new one, which tells a repeated call to check them."""
 
 
 @dataclass(slots=True)
@@ -36,8 +39,8 @@ class View:
     address: int = 0
     device: Any = None
     """The CUDA ordinal, or the WebGPU device."""
-    is_ours: bool = False
-    """Whether it is a DeviceArray's. Those belong to no library, and so to no one's stream."""
+    owner: Any = None
+    """The device of a DeviceArray. Those belong to no library, and so to no one's stream."""
     known: "Known | None" = None
     """The values as the user gave them, where they were seen on their way to `data`."""
 
@@ -65,7 +68,7 @@ class DeviceArray:
 
     def __init__(self, view: View, device: Any, dtype: str | None = None) -> None:
         self._view, self._device, self._dtype = view, device, dtype or view.dtype
-        view.is_ours = True
+        view.owner = device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -207,8 +210,8 @@ def as_torch(array: Array) -> Any:
 
 def to_host(view: View) -> Array:
     """The values of `view`, read back from its device if need be."""
-    if view.home in ("host", "wgsl"):
-        return np.asarray(view.data if view.home == "host" else view.device.download(view))
+    if view.home == "host" or view.owner:
+        return np.asarray(view.owner.download(view) if view.owner else view.data)
     # Launches do not wait, so this is where the loss of a device comes to light.
     try:
         host = view.data.detach().cpu() if view.home == "torch" else view.data.get()
@@ -257,6 +260,7 @@ def integer_limits(view: View) -> tuple[int, int] | None:
     return None
 
 
+@lru_cache(maxsize=1024)
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -265,13 +269,16 @@ def overlap(a: View, b: View) -> bool:
     """Whether two arrays on one device may share memory."""
     if a.home == "wgsl":
         return a.data is b.data
-    (a_low, a_high), (b_low, b_high) = (extent(x.shape, x.strides, x.dtype) for x in (a, b))
+    (a_low, a_high), (b_low, b_high) = (
+        extent(x.shape, x.strides, dtypes.itemsize(x.dtype)) for x in (a, b)
+    )
     return a.address + a_low < b.address + b_high and b.address + b_low < a.address + a_high
 
 
-@lru_cache(maxsize=1024)
-def extent(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[int, int]:
-    """The bytes that an array spans, from the address of its first element."""
-    steps = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
-    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
-    return low * dtypes.itemsize(dtype), (high + 1) * dtypes.itemsize(dtype)
+def extent(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, int]:
+    """Where an array's elements start, in bytes from the first. Its strides count `unit` bytes."""
+    span = sum(map(mul, shape, strides)) - sum(strides)
+    low = 0
+    if strides and min(strides) < 0:
+        low = sum((n - 1) * min(step, 0) for n, step in zip(shape, strides, strict=True))
+    return low * unit, (span - low) * unit + 1

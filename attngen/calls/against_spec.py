@@ -1,6 +1,6 @@
 """Between a call and a spec: derive one from the other, or check that they agree."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -10,17 +10,24 @@ from attngen.base import checks, dtypes
 from attngen.base.arrays import integer_limits
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.array_checks import check_rope_tables
-from attngen.calls.attention import Call
+from attngen.calls.call import Call
 from attngen.calls.coverage import check_coverage
 from attngen.calls.sequences import host_positions
+from attngen.expr.captures import MayChange, frozen
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
-from attngen.spec import TAKES, Input, Spec, traced_functions, value_dim
-from attngen.spec.operands import MAX_LENGTH
+from attngen.spec import Input, Spec, traced_functions, value_dim
+from attngen.spec.operands import MAX_LENGTH, TAKES, Axes, axes_of
 from attngen.spec.rope import rotated_width
 
 SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
 _BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
+_SETTLED: dict[str, Callable[[Any], Hashable]] = {
+    **dict.fromkeys(("mask_mod", "score_mod", "window"), frozen),
+    "inputs": lambda inputs: tuple(inputs.items()),
+}
+_MOST_SPECS = 256
+_specs: dict[Hashable, Spec] = {}
 
 
 def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -> Spec:
@@ -40,16 +47,31 @@ def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -
                 "inputs holds tables, but no mask_mod or score_mod is given to read them."
             )
         given["inputs"] = {name: Input(x.dtype, len(x.shape)) for name, x in call.inputs.items()}
-    # Functions are traced anew each time, since what they capture may have changed.
-    if given.keys().isdisjoint(("mask_mod", "score_mod", "inputs", "window")):
-        try:
-            return _plain_spec(**given)
-        except TypeError:  # An unhashable value, which Spec will name.
-            pass
-    return Spec(**given)
+    # A function is traced anew unless all that it can read is as it was.
+    try:
+        key = tuple((name, _SETTLED.get(name, _typed)(value)) for name, value in given.items())
+        spec = _specs.get(key)
+    except (MayChange, TypeError):  # Or an unhashable value, which Spec will name.
+        return Spec(**given)
+    if spec is None:
+        if len(_specs) >= _MOST_SPECS:
+            _specs.clear()
+        spec = _specs[key] = Spec(**given)
+    return spec
 
 
-_plain_spec = lru_cache(maxsize=256, typed=True)(Spec)
+def _typed(value: object) -> Hashable:
+    return type(value), value
+
+
+def resizable_axes(spec: Spec, call: Call) -> dict[str, Axes] | None:
+    """The axes of each array, unless a call at other lengths has more to check than its shapes."""
+    is_masked = "cu_seqlens_q" in spec.takes and not {"mask", "bias"}.isdisjoint(spec.takes)
+    if is_masked or spec.mask_mod or spec.score_mod or "rope_tables" in spec.takes:
+        return None
+    if any(view.known for view in call.arrays.values()):
+        return None
+    return {name: axes_of(name, spec.takes, spec.layout) for name in (*call.arrays, "out", "lse")}
 
 
 def check_call(spec: Spec, call: Call) -> None:

@@ -1,73 +1,23 @@
-"""Read and check the arguments of one call, before anything is launched."""
+"""Read and check the arguments of attention, before anything is launched."""
 
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from attngen.base import checks
-from attngen.base.arrays import Array, View, view_of, without_repeats
+from attngen.base.arrays import View, view_of, without_repeats
 from attngen.base.errors import InputError
 from attngen.calls.array_checks import (
-    check_positions,
-    check_range,
     check_shape,
-    lengths_between,
     narrowed_view,
-    paged_capacity,
-    read_rope_tables,
     side_array,
     writable,
 )
-from attngen.program.schedule import Shape
-from attngen.spec import LAYOUTS, check_packing
-from attngen.spec.operands import MAX_LENGTH, SIDE_ARRAYS, user_table_name
+from attngen.calls.call import Call, read_side_arrays
+from attngen.spec import LAYOUTS
+from attngen.spec.operands import ARRAY_KEYWORDS, MAX_LENGTH, user_table_name
 
-_KINDS = {"mask": "bool", "bias": "float32", "sinks": "float32"}
-
-
-@dataclass(slots=True)
-class Call:
-    arrays: dict[str, View]
-    """The inputs, under the names that a manifest gives them."""
-    inputs: dict[str, View]
-    """The user's tables again, under the user's names."""
-    out: View | None
-    layout: str
-    batch: int
-    """For packed sequences, their number."""
-    heads: int
-    kv_heads: int
-    q_len: int
-    kv_len: int
-    """For a paged cache, the keys that the page table has room for."""
-    scale: float | None
-    q_offset: int | str | None
-    """An integer, "end", "array", or None if it was not given."""
-    pages: int = 0
-    page_size: int = 0
-
-    def has(self, name: str) -> bool:
-        """Whether the call brings what a spec's `takes` calls `name`."""
-        return ("rope_cos" if name == "rope_tables" else name) in self.arrays
-
-    @property
-    def out_shape(self) -> tuple[int, ...]:
-        return (*self.arrays["q"].shape[:-1], self.arrays["v"].shape[-1])
-
-    @property
-    def lse_shape(self) -> tuple[int, ...]:
-        return (*self.arrays["q"].shape[:-3], self.heads, self.q_len)
-
-
-def shape_of(call: Call) -> Shape:
-    """Packed sequences count by their mean length."""
-    batch = max(call.batch, 1)
-    q_len, kv_len = (
-        -(-length // batch) if f"cu_seqlens_{side}" in call.arrays else length
-        for side, length in (("q", call.q_len), ("kv", call.kv_len))
-    )
-    return Shape(batch, call.heads, q_len, kv_len)
+_BUT_OFFSETS = tuple(name for name in ARRAY_KEYWORDS if name != "q_offset")
 
 
 def read_call(q: Any, k: Any, v: Any, layout: str, options: Mapping[str, Any]) -> Call:
@@ -83,17 +33,11 @@ def read_call(q: Any, k: Any, v: Any, layout: str, options: Mapping[str, Any]) -
             arrays["q"], arrays["k"], arrays["v"], layout, options.get("page_table") is not None
         ),
         scale=None if scale is None else checks.finite("scale", scale),
-        q_offset=None,
     )
-    for name in SIDE_ARRAYS:
-        if (given := options.get(name)) is not None:
-            arrays[name] = side_array(name, given, _KINDS.get(name, "int32"))
     if (q_offset := options.get("q_offset")) is not None:
-        _read_offset(call, q_offset)
-    if len(arrays) > 3:
-        _check_side_arrays(call)
-    if (tables := options.get("rope_tables")) is not None:
-        arrays |= read_rope_tables(tables)
+        call.q_offset = _read_offset(q_offset)
+    is_array = call.q_offset == "array"
+    read_side_arrays(call, options, ARRAY_KEYWORDS if is_array else _BUT_OFFSETS)
     if (inputs := options.get("inputs")) is not None:
         _read_inputs(call, inputs)
     if (out := options.get("out")) is not None:
@@ -132,76 +76,20 @@ def _sizes(q: View, k: View, v: View, layout: str, paged: bool) -> tuple[int, in
     return batch, q_heads, kv_heads, q.shape[length], k.shape[length]
 
 
-def _read_offset(call: Call, q_offset: object) -> None:
+def _read_offset(q_offset: object) -> int | str:
     if isinstance(q_offset, str):
         if q_offset != "end":
             raise InputError(
                 f'q_offset must be an integer, a [batch] array or "end"; found {q_offset!r}. '
                 "To align queries with the first key, pass 0."
             )
-        call.q_offset = q_offset
-    elif isinstance(q_offset, numbers.Number):
-        call.q_offset = checks.integer("q_offset", q_offset, -MAX_LENGTH, MAX_LENGTH)
-    else:
+        return q_offset
+    if not isinstance(q_offset, numbers.Number):
         view = side_array("q_offset", q_offset, "int32")
-        if view.home == "host" and not view.shape:
-            _read_offset(call, int(view.data))
-        else:
-            call.arrays["q_offset"], call.q_offset = view, "array"
-
-
-def _check_side_arrays(call: Call) -> None:
-    arrays = call.arrays
-    check_packing(arrays)
-    q_rows, kv_rows = _sequence_lengths(call) if "cu_seqlens_q" in arrays else (None, None)
-    if "page_table" in arrays:
-        call.pages, call.page_size = arrays["k"].shape[0], call.kv_len
-        call.kv_len = paged_capacity(arrays["page_table"], arrays["k"], call.batch, call.page_size)
-    limits = {
-        "q_lens": (0, call.q_len if q_rows is None else q_rows),
-        "kv_lens": (0, call.kv_len if kv_rows is None else kv_rows),
-        "q_offset": (-MAX_LENGTH, MAX_LENGTH),
-    }
-    for name, (low, high) in limits.items():
-        if name in arrays:
-            check_shape(name, arrays[name], (call.batch,), "[batch]")
-            check_range(name, arrays[name], low, high)
-    if "sinks" in arrays:
-        check_shape("sinks", arrays["sinks"], (call.heads,), "[query heads]")
-    for side, length in (("q", call.q_len), ("kv", call.kv_len)):
-        if (name := f"{side}_positions") in arrays:
-            check_positions(name, arrays[name], call.batch, length, f"cu_seqlens_{side}" in arrays)
-    for name in ("mask", "bias"):
-        if name in arrays:
-            _check_broadcast(name, arrays[name].shape, call, q_rows, kv_rows)
-            arrays[name] = narrowed_view(name, without_repeats(arrays[name]))
-
-
-def _sequence_lengths(call: Call) -> tuple[Array | None, Array | None]:
-    """For packed sequences: sets the batch size, and returns the lengths that the host knows."""
-    if call.layout != "bshd" or len(call.arrays["q"].shape) != 3:
-        raise InputError('Packed sequences are 3-D arrays [tokens, heads, dim] with layout="bshd".')
-    q_offsets, kv_offsets = call.arrays["cu_seqlens_q"], call.arrays.get("cu_seqlens_kv")
-    q_rows = lengths_between("cu_seqlens_q", q_offsets, call.q_len)
-    call.batch = q_offsets.size - 1
-    if kv_offsets is None:
-        return q_rows, None
-    check_shape("cu_seqlens_kv", kv_offsets, q_offsets.shape, "of cu_seqlens_q, [batch + 1]")
-    return q_rows, lengths_between("cu_seqlens_kv", kv_offsets, call.kv_len)
-
-
-def _check_broadcast(name: str, shape: tuple[int, ...], call: Call, *rows: Any) -> None:
-    full = (call.batch, call.heads, call.q_len, call.kv_len)
-    least = list(full)
-    for axis, side, lengths in zip((2, 3), ("q", "kv"), rows, strict=True):
-        if f"cu_seqlens_{side}" in call.arrays:
-            # Indices restart in each sequence, so the array need only cover the longest.
-            least[axis] = min(full[axis], 1) if lengths is None else lengths.max()
-    sizes = zip(shape[::-1], least[::-1], full[::-1], strict=False)
-    if len(shape) > 4 or not all(size == 1 or low <= size <= high for size, low, high in sizes):
-        raise InputError(
-            f"{name} must broadcast to [batch, heads, q_len, kv_len] = {full}; found {shape}."
-        )
+        if view.home != "host" or view.shape:
+            return "array"
+        q_offset = int(view.data)
+    return checks.integer("q_offset", q_offset, -MAX_LENGTH, MAX_LENGTH)
 
 
 def _read_inputs(call: Call, inputs: object) -> None:
@@ -209,7 +97,8 @@ def _read_inputs(call: Call, inputs: object) -> None:
         raise InputError(f"inputs must map names to arrays; found {checks.shown(inputs)}.")
     for name, given in inputs.items():
         label = f"inputs[{name!r}]"
-        view = narrowed_view(label, without_repeats(side_array(label, given, None)))
+        whole = side_array(label, given, None)
+        view, call.table_shapes[name] = narrowed_view(label, without_repeats(whole)), whole.shape
         if len(view.shape) > 4:
             raise InputError(f"{label} may have at most 4 axes; found {view.shape}.")
         if view.size == 0 and call.batch * call.heads * call.q_len * call.kv_len:

@@ -9,7 +9,7 @@ import numpy as np
 from attngen.base.arrays import Array, View, to_host
 from attngen.base.errors import InputError
 from attngen.calls.array_checks import bad_page, pages_holding
-from attngen.calls.attention import Call
+from attngen.calls.call import Call
 from attngen.calls.sequences import Sequence, known_arrays, sequences
 from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
@@ -50,7 +50,7 @@ def _check_claims(spec: Spec, ranges: Mapping[str, Range]) -> None:
 def _check_tables(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
     short = []
     for direct in direct_indices_of(spec):
-        size, index = call.inputs[direct.table].shape[direct.axis], direct.index
+        size, index = call.table_shapes[direct.table][direct.axis], direct.index
         if index.op == "among" and size < index.args[1].value:
             raise _too_short(call, direct, f"{index.args[1].value} entries")
         if (
@@ -85,7 +85,7 @@ def _range_in(sequence: Sequence, variable: Node, ranges: Mapping[str, Range]) -
 
 def _too_short(call: Call, direct: DirectIndex, needs: str) -> InputError:
     return InputError(
-        f"inputs[{direct.table!r}] has the shape {call.inputs[direct.table].shape}, and its axis "
+        f"inputs[{direct.table!r}] has the shape {call.table_shapes[direct.table]}, and its axis "
         f"{direct.axis} is too short: it needs {needs}. The call has batch {call.batch}, "
         f"{call.heads} heads, q_len {call.q_len} and kv_len {call.kv_len}. Check the order of its "
         "axes. To repeat the last entry, say so in the index, with np.minimum."
@@ -122,7 +122,7 @@ def _check_not_by_token(spec: Spec, call: Call) -> None:
     axes += [
         (
             f"inputs[{x.table!r}]",
-            call.inputs[x.table].shape[x.axis],
+            call.table_shapes[x.table][x.axis],
             ["q", "kv"][x.index is KV_IDX :],
         )
         for x in direct_indices_of(spec)

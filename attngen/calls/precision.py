@@ -11,6 +11,7 @@ from attngen.base.arrays import Array, View, narrowed, to_host
 from attngen.base.errors import InputError
 from attngen.expr.lookups import Precision, precision_needs
 from attngen.spec import Spec, traced_functions
+from attngen.spec.operands import user_table_name
 
 # The rounding that a table may suffer: this much, or this share of its spread if that is less.
 _HARMLESS = 2.0**-14
@@ -32,13 +33,14 @@ def check_precision(spec: Spec, tables: Mapping[str, View]) -> None:
             _check_rounding(spec, name, values)
 
 
-def guard_wide_tables(spec: Spec, tables: Mapping[str, View], memory: Any) -> None:
+def guard_wide_tables(spec: Spec, arrays: Mapping[str, View], memory: Any) -> None:
     """For 64-bit CuPy and torch tables. Each is read back once, and then watched on its device."""
-    for name, view in tables.items():
+    for name in spec.inputs:
+        view = arrays[user_table_name(name)]
         is_rounded = view.dtype == "float64" and name in _needs(spec).magnified
         if view.values is not None or not (is_rounded or view.dtype in _WIDE_INTEGERS):
             continue
-        if memory.is_capturing or _read_once.get(id(view.data)) is view.data:
+        if memory.is_capturing or was_read(view.data):
             with memory.computing():
                 is_lost = _is_lost(view)
             memory.report_if(is_lost, "NARROWED_TABLE")
@@ -47,6 +49,10 @@ def guard_wide_tables(spec: Spec, tables: Mapping[str, View], memory: Any) -> No
         if name in _needs(spec).magnified:
             _check_rounding(spec, name, values)
         _read_once[id(view.data)] = view.data
+
+
+def was_read(table: Any) -> bool:
+    return _read_once.get(id(table)) is table
 
 
 def _is_lost(view: View) -> Any:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from attngen.base.arrays import Array, own_values
-from attngen.calls.attention import Call
-from attngen.spec.operands import LENGTH_ARRAYS, MAX_LENGTH, SIDE_ARRAYS
+from attngen.calls.call import Call
+from attngen.spec.operands import LENGTH_ARRAYS, MAX_LENGTH, OPERANDS
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Sequence:
 
 
 def side_arrays(call: Call) -> dict[str, Array]:
-    names = call.arrays.keys() & {*SIDE_ARRAYS, "q_offset", "rope_cos", "rope_sin"}
+    names = call.arrays.keys() & OPERANDS.keys()
     return {name: own_values(call.arrays[name]) for name in names}
 
 

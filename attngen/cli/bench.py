@@ -13,7 +13,8 @@ from attngen.cli.array_files import read_tables
 from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
 from attngen.cli.request import read_flags, shape_from
 from attngen.dispatch.devices import place
-from attngen.dispatch.loading import load_for_shape
+from attngen.dispatch.loading import Repertoire
+from attngen.dispatch.schedules import winners_for
 from attngen.program.schedule import Schedule
 from attngen.tuning.workload import Workload
 
@@ -29,11 +30,12 @@ def bench(repeats: int, inputs: Path | None, as_json: bool, **flags: Any) -> Non
     request = read_flags(flags)
     spec, schedule = request.spec, request.placement["schedule"]
     shape, tables = shape_from(spec, flags), read_tables(inputs, spec)
-    device, limit = place(None, flags["target"], flags["arch"])
-    program = load_for_shape(spec, device, limit, schedule, shape).program
-    kernel = Kernel(spec, device, limit, Schedule(**program.manifest["schedule"]))
+    site = place(None, flags["target"], flags["arch"])
+    repertoire = Repertoire(spec, site, schedule, winners_for(spec, site, schedule))
+    program = repertoire.for_shape(shape).program
+    kernel = Kernel(spec, site, Schedule(**program.manifest["schedule"]))
     click.echo(repr(kernel), err=True)
-    workload = Workload(spec, device, shape, tables)
+    workload = Workload(spec, site.device, shape, tables)
     if not (verification.verify(kernel, inputs=tables) and workload.is_right(kernel)):
         click.echo("The kernel's output is wrong, so it was not timed.", err=True)
         raise SystemExit(EXIT_CHECK_FAILED)

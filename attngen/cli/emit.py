@@ -9,7 +9,7 @@ import click
 from attngen.base.errors import InputError
 from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
 from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from, stored_winner
-from attngen.dispatch.devices import place, usable_arch
+from attngen.dispatch.devices import place
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
 from attngen.hosts.destinations import read_destination
 from attngen.program import Program, checked_name, files_of, write_generated
@@ -117,7 +117,7 @@ def _destinations(
             "No tuning result is stored for this device, spec and shape. "
             "Run `attngen autotune` with the same flags first."
         )
-    arch = usable_arch(*place(None, flags["target"], flags["arch"]))
+    arch = place(None, flags["target"], flags["arch"]).arch
     return [Destination(arch.name, arch, {bool(schedule.decode): Winner(arch, schedule)})]
 
 

@@ -12,7 +12,8 @@ from attngen.base.dtypes import KERNEL_DTYPES
 from attngen.base.errors import InputError
 from attngen.program.arch import TARGETS
 from attngen.program.schedule import K_ROTATIONS
-from attngen.spec import LAYOUTS, TAKES
+from attngen.spec import LAYOUTS
+from attngen.spec.operands import TAKES
 from attngen.spec.rope import ROTATED, STYLES, scaling_from_record
 
 Command = Callable[..., Any]

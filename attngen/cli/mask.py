@@ -8,10 +8,11 @@ import click
 import numpy as np
 
 from attngen.api import attention as api
+from attngen.api.attending import describe
 from attngen.base import checks, files
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError
-from attngen.calls.attention import Call
+from attngen.calls.call import Call
 from attngen.cli import drawing
 from attngen.cli.array_files import read_arrays, refuse_unused
 from attngen.cli.flags import ignore_flag, json_flag, kernel_flags, q_offset_flag
@@ -96,6 +97,4 @@ def _mask_call(
         dense = dense[tuple(slice(count) for count in leading[4 - dense.ndim :])]
     q, k = (np.broadcast_to(np.float32(0), (*leading, length, 1)) for length in lengths)
     options = dict(causal=spec.causal, window=spec.window, mask_mod=function, q_offset=q_offset)
-    return api.describe(
-        q, k, k, options | {"mask": dense, "inputs": {n: arrays[n] for n in tables}}
-    )
+    return describe(q, k, k, options | {"mask": dense, "inputs": {n: arrays[n] for n in tables}})

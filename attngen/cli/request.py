@@ -71,9 +71,9 @@ def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
 
 
 def stored_winner(request: Request, flags: dict[str, Any]) -> Schedule | None:
-    device, limit = place(None, flags["target"], flags["arch"])
+    site = place(None, flags["target"], flags["arch"])
     spec = request.spec
-    return winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, device, limit))
+    return winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, site))
 
 
 def _request(base: dict[str, Any], given: dict[str, Any]) -> Request:

@@ -8,6 +8,7 @@ import click
 import numpy as np
 
 from attngen.api import attention as api
+from attngen.api.attending import describe
 from attngen.base import checks, dtypes
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError
@@ -18,9 +19,9 @@ from attngen.cli.flags import ignore_flag, kernel_flags, q_offset_flag
 from attngen.cli.request import read_flags
 from attngen.oracle.tolerance import expect
 from attngen.spec import Spec
-from attngen.spec.operands import SIDE_ARRAYS
+from attngen.spec.operands import ARRAY_KEYWORDS
 
-_PER_CALL = (*SIDE_ARRAYS, "rope_tables", "q_offset", "scale")
+_PER_CALL = (*ARRAY_KEYWORDS, "scale")
 # Fields that the arrays decide, so that a flag or a spec can only confirm them.
 _READ_OFF_ARRAYS = ("head_dim", "v_head_dim", "q_heads_per_kv", "sinks")
 
@@ -64,7 +65,7 @@ def run(
         options["scale"] = flags["scale"]
     if q_offset is not None:
         options["q_offset"] = q_offset
-    spec, call = api.describe(q, k, v, options)
+    spec, call = describe(q, k, v, options)
     _check_agreement(source, fields, spec, options)
 
     if "lse" in declared.takes:

@@ -4,7 +4,7 @@ Causal, window, lengths, the mask array and the user's function all become the o
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import product
 
@@ -21,7 +21,6 @@ from attngen.expr.node import (
     chain,
     clamp,
     const,
-    make,
     minimum,
     rewrite,
     var,
@@ -31,12 +30,29 @@ from attngen.expr.node import (
 )
 from attngen.expr.ranges import ANY_INT, Range, integer_ranges
 from attngen.expr.solve import solve_for_key
-from attngen.spec import ELEMENT_TYPES, Spec, traced_functions
-from attngen.spec.operands import LENGTH_ARRAYS, MAX_LENGTH, user_table_name
+from attngen.spec import Spec, traced_functions
+from attngen.spec.operands import (
+    MAX_LENGTH,
+    OPERANDS,
+    Operand,
+    user_table,
+    user_table_name,
+)
 from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS, band, direct_indices_of, reach_of
 
 DOT, SCALE = var("dot", "float"), var("scale", "float")
 
+# Fields that every family's plan or shared code takes at any value, or refuses with a reason.
+_PLANNED = {
+    "head_dim",
+    "v_head_dim",
+    "dtype",
+    "layout",
+    "q_heads_per_kv",
+    "scale",
+    "inputs",
+    "takes",
+}
 _PAIR_AXES = (("q", 2, Q_IDX - ROW_OFFSET), ("kv", 3, KV_IDX))
 _RANGES: dict[str, Range] = {
     "b": (0, 2**31 - 1),
@@ -48,45 +64,12 @@ _RANGES: dict[str, Range] = {
 
 
 @dataclass(frozen=True)
-class Table:
-    """An array that a kernel reads element by element, through `read_<name>(offset)`."""
-
-    name: str
-    dtype: str
-    rank: int
-    strided: bool
-    """Whether its sizes and strides are parameters. If not, it is a packed vector."""
-
-    def size(self, axis: int) -> str:
-        return f"{self.name}_size{axis}"
-
-    def stride(self, axis: int) -> str:
-        return f"{self.name}_stride{axis}"
-
-    def load(self, offset: Node) -> Node:
-        return make("load", ELEMENT_TYPES[self.dtype], (offset,), self.name)
-
-
-_STRIDED_TABLES = (
-    Table("bias", "float32", 4, strided=True),
-    Table("mask", "bool", 4, strided=True),
-    *(Table(name, "float32", 2, strided=True) for name in ("rope_cos", "rope_sin")),
-    *(Table(name, "int32", 2, strided=True) for name in ("q_positions", "kv_positions")),
-    Table("page_table", "int32", 2, strided=True),
-)
-_VECTORS = (
-    *(Table(name, "int32", 1, strided=False) for name in LENGTH_ARRAYS),
-    Table("sinks", "float32", 1, strided=False),
-)
-
-
-@dataclass(frozen=True)
 class Lowered:
     mask: Node
     score: Node | None
     """In terms of DOT. None for the plain `dot * scale`, which kernels fold into the exponent."""
     bounds: TileBounds
-    tables: dict[str, Table]
+    tables: dict[str, Operand]
     features: frozenset[str]
     """What a family has to accept."""
     reach: int | None
@@ -102,22 +85,14 @@ def lower(spec: Spec) -> Lowered:
     tables = _tables(spec)
     mask = solve_for_key(_mask(spec, tables), _RANGES)
     score = _score(spec, tables)
-    present = {
-        "window": spec.window,
-        "softcap": spec.softcap,
-        "causal": spec.causal,
-        "sinks": spec.sinks,
-        "rope": spec.rope,
-    }
-    features = {name for name, value in present.items() if value}
-    features |= {*spec.takes, *traced_functions(spec)}
+    features = features_of(spec)
     read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
     unread = {user_table_name(name) for name in spec.inputs} - read
     bound = {name: table for name, table in tables.items() if name not in unread}
     hides = score is not None and any(map(_may_be_minus_infinity, walk(score)))
     gaps = hides or not features.isdisjoint(("mask", "mask_mod"))
     bounds = tile_bounds(mask, VALID_KEYS)
-    return Lowered(mask, score, bounds, bound, frozenset(features), reach_of(spec), hides, gaps)
+    return Lowered(mask, score, bounds, bound, features, reach_of(spec), hides, gaps)
 
 
 def overrun(spec: Spec) -> Node:
@@ -141,22 +116,23 @@ def _may_be_minus_infinity(node: Node) -> bool:
     return node.op == "load" and node.type == "float" and "kv_idx" in node.reads
 
 
-def _tables(spec: Spec) -> dict[str, Table]:
+def features_of(spec: Spec) -> frozenset[str]:
+    """Any field that is set counts, so no family can overlook a new one."""
+    named = {f.name for f in fields(spec) if getattr(spec, f.name) != f.default}
+    return frozenset(named - _PLANNED | set(spec.takes))
+
+
+def _tables(spec: Spec) -> dict[str, Operand]:
     takes = {*spec.takes, *("sinks",) * spec.sinks}
-    takes |= {"rope_cos", "rope_sin"} if "rope_tables" in takes else set()
-    tables = [
-        # The large ones come first: when bindings run out, the last ones are copied into one.
-        *(table for table in _STRIDED_TABLES if table.name in takes),
-        *(
-            Table(user_table_name(name), entry.dtype, entry.rank, strided=True)
-            for name, entry in sorted(spec.inputs.items(), key=lambda item: -item[1].rank)
-        ),
-        *(table for table in _VECTORS if table.name in takes),
-    ]
+    ours = [x for x in OPERANDS.values() if x.keyword in takes]
+    users = [user_table(name, x.dtype, x.rank) for name, x in spec.inputs.items()]
+    # The large ones come first: when bindings run out, the last ones are copied into one.
+    tables = sorted((x for x in ours if x.strided), key=lambda x: (-x.rank, x.dtype != "float32"))
+    tables += sorted(users, key=lambda x: -x.rank) + [x for x in ours if not x.strided]
     return {table.name: table for table in tables}
 
 
-def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
+def _mask(spec: Spec, tables: dict[str, Operand]) -> Node:
     parts = [band(spec)]
     if "mask_mod" in (functions := traced_functions(spec)):
         parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
@@ -165,7 +141,7 @@ def _mask(spec: Spec, tables: dict[str, Table]) -> Node:
     return chain("and", [*parts, KV_IDX < VALID_KEYS])
 
 
-def _score(spec: Spec, tables: dict[str, Table]) -> Node | None:
+def _score(spec: Spec, tables: dict[str, Operand]) -> Node | None:
     score = plain = DOT * SCALE
     if spec.softcap is not None:
         score = apply("tanh", DOT * (SCALE * (1 / spec.softcap))) * spec.softcap
@@ -180,7 +156,7 @@ def _score(spec: Spec, tables: dict[str, Table]) -> Node | None:
     return None if score is plain else score
 
 
-def _inline(function: Node, tables: dict[str, Table], score: Node) -> Node:
+def _inline(function: Node, tables: dict[str, Operand], score: Node) -> Node:
     def rule(node: Node) -> Node:
         if node is SCORE:
             return score
@@ -207,14 +183,17 @@ def _guarded(index: Node, size: Node) -> Node:
     return clamp(where(index < 0, index + size, index), 0, size - 1)
 
 
-def _broadcast(table: Table) -> Node:
+def _broadcast(table: Operand) -> Node:
     """An axis of size 1 broadcasts, since every index is clamped to it."""
     indices = (BATCH, HEAD, Q_IDX - ROW_OFFSET, KV_IDX)
     return _element(table, [minimum(i, var(table.size(a)) - 1) for a, i in enumerate(indices)])
 
 
-def _element(table: Table, indices: list[Node]) -> Node:
+def _element(table: Operand, indices: list[Node]) -> Node:
     offsets = [index * var(table.stride(axis)) for axis, index in enumerate(indices)]
     # Terms that change least are summed first, so that their sum can leave the inner loop.
     offsets.sort(key=lambda offset: ("kv_idx" in offset.reads, "q_idx" in offset.reads))
     return table.load(chain("add", offsets) if offsets else ZERO)
+
+
+Table = Operand

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attngen.api.attention import describe
+from attngen.api.attending import describe
 from attngen.api.kernel import Kernel
 from attngen.api.verify import check_sample, verify
 from attngen.base import dtypes

@@ -14,7 +14,8 @@ from attngen.api.verify import Check
 from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import UnsupportedError
 from attngen.calls.against_spec import check_values
-from attngen.calls.attention import Call, read_call
+from attngen.calls.attention import read_call
+from attngen.calls.call import Call
 from attngen.compiler.families import choose, schedule_of
 from attngen.conformance.asserts import assert_that
 from attngen.conformance.drawn_calls import draw_call

@@ -5,12 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from attngen.api import attention as api
+from attngen.api.attending import describe
 from attngen.api.kernel import Kernel
 from attngen.base.arrays import DeviceArray, view_of
 from attngen.base.errors import DeviceError, UnsupportedError
 from attngen.compiler.families import FAMILIES, choose
 from attngen.compiler.families.base import Family
-from attngen.dispatch.devices import place, usable_arch
+from attngen.dispatch.devices import place
 from attngen.dispatch.results import AttentionState
 from attngen.program.arch import PRESETS, TARGETS, Arch
 from attngen.program.schedule import Schedule
@@ -83,7 +84,7 @@ class Subject:
         return choose(self.spec(), self.offered(self.arch), self.schedule())[1].tile_kv
 
     def offered(self, arch: str | None) -> Arch:
-        return usable_arch(*place(None, self.target, arch))
+        return place(None, self.target, arch).arch
 
     def is_offered_by(self, arch: str | None) -> bool:
         return set(self.needs) <= set(self.offered(arch).features)
@@ -132,7 +133,7 @@ class Subject:
         return on_device
 
     def _require_call(self, q: Any, k: Any, v: Any, options: dict[str, Any], *, lse: bool) -> None:
-        if not self.takes(api.describe(q, k, v, options, lse=lse)[0]):
+        if not self.takes(describe(q, k, v, options, lse=lse)[0]):
             raise Refused
 
 

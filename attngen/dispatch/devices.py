@@ -1,7 +1,7 @@
 """Which device a call runs on."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from attngen.base import checks
 from attngen.base.arrays import TARGET_OF_HOME, View
@@ -9,6 +9,18 @@ from attngen.base.errors import InputError
 from attngen.program.arch import SUBGROUP_MATRIX, TARGETS, Arch, ArchChoice, resolve_arch
 from attngen.runtime import default_target, open_device, open_matrix_device
 from attngen.runtime.device import Device
+
+
+class Site(NamedTuple):
+    """Where a call runs."""
+
+    device: Device
+    limit: Arch | None
+    """What the caller's `arch` allows."""
+
+    @property
+    def arch(self) -> Arch:
+        return self.device.arch if self.limit is None else self.device.arch.within(self.limit)
 
 
 def device_of(views: Mapping[str, View | None]) -> Device | None:
@@ -24,8 +36,8 @@ def device_of(views: Mapping[str, View | None]) -> Device | None:
     return open_device(found[0], found[1]) if found else None
 
 
-def place(home: Device | None, target: str | None, arch: ArchChoice) -> tuple[Device, Arch | None]:
-    """The device to run on, given that of the arrays, and the limit that `arch` sets."""
+def place(home: Device | None, target: str | None, arch: ArchChoice) -> Site:
+    """`home` is the device of the call's arrays."""
     if target is not None:
         checks.one_of("target", target, TARGETS)
     if home is not None and target not in (None, home.arch.target):
@@ -40,9 +52,5 @@ def place(home: Device | None, target: str | None, arch: ArchChoice) -> tuple[De
                 f"arch {arch!r} runs on Dawn, and the arrays are on another device. "
                 "Pass that arch to to_device too."
             )
-        return device, limit
-    return home or open_device(limit.target if limit else target or default_target()), limit
-
-
-def usable_arch(device: Device, limit: Arch | None) -> Arch:
-    return device.arch if limit is None else device.arch.within(limit)
+        return Site(device, limit)
+    return Site(home or open_device(limit.target if limit else target or default_target()), limit)

@@ -1,16 +1,18 @@
-"""Programs loaded on a device, and which of them a call gets."""
+"""Programs loaded on a device, and which of them a call of attention gets."""
 
 import warnings
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from typing import Any
 
 from attngen.base.errors import Error
-from attngen.dispatch.devices import usable_arch
-from attngen.dispatch.schedules import Winners, default_for, defaults, winner_for, winners_for
+from attngen.compiler.programs.attention import build_program
+from attngen.dispatch.devices import Site
+from attngen.dispatch.schedules import Winners, defaults, winner_for
 from attngen.dispatch.stored import stored_program
-from attngen.program.arch import Arch
+from attngen.program import Program
 from attngen.program.schedule import Schedule, Shape, leaves_kind_open
-from attngen.runtime.device import Device
 from attngen.runtime.launch import Launcher
 from attngen.spec import Spec
 
@@ -18,27 +20,28 @@ Schedules = tuple[Schedule, ...]
 
 
 @lru_cache(maxsize=256)
-def load(spec: Spec, device: Device, limit: Arch | None, schedule: Schedule) -> Launcher:
-    build = partial(stored_program, spec, usable_arch(device, limit), schedule)
-    return Launcher(build(), device, partial(build, sliced=True))
+def load(build: Callable[..., Program], site: Site, **arguments: Any) -> Launcher:
+    """The program that `build` makes for the site's arch."""
+    program = partial(stored_program, build, arch=site.arch, **arguments)
+    return Launcher(program(), site.device, partial(program, sliced=True))
 
 
 @lru_cache(maxsize=64)
 def load_together(
-    spec: Spec, device: Device, limit: Arch | None, needed: Schedules, winners: Schedules = ()
+    spec: Spec, site: Site, needed: Schedules, winners: Schedules = ()
 ) -> dict[Schedule, Launcher]:
     """A winner that fails is left out, with a warning: the default can serve in its place."""
 
     def attempt(schedule: Schedule) -> Launcher | Error:
         try:
-            return load(spec, device, limit, schedule)
+            return load(build_program, site, spec=spec, wanted=schedule)
         except Error as error:
             if schedule in needed:
                 raise
             return error
 
     schedules = list(dict.fromkeys(needed + winners))
-    if len(schedules) == 1 or device.arch.target != "cuda":
+    if len(schedules) == 1 or site.device.arch.target != "cuda":
         outcomes = list(map(attempt, schedules))
     else:
         # NVRTC runs without the interpreter's lock, so this takes little longer than one.
@@ -57,35 +60,40 @@ def load_together(
     return launchers
 
 
-def load_for_shape(
-    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, shape: Shape
-) -> Launcher:
-    """Compiles the default prefill kernels all at once, so that no other length will wait."""
-    winner = winner_for(spec, shape, winners_for(spec, device, limit, wanted))
-    if winner and (loaded := load_together(spec, device, limit, (), (winner,))):
-        return loaded[winner]
-    schedule = default_for(spec, device, limit, wanted, shape)
-    prefills = defaults(spec, device, limit, wanted).prefills if leaves_kind_open(wanted) else ()
-    together = prefills if schedule in prefills else (schedule,)
-    return load_together(spec, device, limit, together)[schedule]
-
-
 class Repertoire:
-    """Every program that some shape would get, loaded at once so that none waits later."""
+    """The programs among which a spec's calls choose by their shape."""
 
-    def __init__(
-        self, spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, winners: Winners
-    ) -> None:
-        self.spec, self._device, self._limit, self._wanted = spec, device, limit, wanted
-        needed: Schedules = (wanted,)
-        if leaves_kind_open(wanted):
-            untuned = defaults(spec, device, limit, wanted)
-            needed = (*untuned.prefills, untuned.decode)
-        self.launchers = load_together(spec, device, limit, needed, tuple(winners.values()))
-        self.winners = {bucket: s for bucket, s in winners.items() if s in self.launchers}
+    def __init__(self, spec: Spec, site: Site, wanted: Schedule, winners: Winners) -> None:
+        self.spec, self.site, self.winners, self._wanted = spec, site, winners, wanted
+        self._defaults = defaults(spec, site, wanted) if leaves_kind_open(wanted) else None
+        self._packed = [f"cu_seqlens_{side}" in spec.takes for side in ("q", "kv")]
+        self.launchers: dict[Schedule, Launcher] = {}
+
+    def loaded(self) -> "Repertoire":
+        """Loads every program that some shape would get, so that none waits later."""
+        untuned = self._defaults
+        needed = (*untuned.prefills, untuned.decode) if untuned else (self._wanted,)
+        self.launchers |= load_together(self.spec, self.site, needed, (*self.winners.values(),))
+        self.winners = {bucket: s for bucket, s in self.winners.items() if s in self.launchers}
+        return self
+
+    def choose(self, sizes: Mapping[str, int]) -> Launcher:
+        """Packed sequences count by their mean length."""
+        batch, q_len, kv_len = sizes["batch"] or 1, sizes["q_len"], sizes["kv_len"]
+        if self._packed[0]:
+            q_len, kv_len = -(-q_len // batch), -(-kv_len // batch) if self._packed[1] else kv_len
+        return self.for_shape(Shape(batch, sizes["heads"], q_len, kv_len))
 
     def for_shape(self, shape: Shape) -> Launcher:
-        winner = winner_for(self.spec, shape, self.winners)
-        return self.launchers[
-            winner or default_for(self.spec, self._device, self._limit, self._wanted, shape)
-        ]
+        untuned = self._defaults
+        if self.winners and (winner := winner_for(self.spec, shape, self.winners)):
+            if winner not in self.launchers:
+                self.launchers |= load_together(self.spec, self.site, (), (winner,))
+            if winner in self.launchers:
+                return self.launchers[winner]
+        schedule = untuned.for_shape(shape) if untuned else self._wanted
+        if (launcher := self.launchers.get(schedule)) is None:
+            # The prefill kernels compile all at once, so that no other length will wait.
+            together = untuned.prefills if untuned and schedule in untuned.prefills else (schedule,)
+            self.launchers |= load_together(self.spec, self.site, together)
+        return launcher or self.launchers[schedule]

@@ -32,7 +32,7 @@ def first_home(views: Iterable[View | None]) -> str:
     The call runs on the stream of the library that comes first. DeviceArrays, "ours", come last.
     """
     on_device = [view for view in views if view and view.home != "host"]
-    homes = dict.fromkeys("ours" if view.is_ours else view.home for view in on_device)
+    homes = dict.fromkeys("ours" if view.owner else view.home for view in on_device)
     return "+".join(sorted(homes, key=lambda home: home == "ours")) or "host"
 
 

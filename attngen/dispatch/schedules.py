@@ -9,11 +9,10 @@ from typing import Any
 from attngen.base.errors import Error
 from attngen.compiler.families import choose
 from attngen.dispatch import tuned
-from attngen.dispatch.devices import usable_arch
+from attngen.dispatch.devices import Site
 from attngen.dispatch.tuned import Bucket
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape, chosen_fields, leaves_kind_open
-from attngen.runtime.device import Device
 from attngen.spec import Spec, value_dim
 
 DECODE_QUERIES = 16
@@ -50,44 +49,48 @@ class Defaults:
                 if (plan := choose(spec, arch, schedule)[1]) not in self._plans.values():
                     self._plans[schedule] = plan
         self.prefills, self.decode = tuple(self._plans), replace(wanted, decode=True)
+        self._cheapest = lru_cache(maxsize=1024)(self._find_cheapest)
 
     def for_shape(self, shape: Shape) -> Schedule:
         if suits_decoding(self._spec, shape):
             return self.decode
-        cost, count = self._family.cost, self._multiprocessors
+        # Tiles come in multiples of 16, so lengths in between choose alike.
+        batch, heads, q_len, kv_len = shape
+        return self._cheapest(batch, heads, q_len + -q_len % 16, kv_len + -kv_len % 16)
+
+    def _find_cheapest(self, *sizes: int) -> Schedule:
+        cost, shape, count = self._family.cost, Shape(*sizes), self._multiprocessors
         return min(self._plans, key=lambda s: cost(self._spec, self._plans[s], shape, count))
 
 
 @lru_cache(maxsize=256)
-def defaults(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -> Defaults:
+def defaults(spec: Spec, site: Site, wanted: Schedule) -> Defaults:
     """`wanted` leaves the kind open."""
-    multiprocessors = device.values.get("multiprocessors", 1)
-    return Defaults(spec, usable_arch(device, limit), wanted, multiprocessors)
+    multiprocessors = site.device.values.get("multiprocessors", 1)
+    return Defaults(spec, site.arch, wanted, multiprocessors)
 
 
-def default_for(
-    spec: Spec, device: Device, limit: Arch | None, wanted: Schedule, shape: Shape
-) -> Schedule:
+def default_for(spec: Spec, site: Site, wanted: Schedule, shape: Shape) -> Schedule:
     """What a call runs when no winner serves it."""
     if not leaves_kind_open(wanted):
         return wanted
-    return defaults(spec, device, limit, wanted).for_shape(shape)
+    return defaults(spec, site, wanted).for_shape(shape)
 
 
-def winners_for(spec: Spec, device: Device, limit: Arch | None, wanted: Schedule) -> Winners:
+def winners_for(spec: Spec, site: Site, wanted: Schedule) -> Winners:
     """A caller who sets any field of the schedule gets none."""
-    return {} if chosen_fields(wanted) else tuned_schedules(spec, device, limit)
+    return {} if chosen_fields(wanted) else tuned_schedules(spec, site)
 
 
 @lru_cache(maxsize=256)
-def tuning_key(spec: Spec, device: Device, limit: Arch | None) -> dict[str, Any]:
-    return tuned.key_of(device.name, device.driver, usable_arch(device, limit), spec)
+def tuning_key(spec: Spec, site: Site) -> dict[str, Any]:
+    return tuned.key_of(site.device.name, site.device.driver, site.arch, spec)
 
 
-def tuned_schedules(spec: Spec, device: Device, limit: Arch | None) -> Winners:
+def tuned_schedules(spec: Spec, site: Site) -> Winners:
     """The stored winners. One that no family serves, as from an edited file, is passed over."""
-    stored = tuned.winners(tuning_key(spec, device, limit))
-    return _served(spec, usable_arch(device, limit), tuple(stored.items())) if stored else {}
+    stored = tuned.winners(tuning_key(spec, site))
+    return _served(spec, site.arch, tuple(stored.items())) if stored else {}
 
 
 @lru_cache(maxsize=256)

@@ -2,31 +2,31 @@
 
 import json
 import sys
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from attngen.base.disk_cache import Slot
-from attngen.compiler.programs.attention import build_program
 from attngen.program import Program
-from attngen.program.arch import Arch
-from attngen.program.schedule import Schedule
 from attngen.spec import Spec
 
 # By name, since importing the package's face from within would run against the layers.
 _PACKAGE = sys.modules["attngen"]
 
 
-def stored_program(spec: Spec, arch: Arch, wanted: Schedule, *, sliced: bool = False) -> Program:
-    """What `build_program` gives.
+def stored_program(build: Callable[..., Program], **arguments: Any) -> Program:
+    """What `build` gives.
 
     Modules and templates load on first use. So once the package has changed on disk, this process
     may hold parts of two releases, and what it builds belongs to neither.
     """
     if (installation := _installation()) is None:
-        return build_program(spec, arch, wanted, sliced=sliced)
-    slot = Slot("programs", installation, spec.to_json(), arch, wanted, sliced)
+        return build(**arguments)
+    causes = {name: x.to_json() if isinstance(x, Spec) else x for name, x in arguments.items()}
+    slot = Slot("programs", installation, build.__name__, causes)
     if content := slot.read():
         return Program(**json.loads(content))
-    program = build_program(spec, arch, wanted, sliced=sliced)
+    program = build(**arguments)
     if _PACKAGE._file_stamps() == installation:
         slot.write(json.dumps(vars(program)).encode())
     return program

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from attngen.base.arrays import Array, own_values, to_host
-from attngen.calls.attention import Call
+from attngen.calls.call import Call
 from attngen.calls.sequences import Sequence, sequences, side_arrays
 from attngen.expr.numbers import as_numbers, as_table
 from attngen.spec import Spec, default_scale

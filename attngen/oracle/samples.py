@@ -12,6 +12,7 @@ from attngen.base.arrays import Array
 from attngen.base.errors import InputError
 from attngen.expr.node import walk
 from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
+from attngen.spec.operands import OPERANDS, PAIR_AXES, Operand
 from attngen.spec.pairs import claimed_counts, direct_indices_of
 from attngen.spec.rope import rotated_width
 
@@ -21,6 +22,7 @@ FILLS = ("normal", "sharp", "probe")
 _PAGE_SIZES = (16, 1, 7, 200)
 # Queries stand less than this far past the last key.
 _MOST_LEAD = 4
+_LAID_OUT_LATER = ("cu_seqlens_q", "cu_seqlens_kv", "page_table", "lse")
 _PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 
 
@@ -124,10 +126,16 @@ def _side_arrays(
 ) -> dict[str, Any]:
     batch, heads, q_len, kv_len = shape
 
-    def lengths(most: int) -> Array:
-        drawn = rng.integers(0 if ragged else most, most + 1, batch)
-        drawn[-1:] = most
-        return drawn
+    def drawn(operand: Operand) -> Array:
+        """Floats are normal, and the batch shares them if it can. One length is the greatest."""
+        sizes: dict[Any, int] = dict(zip(PAIR_AXES, shape, strict=True))
+        axes = [1 if x in operand.broadcasts[:1] else sizes[x] for x in operand.axes]
+        if operand.values is None:
+            return rng.standard_normal(axes, np.float32)
+        least, most = (sizes.get(x, x) for x in operand.values)
+        lengths: Array = rng.integers(least if ragged else most, int(most) + 1, axes)  # type: ignore[arg-type]
+        lengths[-1:] = most
+        return lengths
 
     def mask() -> Array:
         # Patches of all-hidden and all-visible pairs beside noise, to reach each kind of tile.
@@ -148,17 +156,16 @@ def _side_arrays(
         return np.cos(angles), np.sin(angles)
 
     makers: dict[str, Callable[[], Any]] = {
-        "q_lens": lambda: lengths(q_len),
-        "kv_lens": lambda: lengths(kv_len),
         "q_offset": lambda: kv_len - q_len + ragged * rng.integers(-kv_len // 2, _MOST_LEAD, batch),
         "mask": mask,
         "q_positions": lambda: positions("q", q_len),
         "kv_positions": lambda: positions("kv", kv_len),
         "rope_tables": rope_tables,
-        "bias": lambda: rng.standard_normal((1, heads, q_len, kv_len), np.float32),
     }
     options: dict[str, Any] = {"q_offset": "end"}
-    options |= {name: makers[name]() for name in spec.takes if name in makers}
+    for name in spec.takes:
+        if name not in _LAID_OUT_LATER:
+            options[name] = makers[name]() if name in makers else drawn(OPERANDS[name])
     # Tables have no line for a query before the first key, and a logarithm may have no value.
     function = traced_functions(spec).get("score_mod")
     takes_root = function and any(node.op in _PARTIAL for node in walk(function.node))

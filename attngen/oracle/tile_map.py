@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from attngen.base.arrays import Array, packed_strides, to_host
-from attngen.calls.attention import Call
+from attngen.calls.call import Call
 from attngen.compiler.lowering import lower
 from attngen.expr.evaluate import evaluate
 from attngen.oracle import attention as oracle

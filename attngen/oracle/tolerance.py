@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attngen.base.arrays import Array
-from attngen.calls.attention import Call
+from attngen.calls.call import Call
 from attngen.compiler.lowering import lower
 from attngen.expr.node import walk
 from attngen.oracle import attention as oracle

@@ -1,11 +1,11 @@
 """What each runtime provides."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 from attngen.base.arrays import Array, View
 from attngen.base.errors import UnsupportedError
-from attngen.program import Program
+from attngen.program import Program, Record
 from attngen.program.arch import Arch
 
 Grid = tuple[int, int, int]
@@ -30,6 +30,9 @@ class Memory(Protocol):
     def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, Any]:
         """The `data` and `handle` of an empty array, sooner than `empty` gives its view."""
 
+    def view_of(self, data: Any, shape: tuple[int, ...], dtype: str) -> View:
+        """Of what `allocate` gave."""
+
     def upload(self, array: Array) -> View: ...
 
     def download(self, view: View) -> Array:
@@ -41,22 +44,18 @@ class Memory(Protocol):
     def assign(self, destination: View, source: View) -> None: ...
 
 
-class Scratch(NamedTuple):
-    name: str
-    nbytes: int
-    role: str
-    """As in the manifest: "scratch", "zeroed_scratch" or "counters"."""
-
-
 # Runs the passes, given the memory of the call and each input's and output's `View.handle`.
-Launch = Callable[[Any, Mapping[str, Any]], None]
+Launch = Callable[[Any, dict[str, Any]], None]
 
 
 class Executable(Protocol):
     def prepare(
-        self, values: Mapping[str, Any], grids: list[Grid], scratch: list[Scratch]
+        self, values: Mapping[str, Any], grids: list[Grid], scratch_bytes: Sequence[int]
     ) -> Launch:
-        """Do once all that does not depend on where the arrays are."""
+        """Do once all that does not depend on where the arrays are.
+
+        `scratch_bytes` has an entry for each of the manifest's `scratch_arrays`.
+        """
 
 
 class Device(Hashable, Protocol):
@@ -84,6 +83,10 @@ class Device(Hashable, Protocol):
 
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
         """The device time of one `call`, with host time kept out."""
+
+
+def scratch_arrays(manifest: Record) -> list[Record]:
+    return [x for x in manifest["arrays"] if x["role"] not in ("input", "output", "updated")]
 
 
 def device_record(device: Device) -> dict[str, Any]:

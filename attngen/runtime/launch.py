@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from attngen.base import dtypes
 from attngen.base.arrays import View, overlap, packed_strides
 from attngen.base.errors import UnsupportedError
 from attngen.program import Program, Record, formula
-from attngen.runtime.device import Device, Launch, Memory, NeedsSlices, Overrides, Scratch
+from attngen.runtime.device import Device, Launch, Memory, NeedsSlices, Overrides, scratch_arrays
 
-_Values = tuple[tuple[str, Any], ...]
-_Layouts = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
+Layout = tuple[str, tuple[int, ...], tuple[int, ...]]
 
 
 class Launcher:
@@ -21,11 +20,16 @@ class Launcher:
     def __init__(
         self, program: Program, device: Device, sliced: Callable[[], Program] | None = None
     ) -> None:
+        self.program, self.device, manifest = program, device, program.manifest
         self._sliced = cache(lambda: Launcher(sliced(), device)) if sliced else None
-        self.program, self.device = program, device
         self._executable = device.load(program)
-        self._arrays = {entry["name"]: entry for entry in program.manifest["arrays"]}
-        self._prepared = lru_cache(maxsize=64)(self._plan)
+        self._defaults = {**manifest["scalars"], **device.values}
+        self._scratch = scratch_arrays(manifest)
+        self._arrays = {x["name"]: x for x in manifest["arrays"] if x not in self._scratch}
+        self._layouts = {
+            name: lru_cache(maxsize=16)(partial(_layout_values, entry))
+            for name, entry in self._arrays.items()
+        }
 
     def run(
         self, memory: Memory, values: Mapping[str, Any], arrays: Mapping[str, View]
@@ -34,19 +38,17 @@ class Launcher:
 
         Returns the launch if no array had to be copied, so that it can serve others like them.
         """
-        views: dict[str, View] = {}
-        for name, entry in self._arrays.items():
-            if entry["role"] in ("input", "updated"):
-                views[name] = _readable(memory, arrays[name], entry)
+        outputs = [name for name, entry in self._arrays.items() if entry["role"] == "output"]
+        views = {x: self._readable(memory, x, arrays[x]) for x in self._arrays if x not in outputs}
         inputs = list(views.values())
-        for name, entry in self._arrays.items():
-            if entry["role"] == "output":
-                view = views[name] = arrays[name]
-                if not _fits(view, entry) or any(overlap(view, other) for other in inputs):
-                    views[name] = memory.empty(view.shape, view.dtype)
+        for name in outputs:
+            view = views[name] = arrays[name]
+            if not self._fits(name, view) or any(overlap(view, other) for other in inputs):
+                views[name] = memory.empty(view.shape, view.dtype)
 
-        layouts = tuple([(name, view.shape, view.strides) for name, view in views.items()])
-        launch = self._prepared(tuple(values.items()), layouts)
+        layouts = [(name, view.shape, view.strides) for name, view in views.items()]
+        launch = self.prepare(values, layouts, memory.overrides)
+        assert launch is not None, "what does not fit has been copied"
         launch(memory, {name: view.handle for name, view in views.items()})
 
         copies = [name for name, view in views.items() if view is not arrays[name]]
@@ -59,107 +61,87 @@ class Launcher:
                 memory.assign(arrays[name], views[name])
         return None if copies else launch
 
-    def _plan(self, given: _Values, layouts: _Layouts) -> Launch:
-        return _for_any_overrides(partial(self._prepare, given, layouts))
-
-    def _prepare(self, given: _Values, layouts: _Layouts, overrides: Overrides) -> Launch:
-        manifest = self.program.manifest
-        values = {**manifest["scalars"], **self.device.values, **dict(overrides + given)}
+    def prepare(
+        self, given: Mapping[str, Any], layouts: list[Layout], overrides: Overrides = ()
+    ) -> Launch | None:
+        """All that does not depend on where the arrays lie. None if one would need a copy."""
+        values = {**self._defaults, **given}
+        values.update(overrides)
         for name, shape, strides in layouts:
-            values |= _layout_values(self._arrays[name], shape, strides, values)
-        for name, value in manifest["derived"].items():
-            values[name] = formula.evaluate(value, values)
-        for condition in manifest["preconditions"]:
-            if not formula.evaluate(condition["holds"], values):
-                sizes = ", ".join(f"{name} {values[name]}" for name in manifest["sizes"])
-                raise UnsupportedError(f"For this kernel, {condition['message']}; found {sizes}.")
-
-        def each(formulas: list[formula.Formula]) -> Any:
-            return tuple(formula.evaluate(item, values) for item in formulas)
-
-        grids = [each(launch["grid"]) for launch in manifest["passes"]]
-        scratch = [
-            Scratch(
-                name,
-                math.prod(each(e["shape"])) * dtypes.itemsize(e["dtype"]),
-                e["role"],
-            )
-            for name, e in self._arrays.items()
-            if e["role"] not in ("input", "output", "updated")
-        ]
+            # A table that the functions never read is no array of the program.
+            if read := self._layouts.get(name):
+                if (defined := read(shape, strides)) is None:
+                    return None
+                values.update(defined)
+        holds, scratch_bytes, *grids = self._formulas(values)
+        if not all(holds):
+            manifest = self.program.manifest
+            failed = manifest["preconditions"][[bool(x) for x in holds].index(False)]
+            sizes = ", ".join(f"{name} {values[name]}" for name in manifest["sizes"])
+            raise UnsupportedError(f"For this kernel, {failed['message']}; found {sizes}.")
         try:
-            return self._executable.prepare(values, grids, scratch)
+            return self._executable.prepare(values, grids, scratch_bytes)
         except NeedsSlices:
             if self._sliced is None:
                 raise
-        return self._sliced()._prepare(given, layouts, overrides)
+        return self._sliced().prepare(given, layouts, overrides)
 
+    @cached_property
+    def _formulas(self) -> Callable[[dict[str, Any]], Any]:
+        manifest = self.program.manifest
+        return formula.compiled(
+            manifest["derived"],
+            [condition["holds"] for condition in manifest["preconditions"]],
+            [["*", *x["shape"], dtypes.itemsize(x["dtype"])] for x in self._scratch],
+            *(launch["grid"] for launch in manifest["passes"]),
+        )
 
-def _for_any_overrides(prepare: Callable[[Overrides], Launch]) -> Launch:
-    """A repeated call may come from a context that has fewer multiprocessors."""
-    usual, prepared = prepare(()), cache(prepare)
+    def _readable(self, memory: Memory, name: str, view: View) -> View:
+        """`view` itself if the kernel can read it in place, else a packed copy."""
+        dtype = self._arrays[name]["dtype"]
+        if 0 in view.shape:
+            # Kernels may form an address in an empty array, so it needs some memory behind it.
+            blank = memory.zeros((16,), dtype)
+            blank.shape, blank.strides = view.shape, (0,) * len(view.shape)
+            return blank
+        if view.home == "host":
+            return memory.upload(view.data)
+        return view if self._fits(name, view) else memory.packed_copy(view, dtype)
 
-    def launch(memory: Memory, handles: Mapping[str, Any]) -> None:
-        (prepared(memory.overrides) if memory.overrides else usual)(memory, handles)
-
-    return launch
+    def _fits(self, name: str, view: View) -> bool:
+        entry = self._arrays[name]
+        if view.home == "host" or view.dtype != entry["dtype"]:
+            return False
+        is_aligned = view.address % entry.get("alignment", 1) == 0
+        return is_aligned and self._layouts[name](view.shape, view.strides) is not None
 
 
 def _layout_values(
-    entry: Record, shape: tuple[int, ...], strides: tuple[int, ...], values: Mapping[str, Any]
-) -> dict[str, int]:
-    """The sizes and strides that an array defines. Missing leading axes have size 1."""
-    if "strides" not in entry:
-        return {}
-    missing = len(entry["shape"]) - len(shape)
-    shape, strides = (1,) * missing + shape, (0,) * missing + strides
-    strides = tuple(
-        0 if size == 1 or 0 in shape else s for size, s in zip(shape, strides, strict=True)
-    )
-    reach = sum(abs(stride) * (size - 1) for size, stride in zip(shape, strides, strict=True))
-    if "alignment" not in entry and reach >= 2**31:
+    entry: Record, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> list[tuple[str, int]] | None:
+    """The sizes and strides that an array defines; None if the kernel cannot follow them."""
+    is_empty, names = 0 in shape, entry.get("strides")
+    steps = [0 if size == 1 or is_empty else x for size, x in zip(shape, strides, strict=True)]
+    if names is None:
+        packed = [
+            x if size > 1 else 0 for size, x in zip(shape, packed_strides(shape), strict=True)
+        ]
+        return [] if is_empty or steps == packed else None
+    # Missing leading axes have size 1.
+    missing = len(names) - len(shape)
+    if alignment := entry.get("alignment"):
+        if not is_empty and (
+            steps.pop() != (shape[-1] > 1)
+            or min(steps) < 0
+            or math.gcd(*steps) * dtypes.itemsize(entry["dtype"]) % alignment
+            or (entry["role"] != "input" and steps.count(0) > shape[:-1].count(1))
+        ):
+            return None
+        return list(zip(names[:-1], [0] * missing + steps, strict=False))
+    if (reach := sum(abs(x) * (size - 1) for size, x in zip(shape, steps, strict=True))) >= 2**31:
         raise UnsupportedError(
             f"{entry['name']} spans {reach + 1} elements, and tables are indexed in 32 bits. "
             "Broadcast it along more axes, or split the call."
         )
-    pairs = zip(entry["shape"] + entry["strides"], shape + strides, strict=True)
-    return {name: value for name, value in pairs if isinstance(name, str) and name not in values}
-
-
-def _readable(memory: Memory, view: View, entry: Record) -> View:
-    """`view` itself if the kernel can read it in place, else a packed copy."""
-    if 0 in view.shape:
-        # Kernels may form an address in an empty array, so it needs some memory behind it.
-        blank = memory.zeros((16,), entry["dtype"])
-        blank.shape, blank.strides = view.shape, (0,) * len(view.shape)
-        return blank
-    if view.home == "host":
-        return memory.upload(view.data)
-    if _fits(view, entry):
-        return view
-    return memory.packed_copy(view, entry["dtype"])
-
-
-def _fits(view: View, entry: Record) -> bool:
-    if view.home == "host" or view.dtype != entry["dtype"]:
-        return False
-    alignment = entry.get("alignment")
-    if alignment is None and "strides" in entry:
-        return True
-    return view.address % (alignment or 1) == 0 and _strides_fit(
-        view.shape, view.strides, alignment and alignment // dtypes.itemsize(view.dtype)
-    )
-
-
-@lru_cache(maxsize=1024)
-def _strides_fit(shape: tuple[int, ...], strides: tuple[int, ...], multiple: int | None) -> bool:
-    """Packed; or, given `multiple`, with contiguous rows that lie multiples of it apart."""
-    moving = [axis for axis, size in enumerate(shape) if size > 1]
-    if multiple is None:
-        return all(strides[axis] == packed_strides(shape)[axis] for axis in moving)
-    return all(
-        strides[axis] == 1
-        if axis == len(shape) - 1
-        else strides[axis] >= 0 and strides[axis] % multiple == 0
-        for axis in moving
-    )
+    found = [*(1,) * missing, *shape, *(0,) * missing, *steps]
+    return list(zip(entry["shape"] + names, found, strict=True))

@@ -8,8 +8,8 @@ from typing import Any
 from attngen.base import checks, dtypes, files
 from attngen.base.errors import InputError
 from attngen.expr import codec
-from attngen.expr.node import Type
 from attngen.expr.trace import PARAMETERS, TableTypes, Traced, trace
+from attngen.spec.operands import ELEMENT_TYPES, TAKES
 from attngen.spec.rope import Rope, as_rope, frequency_lists, rope_from_record, rope_record
 
 SPEC_VERSION = 1
@@ -17,11 +17,6 @@ MAX_HEAD_DIM = 512
 MAX_INPUTS = 256
 LAYOUTS = ("bhsd", "bshd")
 ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
-TAKES = (
-    *("q_lens", "kv_lens", "q_offset", "mask", "bias", "cu_seqlens_q", "cu_seqlens_kv"),
-    *(*ROPE_TAKES, "page_table", "lse"),
-)
-ELEMENT_TYPES: dict[str, Type] = {"bool": "bool", "int32": "int", "float32": "float"}
 
 # Names reach emitted source. The excluded endings are those of a table's own parameters.
 _TABLE_NAME = re.compile(r"(?!.*_(size\d|stride\d|start)$)[A-Za-z_][A-Za-z0-9_]{0,63}")

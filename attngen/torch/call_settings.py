@@ -15,7 +15,7 @@ import torch
 from attngen.api.kernel import Kernel
 from attngen.base import checks
 from attngen.base.errors import InputError
-from attngen.dispatch.devices import place
+from attngen.dispatch.devices import Site, place
 from attngen.expr.trace import PARAMETERS
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, as_schedule, chosen_fields
@@ -43,7 +43,7 @@ def as_text(function: str, places: Sequence[Any], settings: Mapping[str, Any]) -
         record["kernel"] = {
             "spec": spec_record(kernel.spec),
             "target": kernel.target,
-            "limit": kernel._limit and kernel._limit.to_dict(),
+            "limit": kernel._site.limit and kernel._site.limit.to_dict(),
             "schedule": chosen_fields(kernel._wanted),
         }
     if mods := {role: keywords.pop(role) for role in PARAMETERS if role in keywords}:
@@ -99,5 +99,7 @@ def callable_for(text: str, device: Any) -> Callable[..., Any]:
         where, _ = place(
             None, record["target"], limit.name if limit and limit.matrix_size else None
         )
-    kernel = Kernel(spec_from_record(record["spec"]), where, limit, Schedule(**record["schedule"]))
+    kernel = Kernel(
+        spec_from_record(record["spec"]), Site(where, limit), Schedule(**record["schedule"])
+    )
     return partial(unwrap(getattr(Kernel, function)), kernel)

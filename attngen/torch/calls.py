@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from attngen.dispatch.results import AttentionState
-from attngen.spec.operands import SIDE_ARRAYS
+from attngen.spec.operands import OPERANDS
 from attngen.torch import call_settings
 from attngen.torch.dynamo import untraced
 from attngen.torch.ops import Tensor, drop_scratch
@@ -76,7 +76,7 @@ def _call(function: str, given: dict[str, Any]) -> Any:
             arrays = list(value.items())
         elif name in ("parts", "rope_tables") and isinstance(value, _LISTS):
             arrays = list(enumerate(value))
-        elif name in (*_MAIN, *SIDE_ARRAYS) or (name == "q_offset" and not isinstance(value, str)):
+        elif (name in _MAIN or name in OPERANDS) and not isinstance(value, str):
             arrays = [(None, value)]
         else:
             arrays, settings[name] = [], value

@@ -10,7 +10,8 @@ import torch
 
 from attngen.expr.node import Node, make, rewrite, walk
 from attngen.expr.trace import Traced
-from attngen.spec import ELEMENT_TYPES, Input, Spec, spec_record
+from attngen.spec import Input, Spec, spec_record
+from attngen.spec.operands import ELEMENT_TYPES
 from attngen.torch.captures import TensorCaptures
 from attngen.torch.dynamo import untraced
 from attngen.torch.numbers import with_changing_numbers_lifted

@@ -10,7 +10,9 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The three tensors, in autocast's type where that is on."""
-    for name, x in (("query", query), ("key", key), ("value", value)):
+    is_plain = type(query) is type(key) is type(value) is torch.Tensor
+    is_plain = is_plain and not (query.is_nested or key.is_nested or value.is_nested)
+    for name, x in () if is_plain else (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, torch.Tensor):
             raise InputError(f"{name} must be a tensor; found {type(x).__name__}.")
         if x.is_nested:

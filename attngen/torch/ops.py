@@ -3,18 +3,17 @@
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
-from inspect import unwrap
 from typing import Any, TypeAlias
 
 import torch
 
-from attngen.api import attention as api
+from attngen.api.attending import ATTENTION, ATTENTION_STATE
 from attngen.base.errors import InputError, UnsupportedError
+from attngen.calls.precision import was_read
+from attngen.runtime import open_device
 from attngen.spec import Spec
 
 Tensor: TypeAlias = torch.Tensor
-# An operator may run while torch compiles, and must not record itself.
-_attention, _attention_state = unwrap(api.attention), unwrap(api.attention_state)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # Exported graphs hold this schema, so an argument may only be added at its end, with a default.
@@ -63,10 +62,10 @@ def attend(
         *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
         *(from_end, causal, left, right, softcap, scale, by_token, lse, q_starts, kv_starts),
     )
-    _refuse_gradients(arguments)
     if not _is_watched(q):
         # The dispatcher would take about as long as the rest of the call.
         return _launch(*arguments)
+    _refuse_gradients(arguments)
     out, log_sum = OPERATOR(*arguments)
     return out, log_sum if lse else None
 
@@ -101,15 +100,18 @@ def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
             raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
 
 
-def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-    q, k, v, functions, tables, mask, bias, sinks, q_offset = arguments[:9]
-    from_end, causal, left, right, softcap, scale, by_token, lse = arguments[9:17]
+def _launch(
+    q: Tensor, k: Tensor, v: Tensor, functions: str, tables: list[Tensor], mask: Any, bias: Any,
+    sinks: Any, q_offset: Any, from_end: bool, causal: bool, left: Any, right: Any, softcap: Any,
+    scale: Any, by_token: bool, lse: bool, q_starts: Any = None, kv_starts: Any = None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     # Each keyword costs host time, so those that are absent are left out.
-    options: dict[str, Any] = {}
-    if by_token or not q.is_cuda:
-        options["out"] = _new_output(q, v, by_token)
+    options: dict[str, Any] = {"q": q, "k": k, "v": v}
     if not q.is_cuda:
         options["target"] = "wgsl"
+    out = None
+    if by_token or q_starts is not None or "target" in options:
+        out = options["out"] = _new_output(q, v, by_token)
     if scale is not None:
         options["scale"] = scale
     if causal:
@@ -132,25 +134,12 @@ def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
             raise InputError(f"The functions read {len(names)} tables; found {len(tables)}.")
         if names:
             options["inputs"] = dict(zip(names, map(_as_table, tables), strict=True))
-    # The dispatcher leaves out the last arguments where they have their defaults.
-    if len(arguments) > 17 and arguments[17] is not None:
-        return _launch_packed(q, k, v, arguments[17:], options, lse)
-    if lse:
-        state = _attention_state(q, k, v, **options)
-        return state.out, state.lse
-    return _attention(q, k, v, **options), None
-
-
-def _launch_packed(
-    q: Tensor, k: Tensor, v: Tensor, starts: Any, options: dict[str, Any], lse: bool
-) -> tuple[Tensor, Tensor | None]:
-    out = options["out"] if "out" in options else _new_output(q, v, by_token=False)
-    q, k, v, options["out"] = [x[0].transpose(0, 1) for x in (q, k, v, out)]
-    options |= {"layout": "bshd", "cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]}
-    if lse:
-        return out, _attention_state(q, k, v, **options).lse[None]
-    _attention(q, k, v, **options)
-    return out, None
+    if q_starts is not None:
+        options |= {name: options[name][0].transpose(0, 1) for name in ("q", "k", "v", "out")}
+        options |= {"layout": "bshd", "cu_seqlens_q": q_starts, "cu_seqlens_kv": kv_starts}
+    made = (ATTENTION_STATE if lse else ATTENTION).run(options)
+    log_sum = None if not lse else made[-1] if q_starts is None else made[-1][None]
+    return made[0] if out is None else out, log_sum
 
 
 def _new_output(q: Tensor, v: Tensor, by_token: bool) -> Tensor:
@@ -179,7 +168,11 @@ def _narrowed(x: Tensor) -> Tensor:
 
 
 def _as_table(x: Tensor) -> Tensor:
-    """attngen must see the values that 32 bits may not hold."""
+    """attngen must see the values that 32 bits may not hold. After that the device watches them."""
+    if x.dtype == torch.int64 and was_read(x):
+        narrow, memory = _narrowed(x), open_device("cuda", x.get_device()).memory("torch")
+        memory.report_if((narrow != x).any(), "NARROWED_TABLE")  # type: ignore[attr-defined]
+        return narrow
     return x if x.itemsize > 4 or x.dtype == torch.uint32 else _narrowed(x)
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from attngen.api.attention import forget_replays
+from attngen.api.attending import forget_replays
 from attngen.base import checks
 from attngen.dispatch import tuned
 from attngen.dispatch.devices import place
@@ -48,15 +48,15 @@ def autotune(
     """
     sizes = read_shape(as_spec(spec), shape)
     budget = checks.positive("budget", budget)
-    device, limit = place(None, target, arch)
-    stored = winner_for(spec, sizes, tuned_schedules(spec, device, limit))
+    site = place(None, target, arch)
+    stored = winner_for(spec, sizes, tuned_schedules(spec, site))
     if stored and not force:
         if verbose:
             print_stored_notice()
         return stored
 
     with progress(budget) if verbose else contextlib.nullcontext(lambda text: None) as show:
-        search = Search(spec, device, limit, sizes, inputs, budget)
+        search = Search(spec, site, sizes, inputs, budget)
         default, best = search.run(show, stored)
     if verbose:
         print_table(search.trials, default, best)
@@ -64,7 +64,7 @@ def autotune(
         message = f"The {budget:g} s ran out before a second schedule was tried. Raise the budget."
         warnings.warn(message, NotStoredWarning, stacklevel=2)
         return best.schedule
-    key, bucket = tuning_key(spec, device, limit), tuned.bucket_of(*sizes)
+    key, bucket = tuning_key(spec, site), tuned.bucket_of(*sizes)
     entry = tuned.Entry(key, bucket, best.schedule, best.seconds, default.seconds)
     if problem := tuned.save(entry):
         message = f"The tuning result could not be stored: {problem}. Set ATTNGEN_CACHE_DIR."

@@ -17,11 +17,10 @@ from attngen.api.verify import verify
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.compiler.families import FAMILIES, choose, schedule_of
 from attngen.compiler.programs.attention import build_program
-from attngen.dispatch.devices import usable_arch
+from attngen.dispatch.devices import Site
 from attngen.dispatch.schedules import DECODE_QUERIES, default_for, has_room_to_decode
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape, chosen_fields
-from attngen.runtime.device import Device
 from attngen.spec import Spec
 from attngen.tuning.workload import Workload
 
@@ -43,9 +42,9 @@ class Trial:
     is_checked: bool = False
 
 
-def default_schedule(spec: Spec, device: Device, limit: Arch | None, shape: Shape) -> Schedule:
-    chosen = default_for(spec, device, limit, Schedule(), shape)
-    return schedule_of(*choose(spec, usable_arch(device, limit), chosen))
+def default_schedule(spec: Spec, site: Site, shape: Shape) -> Schedule:
+    chosen = default_for(spec, site, Schedule(), shape)
+    return schedule_of(*choose(spec, site.arch, chosen))
 
 
 def candidates(spec: Spec, arch: Arch, shape: Shape) -> list[Schedule]:
@@ -79,17 +78,16 @@ class Search:
     def __init__(
         self,
         spec: Spec,
-        device: Device,
-        limit: Arch | None,
+        site: Site,
         shape: Shape,
         inputs: Mapping[str, Any] | None,
         budget: float,
     ) -> None:
         self._budget, start = budget, time.monotonic()
         self._deadline, self._end = start + _SEARCH_SHARE * budget, start + budget
-        self._spec, self._device, self._limit, self._inputs = spec, device, limit, inputs
-        self._arch, self._shape = usable_arch(device, limit), shape
-        self._workload = Workload(spec, device, shape, inputs)
+        self._spec, self._site, self._inputs = spec, site, inputs
+        self._arch, self._shape = site.arch, shape
+        self._workload = Workload(spec, site.device, shape, inputs)
         self._candidates = candidates(spec, self._arch, shape)
         self.trials: list[Trial] = []
 
@@ -102,8 +100,8 @@ class Search:
         self, show: Callable[[str], None], incumbent: Schedule | None = None
     ) -> tuple[Trial, Trial]:
         """The default's trial and the winner's. `incumbent` is tried whatever the budget."""
-        default = Trial(default_schedule(self._spec, self._device, self._limit, self._shape))
-        default.kernel = Kernel(self._spec, self._device, self._limit, default.schedule)
+        default = Trial(default_schedule(self._spec, self._site, self._shape))
+        default.kernel = Kernel(self._spec, self._site, default.schedule)
         self.trials.append(default)
         self._measure(default, math.inf)
         best = default if self._passes(default) else None
@@ -122,7 +120,7 @@ class Search:
             if trial is default or self._twin_passes(trial):
                 return default, trial
         raise DeviceError(
-            f"No schedule gave right results on {self._device.name}. If the inputs can give a "
+            f"No schedule gave right results on {self._site.device.name}. If the inputs can give a "
             "NaN, pass others. If not, `attngen verify` shows what fails."
         )
 
@@ -155,9 +153,9 @@ class Search:
 
     def _compiled(self, schedule: Schedule) -> Trial:
         try:
-            if flaw := self._device.flaw_of(build_program(self._spec, self._arch, schedule)):
+            if flaw := self._site.device.flaw_of(build_program(self._spec, self._arch, schedule)):
                 return Trial(schedule, rejection=flaw)
-            return Trial(schedule, Kernel(self._spec, self._device, self._limit, schedule))
+            return Trial(schedule, Kernel(self._spec, self._site, schedule))
         except Error as error:
             return Trial(schedule, rejection=str(error).splitlines()[0])
 
@@ -196,7 +194,7 @@ class Search:
         """A result serves its spec with and without the log-sum-exp, which are two programs."""
         twin = replace(self._spec, takes=tuple({*self._spec.takes} ^ {"lse"}))
         try:
-            kernel = Kernel(twin, self._device, self._limit, trial.schedule)
+            kernel = Kernel(twin, self._site, trial.schedule)
             if not verify(kernel, inputs=self._inputs):
                 trial.rejection = "wrong with lse" if "lse" in twin.takes else "wrong without lse"
         except (UnsupportedError, DeviceError) as error:

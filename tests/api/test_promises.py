@@ -17,7 +17,7 @@ from attngen.api.verify import Check
 from attngen.cli import main
 from attngen.dispatch import tuned
 from attngen.program.arch import PRESETS
-from attngen.spec import TAKES
+from attngen.spec.operands import TAKES
 from tests.support.backends import assert_verified, require
 from tests.support.commands import attngen
 from tests.support.substitutes import substitute

@@ -10,6 +10,7 @@ import pytest
 
 import attngen as ag
 from attngen.base import disk_cache
+from attngen.compiler.programs.attention import build_program
 from attngen.dispatch import stored, tuned
 from attngen.program.arch import PORTABLE
 from attngen.runtime.cuda import nvrtc
@@ -182,15 +183,17 @@ class TestCubins:
 
 class TestPrograms:
     @pytest.fixture
-    def builds(self, monkeypatch):
-        calls, real = [], stored.build_program
-        monkeypatch.setattr(
-            stored, "build_program", lambda *a, **k: calls.append(a) or real(*a, **k)
-        )
-        return calls
+    def builds(self):
+        self.calls = []
+        return self.calls
 
     def program(self, tile_kv=16, **fields):
-        return stored.stored_program(ag.Spec(**fields), PORTABLE, ag.Schedule(tile_kv=tile_kv))
+        def build(**arguments):
+            self.calls.append(arguments)
+            return build_program(**arguments)
+
+        wanted = ag.Schedule(tile_kv=tile_kv)
+        return stored.stored_program(build, spec=ag.Spec(**fields), arch=PORTABLE, wanted=wanted)
 
     def test_it_comes_back_whole(self, builds):
         first = self.program(rope=ag.Rope(style="half"))

@@ -82,7 +82,10 @@ def test_spec(fields, message):
         (dict(k=X[0], v=X[0], page_table=[[0], [1]]), "4-D pools"),
         (dict(rope="half"), "rope must be an attngen.Rope"),
         (dict(q_positions=np.arange(6)), "q_positions is for RoPE only"),
-        (dict(rope=ROPE, kv_positions=np.arange(5)), r"\[length\] or \[batch, length\]"),
+        (
+            dict(rope=ROPE, kv_positions=np.arange(5)),
+            r"\[batch, kv_len\] = \(2, 6\), or leave the first axis out",
+        ),
         (
             dict(rope=ROPE, rope_tables=ROPE.tables(5, 8)),
             "run from 0 to 5, and rope_tables cover 0",

@@ -41,6 +41,7 @@ TOO_SHORT = {
     "loose guard": (reading(lambda b, h, i, j, *, t: (j <= 16) & t[j], np.ones(16, bool)), "keys"),
 }
 LONG_ENOUGH = {
+    "broadcast": documents(np.broadcast_to(np.arange(100) // 9, (2, 100))),
     "longer": documents(np.arange(500) // 9),
     "lengths": documents(np.arange(50) // 9, causal=True, q_lens=[50, 7], kv_lens=[50, 20]),
     "guard": reading(lambda b, h, i, j, *, t: (j >= 16) | t[j], np.arange(16) % 3 == 0),

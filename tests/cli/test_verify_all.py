@@ -25,7 +25,7 @@ from attngen.conformance.tasks import Outcome, Task, attempt, select
 from attngen.conformance.workers import run_tasks
 from attngen.program.arch import PRESETS
 from attngen.runtime.cuda import nvrtc
-from attngen.spec import TAKES
+from attngen.spec.operands import TAKES
 from attngen.spec.scaling import KINDS
 from tests.support.commands import attngen
 

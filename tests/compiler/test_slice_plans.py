@@ -37,9 +37,7 @@ def plan(spec, program, limits, batch, kv_heads, q_len, kv_len):
     launcher = Launcher(program, SimpleNamespace(values=limits, load=lambda _: executable))
     sizes = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len)
     layouts = tuple((name, shape, packed_strides(shape)) for name, shape in shapes.items())
-    return sizes, list(
-        slices_of(program.manifest, launcher._prepare(tuple(sizes.items()), layouts, ()))
-    )
+    return sizes, list(slices_of(program.manifest, launcher.prepare(sizes, layouts)))
 
 
 @pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])

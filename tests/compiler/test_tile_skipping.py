@@ -5,7 +5,7 @@ import pytest
 
 import attngen as ag
 from attngen import variants
-from attngen.api.attention import describe
+from attngen.api.attending import describe
 from attngen.compiler.lowering import lower
 from attngen.expr.node import TRUE
 from attngen.oracle.tile_map import FULL, PARTIAL, SKIPPED, tile_map

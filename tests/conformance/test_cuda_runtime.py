@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api import attention as api
+from attngen.api.attending import forget_replays
 from attngen.base.arrays import view_of
 from attngen.dispatch import loading
 from attngen.program import faults
@@ -248,7 +248,7 @@ def test_device_arrays_keep_the_order_of_calls_across_streams(library):
 class TestGraphs:
     @staticmethod
     def forget_programs():
-        api.forget_replays()
+        forget_replays()
         loading.load.cache_clear()
         loading.load_together.cache_clear()
         gc.collect()

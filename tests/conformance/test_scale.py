@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api.attention import describe
+from attngen.api.attending import describe
 from attngen.oracle.tolerance import expect
 from attngen.runtime import open_device
 from tests.support.backends import assert_close, qkv, require

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api import attention as api
+from attngen.api.attending import forget_replays
 from attngen.conformance.specs import PAGES
 from attngen.runtime.launch import Launcher
 from attngen.tuning import search
@@ -27,7 +27,7 @@ def fastest(target, monkeypatch, tmp_path):
     monkeypatch.setattr(search, "candidates", lambda *_: [fastest])
     monkeypatch.setattr(Workload, "seconds", lambda _, kernel, n: 2 - (kernel.schedule == fastest))
     yield fastest
-    api.forget_replays()
+    forget_replays()
 
 
 def tune(target):

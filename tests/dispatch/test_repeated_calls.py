@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import attngen as ag
+from attngen.api.attending import forget_replays
+from attngen.conformance.subject import SUBJECTS
 from attngen.dispatch import loading
 from attngen.runtime.launch import Launcher
 from attngen.runtime.webgpu import launch as webgpu_launch
-from tests.support.backends import assert_close, qkv
+from tests.support.backends import assert_close, normal, qkv
 
 REACH = 1
 SETTINGS = SimpleNamespace(reach=1)
@@ -33,11 +35,90 @@ def test_other_arrays_of_the_same_layout(target, long_ways):
     kernel = ag.compile(ag.Spec(head_dim=8, takes=("kv_lens",)), target=target)
     for turn in range(3):
         arrays = [*arrays[1:], arrays[0]]
-        lens.assign([9 - turn, turn])
+        if turn == 2:
+            lens.assign([7, 2])
         out, lse = kernel.state(*arrays, kv_lens=lens)
         assert_close(out, *arrays, lse=lse.numpy(), kv_lens=lens)
         assert_close(kernel(*arrays, kv_lens=lens, out=out), *arrays, kv_lens=lens)
+    # New lengths are checked once.
+    assert len(long_ways) == 4
+
+
+def unseen(target, array):
+    return SUBJECTS[target].unseen(array)
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_new_lengths_are_not_planned_anew(target, layout, long_ways):
+    forget_replays()
+    for batch, q_len, kv_len in ((2, 3, 5), (2, 3, 6), (1, 1, 300), (3, 40, 41), (2, 17, 1)):
+        q, (k, v) = normal(batch, 4, q_len, 8), qkv(batch, 2, kv_len, 8)[1:]
+        rows = [x if layout == "bhsd" else x.swapaxes(1, 2) for x in (q, k, v)]
+        arrays = [ag.to_device(x, target=target) for x in rows]
+        options = dict(layout=layout, causal=True, q_lens=unseen(target, [q_len - 1] * batch))
+        options["bias"] = ag.to_device(normal(4, 1, kv_len), target=target)
+        out, lse = ag.attention_state(*arrays, **options)
+        assert_close(out, *arrays, lse=lse.numpy(), **options)
+    assert len(long_ways) == 1
+
+
+def test_new_batches_of_packed_queries_on_pages(target, long_ways):
+    forget_replays()
+    for counts, pages, size in (([2, 1], 4, 3), ([1, 1, 5], 9, 2), ([30], 7, 6)):
+        batch, (k, v) = len(counts), qkv(pages, size, 2, 8)[1:]
+        arrays = [ag.to_device(x, target=target) for x in (normal(sum(counts), 2, 8), k, v)]
+        table = np.arange(pages // batch * batch)[::-1].reshape(batch, -1)
+        options = dict(layout="bshd", causal=True, page_table=unseen(target, table))
+        options["cu_seqlens_q"] = unseen(target, np.cumsum([0, *counts]))
+        assert_close(ag.attention(*arrays, **options), *arrays, **options)
+    assert len(long_ways) == 1
+    with pytest.raises(ag.InputError, match="page_table must have the shape"):
+        ag.attention(*arrays, **options | dict(cu_seqlens_q=unseen(target, [0, 9, 30])))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(v=(2, 2, 8, 8)), "k and v must agree"),
+        (dict(q=(3, 2, 4, 8), out=(3, 2, 4, 8)), "one batch size"),
+        (dict(q=(2, 2, 4, 16)), "one head_dim"),
+        (dict(q=(2, 4, 8)), "must all have 4 axes"),
+        (dict(out=(2, 2, 5, 8)), "out must have the shape"),
+        (dict(bias=(4, 6)), "bias must broadcast"),
+        (dict(sinks=(3,)), "sinks must have the shape"),
+    ],
+)
+def test_shapes_that_disagree_are_still_refused(target, changes, message):
+    shapes = dict(q=(2, 2, 4, 8), k=(2, 2, 7, 8), v=(2, 2, 7, 8), out=(2, 2, 4, 8))
+    shapes |= dict(bias=(4, 7), sinks=(2,))
+
+    def call(shapes):
+        ag.attention(
+            **{name: ag.to_device(normal(*x), target=target) for name, x in shapes.items()}
+        )
+
+    call(shapes)
+    with pytest.raises(ag.InputError, match=message):
+        call(shapes | changes)
+
+
+def test_append_and_merge_repeat_and_resize_too(target, long_ways):
+    def put(*arrays):
+        return [ag.to_device(x, target=target) for x in arrays]
+
+    for length in (3, 3, 5):
+        cache, new = np.zeros((2, 1, 2 * length, 20), np.float32), normal(2, 1, length, 20)
+        caches = put(cache, cache)
+        ag.append_kv(*caches, *put(new, new), kv_lens=unseen(target, [0, length]))
+        cache[0, :, :length], cache[1, :, length:] = new
+        np.testing.assert_array_equal(caches, [cache, cache])
+        lse = np.zeros((2, 1, length), np.float32)
+        out, total = ag.merge_states([put(new, lse), put(3 * new, lse)], layout="bhsd")
+        np.testing.assert_allclose(out, 2 * new, rtol=1e-6)
+        np.testing.assert_allclose(total, np.log(2), rtol=1e-6)
     assert len(long_ways) == 2
+    with pytest.raises(ag.InputError, match="an array of its own"):
+        ag.append_kv(caches[0], caches[0], *put(new, new), kv_lens=unseen(target, [0, 0]))
 
 
 def test_changed_options_and_an_out_that_is_now_an_input(target):
@@ -67,8 +148,8 @@ def test_functions_whose_captures_change(target, monkeypatch, long_ways):
         monkeypatch.setattr(SETTINGS, "reach", reach)
         for function in functions:
             assert_close(ag.attention(q, k, v, mask_mod=function), q, k, v, window=(reach, reach))
-    # In the second round, the two that capture only numbers were not traced.
-    assert len(long_ways) == 3 * 4 - 2
+    # In the second round, the three that read only numbers were not traced.
+    assert len(long_ways) == 3 * 4 - 3
 
 
 def test_decoding_is_chosen_by_the_call_and_never_compiled_late(target, long_ways):

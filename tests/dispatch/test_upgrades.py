@@ -18,12 +18,14 @@ def upgrade():
     header.write_text(header.read_text().replace("Online softmax", "A newer softmax"))
 
 def load():
-    import attngen.dispatch.stored
+    import attngen.dispatch.loading
 
 def call(causal=True):
-    from attngen.arch import PORTABLE
+    from attngen.compiler.programs.attention import build_program
     from attngen.dispatch.stored import stored_program
-    source = stored_program(ag.Spec(causal=causal), PORTABLE, ag.Schedule()).source
+    from attngen.program.arch import PORTABLE
+    arguments = dict(spec=ag.Spec(causal=causal), arch=PORTABLE, wanted=ag.Schedule())
+    source = stored_program(build_program, **arguments).source
     print("new" if "A newer" in source else "old")
 
 exec(sys.argv[1])

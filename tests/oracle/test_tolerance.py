@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api.attention import describe
+from attngen.api.attending import describe
 from attngen.conformance.specs import HALF
 from attngen.oracle import tolerance
 from tests.support.backends import normal

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api import attention as api
+from attngen.api.attending import forget_replays
 from attngen.calls.attention import shape_of
 from attngen.dispatch import tuned as tuning_store
 from attngen.dispatch.schedules import Defaults, default_for, tuning_key, winner_for
@@ -33,7 +33,7 @@ SLOW, FAST, FASTEST = (
 def _own_store(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNGEN_CACHE_DIR", str(tmp_path / "cache"))
     yield
-    api.forget_replays()
+    forget_replays()
 
 
 @pytest.fixture

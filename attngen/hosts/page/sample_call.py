@@ -8,7 +8,8 @@ import numpy as np
 from attngen.base import dtypes
 from attngen.base.arrays import Array, host_view, to_host
 from attngen.calls.against_spec import check_call, check_values
-from attngen.calls.attention import Call, read_call
+from attngen.calls.attention import read_call
+from attngen.calls.call import Call
 from attngen.hosts.arrays import callers_arrays
 from attngen.oracle.samples import Sample
 from attngen.program import Record

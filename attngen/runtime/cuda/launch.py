@@ -2,141 +2,102 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import cupy
-from cuda.bindings import driver
 
-from attngen.base.errors import DeviceError
-from attngen.program import Record, formula
+from attngen.program import Record
 from attngen.runtime.cuda.memory import CudaMemory, launching
 from attngen.runtime.cuda.module import Module
-from attngen.runtime.device import Grid, Launch, Scratch
+from attngen.runtime.cuda.tensor_maps import TensorMap
+from attngen.runtime.device import Grid, Launch, scratch_arrays
 
-_FORMATS = {"i64": "<q", "i32": "<i", "f32": "<f"}
+_FORMATS = {"i64": "q", "i32": "i", "f32": "f", "pointer": "8x"}
 _SCRATCH_ALIGNMENT = 256
-# Block 0 of scratch is for empty arrays, which are never read.
-_EMPTY_BLOCK: list[tuple[Any, int]] = [(None, _SCRATCH_ALIGNMENT)]
+_launch_kernel = cupy.cuda.driver.launchKernel
 
 
 class CudaExecutable:
+    """Launches go one at a time, so all of them fill in this one set of arguments."""
+
     def __init__(self, module: Module, manifest: Record) -> None:
-        self.module, self.manifest = module, manifest
-        self.functions = [
-            module.kernel(p["entry"], p["dynamic_shared"]) for p in manifest["passes"]
+        self.module, self._manifest = module, manifest
+        self.scratch = [(x["name"], x["role"]) for x in scratch_arrays(manifest)]
+        fields, size = manifest["params"]["fields"], manifest["params"]["bytes"]
+        self._params = (ctypes.c_char * size)()
+        self.param_bytes = memoryview(self._params).cast("B")
+        self.param_words = self.param_bytes.cast("Q")
+        self.pointers = [(x["offset"] // 8, x["name"]) for x in fields if x["type"] == "pointer"]
+        self.maps: list[TensorMap] = []
+        self.passes = [self._pass(launch) for launch in manifest["passes"]]
+
+    def _pass(self, launch: Record) -> tuple[int, tuple[int, ...], int, Any]:
+        addresses = []
+        for binding in launch["bindings"]:
+            if binding["kind"] == "tensor_map":
+                self.maps.append(TensorMap(binding))
+            is_params = binding["kind"] == "params"
+            addresses.append(ctypes.addressof(self._params) if is_params else self.maps[-1].address)
+        arguments = (ctypes.c_void_p * len(addresses))(*addresses)
+        function = self.module.kernel(launch["entry"], launch["dynamic_shared"])
+        shape = (*launch["block"], launch["dynamic_shared"])
+        return function, shape, ctypes.addressof(arguments), arguments
+
+    @cached_property
+    def _packing(self) -> tuple[struct.Struct, Any]:
+        """The parameters' layout, with gaps for the pointers, and what fills it."""
+        layout, params = "<", self._manifest["params"]
+        for field in params["fields"]:
+            layout += f"{field['offset'] - struct.calcsize(layout)}x{_FORMATS[field['type']]}"
+        names = [x["name"] for x in params["fields"] if x["type"] != "pointer"]
+        layout += f"{params['bytes'] - struct.calcsize(layout)}x"
+        return struct.Struct(layout), itemgetter(*names) if names[1:] else lambda v: [
+            v[x] for x in names
         ]
 
     def prepare(
-        self, values: Mapping[str, Any], grids: list[Grid], scratch: list[Scratch]
+        self, values: Mapping[str, Any], grids: list[Grid], scratch_bytes: Sequence[int]
     ) -> Launch:
-        return _Launch(self, values, grids, scratch)
+        layout, numbers = self._packing
+        # Scratch of one role is one block.
+        blocks: dict[str, int] = {}
+        places = []
+        for (name, role), nbytes in zip(self.scratch, scratch_bytes, strict=True):
+            places.append((name, role, start := blocks.get(role, 0)))
+            blocks[role] = start + nbytes + -nbytes % _SCRATCH_ALIGNMENT
+        steps = [
+            ((function, *grid, *shape), arguments)
+            for (function, shape, arguments, _), grid in zip(self.passes, grids, strict=True)
+            if 0 not in grid
+        ]
+        maps = [x.writer(values) for x in self.maps]
+        return _Launch(self, layout.pack(*numbers(values)), blocks, places, maps, steps)
 
 
 class _Launch:
-    def __init__(
-        self,
-        executable: CudaExecutable,
-        values: Mapping[str, Any],
-        grids: list[Grid],
-        scratch: list[Scratch],
-    ) -> None:
-        self._module, manifest = executable.module, executable.manifest
+    def __init__(self, executable: CudaExecutable, *parts: Any) -> None:
+        self._executable, self._parts = executable, parts
 
-        # Scratch of one role is one block. Each array has that block's number, and its offset.
-        sizes = dict.fromkeys((role for _, nbytes, role in scratch if nbytes), 0)
-        self._scratch = {name: (0, 0) for name, _, _ in scratch}
-        for name, nbytes, role in scratch:
-            if nbytes:
-                self._scratch[name] = (1 + list(sizes).index(role), sizes[role])
-                sizes[role] += nbytes + -nbytes % _SCRATCH_ALIGNMENT
-        self._blocks = list(sizes.items())
-
-        self._params = (ctypes.c_uint64 * (manifest["params"]["bytes"] // 8))()
-        self._pointers, self._scratch_pointers = [], []
-        for field in manifest["params"]["fields"]:
-            name, kind, offset = field["name"], field["type"], field["offset"]
-            if kind != "pointer":
-                struct.pack_into(_FORMATS[kind], self._params, offset, values[name])
-            elif name in self._scratch:
-                self._scratch_pointers.append((offset // 8, *self._scratch[name]))
-            else:
-                self._pointers.append((offset // 8, name))
-
-        self._steps = [
-            self._step(function, launch, grid, values)
-            for function, launch, grid in zip(
-                executable.functions, manifest["passes"], grids, strict=True
-            )
-            if 0 not in grid
-        ]
-
-    def _step(self, function: int, launch: Record, grid: Grid, values: Mapping[str, Any]) -> Any:
-        bindings = launch["bindings"]
-        arguments = (ctypes.c_void_p * len(bindings))(
-            *[ctypes.addressof(self._params)] * len(bindings)
-        )
-        maps = [
-            (index, b["array"], self._scratch.get(b["array"]), _tensor_map_maker(b, values))
-            for index, b in enumerate(bindings)
-            if b["kind"] == "tensor_map"
-        ]
-        shape = (function, *grid, *launch["block"], launch["dynamic_shared"])
-        return (
-            partial(cupy.cuda.driver.launchKernel, *shape),
-            arguments,
-            ctypes.addressof(arguments),
-            maps,
-        )
-
-    def __call__(self, memory: CudaMemory, handles: Mapping[str, int]) -> None:
-        params, stream = self._params, memory.stream
+    def __call__(self, memory: CudaMemory, handles: dict[str, int]) -> None:
+        executable, (params, blocks, places, maps, steps) = self._executable, self._parts
         if memory.is_capturing:
-            self._module.keep_for_good()
+            executable.module.keep_for_good()
         with launching, memory.context:
             is_awaited = memory.is_shared and memory.wait_for_others()
-            for index, name in self._pointers:
-                params[index] = handles[name]
-            blocks = _EMPTY_BLOCK + memory.scratch(self._blocks) if self._blocks else _EMPTY_BLOCK
-            for index, block, offset in self._scratch_pointers:
-                params[index] = blocks[block][1] + offset
-            for launch, arguments, arguments_address, maps in self._steps:
-                for index, name, place, make in maps:
-                    address = blocks[place[0]][1] + place[1] if place else handles[name]
-                    arguments[index] = make(address)[1]
-                launch(stream, arguments_address, 0)
+            if places:
+                scratch = memory.scratch(blocks)
+                for name, role, offset in places:
+                    handles[name] = scratch[role][1] + offset
+            executable.param_bytes[:] = params
+            words = executable.param_words
+            for index, name in executable.pointers:
+                words[index] = handles[name]
+            for write in maps:
+                write(handles)
+            for shape, arguments in steps:
+                _launch_kernel(*shape, memory.stream, arguments, 0)
             if is_awaited:
                 memory.make_others_wait()
-
-
-def _tensor_map_maker(binding: Record, values: Mapping[str, Any]) -> Callable[[int], Any]:
-    """From an address to a tensor map and its own. The cache keeps it alive until the launch."""
-    sizes, strides = (
-        [formula.evaluate(item, values) for item in binding[key]]
-        for key in ("sizes", "byte_strides")
-    )
-    return lru_cache(maxsize=256)(partial(_encode_tensor_map, binding, sizes, strides))
-
-
-def _encode_tensor_map(binding: Record, sizes: list[int], strides: list[int], address: int) -> Any:
-    bits, swizzle = 8 * binding["element_bytes"], binding["swizzle_bytes"]
-    status, tensor_map = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{bits}"),
-        len(sizes),
-        address,
-        [driver.cuuint64_t(size) for size in sizes],
-        [driver.cuuint64_t(stride) for stride in strides],
-        [driver.cuuint32_t(size) for size in binding["box"]],
-        [driver.cuuint32_t(1)] * len(sizes),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(
-            f"No tensor map describes sizes {sizes} with byte strides {strides}: {status.name}."
-        )
-    copy = (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(tensor_map.getPtr(), 128))
-    return copy, ctypes.addressof(copy)

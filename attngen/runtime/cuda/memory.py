@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 
 from attngen.base import dtypes
-from attngen.base.arrays import Array, View, cuda_tensor_view, cupy_view, view_of
+from attngen.base.arrays import Array, View, packed_strides, view_of
 from attngen.base.errors import DeviceError, InputError
 from attngen.runtime.cuda import streams
 from attngen.runtime.cuda.context import Contexts
@@ -24,7 +24,8 @@ _INT32 = np.iinfo(np.int32)
 _in_graphs: list[Any] = []
 # For each device, stream, context and role of scratch: its size, and its array and address.
 _kept: dict[tuple[int, int, int, str], tuple[int, tuple[Any, int]]] = {}
-_NOTHING = (0, (None, 0))
+# Empty scratch is never read, so any aligned address will do.
+_NOTHING = (0, (None, 256))
 _KEPT_BYTES, _KEPT_BLOCKS = 2**24, 24
 # Launches fill shared structures, share scratch and pass the relay, so they go one at a time.
 launching = threading.RLock()
@@ -64,7 +65,10 @@ class CudaMemory(ABC):
     def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]: ...
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View: ...
+    def view_of(self, data: Any, shape: tuple[int, ...], dtype: str) -> View: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
+        return self.view_of(self.allocate(shape, dtype)[0], shape, dtype)
 
     @abstractmethod
     def _own(self, view: View) -> Any:
@@ -123,25 +127,25 @@ class CudaMemory(ABC):
         with self.computing():
             self._gpu.faults.set_if(view.address, fault, self.stream)
 
-    def scratch(self, wanted: list[tuple[str, int]]) -> list[tuple[Any, int]]:
+    def scratch(self, wanted: dict[str, int]) -> dict[str, tuple[Any, int]]:
         """An array and its address for each role and size. Calls on a stream share them.
 
         A graph may be replayed on any stream, so a call that is being captured gets its own.
         """
-        stream, blocks = self.stream, []
+        stream, blocks = self.stream, {}
         shares = stream != PER_THREAD_STREAM and not self.is_capturing
-        for role, nbytes in wanted:
+        for role, nbytes in wanted.items():
             key = (self.ordinal, stream, self.context.key, role)
             size, block = _kept.get(key, _NOTHING) if shares else _NOTHING
             if size < nbytes:
                 block = self.allocate((nbytes,), "uint8")
-            if role == "zeroed_scratch" or (role == "counters" and size < nbytes):
+            if (role == "zeroed_scratch" and nbytes) or (role == "counters" and size < nbytes):
                 cupy.cuda.runtime.memsetAsync(block[1], 0, nbytes, stream)
             if shares and size < nbytes <= _KEPT_BYTES:
                 if len(_kept) >= _KEPT_BLOCKS:
                     _kept.clear()
                 _kept[key] = (nbytes, block)
-            blocks.append(block)
+            blocks[role] = block
         return blocks
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View:
@@ -206,8 +210,9 @@ class CupyMemory(CudaMemory):
             _for_good(array)
         return array, array.data.ptr
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        return cupy_view(self.allocate(shape, dtype)[0])
+    def view_of(self, data: Any, shape: tuple[int, ...], dtype: str) -> View:
+        strides = packed_strides(shape)
+        return View(data, self.home, dtype, shape, strides, data.data.ptr, self.ordinal)
 
     def _own(self, view: View) -> Any:
         return view.data if view.home == "cupy" else cupy.from_dlpack(view.data.detach())
@@ -230,8 +235,9 @@ class TorchMemory(CudaMemory):
             raise DeviceError(f"CUDA device {self.ordinal} failed: {error}") from error
         return tensor, tensor.data_ptr()
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> View:
-        return cuda_tensor_view(self.allocate(shape, dtype)[0])
+    def view_of(self, data: Any, shape: tuple[int, ...], dtype: str) -> View:
+        strides = packed_strides(shape)
+        return View(data, self.home, dtype, shape, strides, data.data_ptr(), self.ordinal)
 
     def _own(self, view: View) -> Any:
         return view.data if view.home == "torch" else sys.modules["torch"].from_dlpack(view.data)

@@ -258,6 +258,7 @@ class _HostCallMemory:
     def __init__(self, device: WebGpuDevice) -> None:
         self._device = device
         self.zeros, self.allocate, self.upload = device.zeros, device.allocate, device.upload
+        self.view_of = device.view_of
         self.packed_copy, self.assign = device.packed_copy, device.assign
         self.download = device.download
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import struct
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import wgpu
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.program import Program, Record
 from attngen.runtime import forking
-from attngen.runtime.device import Grid, Launch, NeedsSlices, Scratch
+from attngen.runtime.device import Grid, Launch, NeedsSlices, scratch_arrays
 from attngen.runtime.webgpu.buffers import HostBuffer, Visit
 from attngen.runtime.webgpu.dawn_link import Remote
 from attngen.runtime.webgpu.slices import Window, array_bytes, needs_slices, padded, slices_of
@@ -91,6 +91,12 @@ class _Pass:
         return entry[0]
 
 
+class Scratch(NamedTuple):
+    name: str
+    nbytes: int
+    role: str
+
+
 class _Piece(NamedTuple):
     """A slice, with all that its submission needs."""
 
@@ -116,8 +122,10 @@ class WebGpuExecutable:
         self._written = b""
 
     def prepare(
-        self, values: Mapping[str, Any], grids: list[Grid], scratch: list[Scratch]
+        self, values: Mapping[str, Any], grids: list[Grid], scratch_bytes: Sequence[int]
     ) -> Launch:
+        arrays = zip(scratch_arrays(self._manifest), scratch_bytes, strict=True)
+        scratch = [Scratch(x["name"], size, x["role"]) for x, size in arrays]
         nbytes = array_bytes(self._manifest["arrays"], values)
         pools: _Pools = {}
         for names in self._shared:

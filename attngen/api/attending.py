@@ -1,0 +1,139 @@
+"""Attention as an operation: by keywords, or by a spec that was compiled."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from attngen.api.keywords import AttentionOptions
+from attngen.base import checks, dtypes
+from attngen.base.arrays import View
+from attngen.base.errors import InputError
+from attngen.calls.against_spec import check_call, check_values, resizable_axes, spec_for
+from attngen.calls.attention import read_call
+from attngen.calls.call import Call
+from attngen.calls.precision import check_precision, guard_wide_tables
+from attngen.dispatch.devices import Site
+from attngen.dispatch.loading import Repertoire
+from attngen.dispatch.results import AttentionState
+from attngen.dispatch.run import Arguments, Chooser, Job, Operation
+from attngen.dispatch.schedules import winners_for
+from attngen.program.schedule import as_schedule
+from attngen.runtime.device import Device, Memory
+from attngen.spec import Spec
+from attngen.spec.operands import PER_CALL
+
+_KEYWORDS = tuple(AttentionOptions.__annotations__)
+
+
+def describe(
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], *, lse: bool = False, exact: bool = False
+) -> tuple[Spec, Call]:
+    """The spec and the checked call that keywords stand for. `exact` admits float64."""
+    checks.known_keys("keyword", options, _KEYWORDS)
+    layout = options.get("layout")
+    call = read_call(q, k, v, "bhsd" if layout is None else layout, options)
+    dtype = call.arrays["q"].dtype
+    if exact and dtype == "float64":
+        dtype = "float32"
+    if dtype not in dtypes.KERNEL_DTYPES:
+        raise InputError(
+            f"q, k and v have the dtype {dtype}. Convert them to float32, float16 or bfloat16."
+        )
+    spec = spec_for(call, options, lse=lse, dtype=dtype)
+    check_values(spec, call)
+    return spec, call
+
+
+class _Attention(Operation):
+    leaders = ("q", "k", "v", "out")
+
+    def __init__(self, *, lse: bool) -> None:
+        super().__init__()
+        self._lse = lse
+
+    def state(self, arguments: Arguments, layout: str = "bhsd") -> AttentionState:
+        *made, lse = self.run(arguments)
+        out = made[0] if made else arguments["out"]
+        return AttentionState(out, lse, layout=arguments.get("layout") or layout)
+
+    def read(self, arguments: Arguments) -> Job:
+        options = dict(arguments)
+        spec, call = self._describe(options.pop("q"), options.pop("k"), options.pop("v"), options)
+        check_precision(spec, call.inputs)
+        arrays, results, values = dict(call.arrays), {}, dict[str, Any](call.sizes)
+        if call.out is None:
+            results["out"] = (call.out_shape, spec.dtype)
+        elif call.out.dtype != spec.dtype:
+            raise InputError(f"out must have the dtype of q, {spec.dtype}; found {call.out.dtype}.")
+        else:
+            arrays["out"] = call.out
+        if "lse" in spec.takes:
+            results["lse"] = (call.lse_shape, "float32")
+        if call.q_offset is not None or "q_offset" in spec.takes:
+            values["align_end"] = int(call.q_offset in (None, "end"))
+        if isinstance(call.q_offset, int):
+            values["q_shift"] = call.q_offset
+        if call.scale is not None:
+            values["scale"] = call.scale
+        lacks_offsets = "q_offset" in spec.takes and "q_offset" not in arrays
+        axes = None if lacks_offsets else resizable_axes(spec, call)
+        return Job(spec, arrays, results, values, axes)
+
+    def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
+        return describe(q, k, v, options, lse=self._lse)
+
+    def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
+        wanted = as_schedule(arguments.get("schedule"))
+        return Repertoire(job.variant, site, wanted, winners_for(job.variant, site, wanted)).choose
+
+    def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:
+        guard_wide_tables(job.variant, job.arrays, memory)
+        if "q_offset" in job.variant.takes and "q_offset" not in job.arrays:
+            return {"q_offset": _zero_offsets(device, job.values["batch"].bit_length())}
+        return {}
+
+
+class CompiledAttention(_Attention):
+    def __init__(self, repertoire: Repertoire) -> None:
+        super().__init__(lse="lse" in repertoire.spec.takes)
+        self.repertoire = repertoire
+
+    def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
+        checks.known_keys("per-call keyword", options, PER_CALL)
+        spec = self.repertoire.spec
+        call = read_call(q, k, v, spec.layout, options)
+        check_call(spec, call)
+        check_values(spec, call)
+        return spec, call
+
+    def site(self, home: Device | None, arguments: Arguments) -> Site:
+        device = self.repertoire.site.device
+        if home and home is not device:
+            raise InputError(
+                f"This kernel runs on {device.name} ({device.arch.target}), and the arrays are on "
+                f"another device, {home.name} ({home.arch.target}). Compile a kernel there."
+            )
+        return self.repertoire.site
+
+    def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
+        return self.repertoire.choose
+
+
+@cache
+def _zero_offsets(device: Device, bits: int) -> View:
+    """Stands in for an array of offsets. Kept for good, since a CUDA graph may refer to it."""
+    view = device.memory("ours").empty((2**bits,), "int32")
+    device.write(view, np.zeros(view.shape, np.int32))
+    view.owner = device
+    return view
+
+
+ATTENTION, ATTENTION_STATE = _Attention(lse=False), _Attention(lse=True)
+
+
+def forget_replays() -> None:
+    """Makes calls choose their schedules anew."""
+    ATTENTION.forget()
+    ATTENTION_STATE.forget()

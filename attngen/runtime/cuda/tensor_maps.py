@@ -1,0 +1,74 @@
+"""The descriptors through which Hopper's copy engine reads an array."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+from typing import Any
+
+from cuda.bindings import driver
+
+from attngen.base.errors import DeviceError
+from attngen.program import Record, formula
+from attngen.runtime.cuda.context import checked
+
+_BYTES, _ALIGNMENT = 128, 64
+_MOST_ADDRESSES = 256
+
+
+@cache
+def _encoder() -> Any:
+    """Through ctypes, since cuda.bindings takes several times as long to convert the arguments."""
+    found = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
+    address, number = ctypes.c_void_p, ctypes.c_int
+    kinds = (address, number, number, *[address] * 5, *[number] * 4)
+    return ctypes.CFUNCTYPE(number, *kinds)(int(checked(found[:2])))
+
+
+class TensorMap:
+    """One argument of a pass. It lies at `address`."""
+
+    def __init__(self, binding: Record) -> None:
+        self._binding, rank = binding, len(binding["sizes"])
+        self._room = (ctypes.c_char * (_BYTES + _ALIGNMENT))()
+        start = -ctypes.addressof(self._room) % _ALIGNMENT
+        self.address = ctypes.addressof(self._room) + start
+        self._content = memoryview(self._room).cast("B")[start : start + _BYTES]
+        # The sizes and then the strides; the box and then the steps between its elements.
+        self._extents = (ctypes.c_uint64 * (2 * rank - 1))()
+        self._box = (ctypes.c_uint32 * (2 * rank))(*binding["box"], *[1] * rank)
+        extents, box = ctypes.addressof(self._extents), ctypes.addressof(self._box)
+        kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * binding['element_bytes']}"
+        swizzle = f"CU_TENSOR_MAP_SWIZZLE_{binding['swizzle_bytes']}B"
+        self._before = (self.address, int(driver.CUtensorMapDataType[kind]), rank)
+        self._after = (
+            *(extents, extents + 8 * rank, box, box + 4 * rank),
+            int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(driver.CUtensorMapSwizzle[swizzle]),
+            int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+
+    @cached_property
+    def _formulas(self) -> Callable[[Any], Any]:
+        return formula.compiled({}, self._binding["sizes"] + self._binding["byte_strides"])
+
+    def writer(self, values: Mapping[str, Any]) -> Callable[[Mapping[str, int]], None]:
+        """For these sizes: a function that points the map at its array among a call's handles."""
+        (extents,), name, content = self._formulas(values), self._binding["array"], self._content
+        encoded: dict[int, bytes] = {}
+
+        def write(handles: Mapping[str, int]) -> None:
+            if known := encoded.get(address := handles[name]):
+                content[:] = known
+                return
+            self._extents[:] = extents
+            if status := _encoder()(*self._before, address, *self._after):
+                raise DeviceError(
+                    f"No tensor map describes {name}, whose sizes and byte strides are {extents}: "
+                    f"{driver.CUresult(status).name}."
+                )
+            if len(encoded) >= _MOST_ADDRESSES:
+                encoded.clear()
+            encoded[address] = bytes(content)
+
+        return write
