@@ -76,9 +76,13 @@ def test_batch_stride_beyond_32_bits(subject):
 def test_index_arrays_of_any_integer_type(subject):
     q, k, v = on_gpu(2, 1, 40, 16)
     wanted = subject.attention(q, k, v, kv_lens=[7, 40]).get()
-    for lens in (np.uint8([7, 40]), np.int64([7, 2**32 + 1]), np.uint32([7, 2**31])):
-        out = subject.attention(q, k, v, kv_lens=cupy.asarray(lens))
+    for dtype in (np.uint8, np.int64, np.uint32):
+        out = subject.attention(q, k, v, kv_lens=cupy.asarray([7, 40], dtype))
         np.testing.assert_array_equal(out.get(), wanted)
+    for lens in (np.int64([7, 2**32 + 1]), np.uint32([7, 2**31])):
+        subject.attention(q, k, v, kv_lens=cupy.asarray(lens)).get()
+        with pytest.raises(ag.InputError, match=r"earlier call.*kv_lens"):
+            subject.attention(q, k, v)
 
 
 def test_threads_on_their_own_streams(subject):

@@ -39,11 +39,11 @@ class TensorMap:
         extents, box = ctypes.addressof(self._extents), ctypes.addressof(self._box)
         kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * binding['element_bytes']}"
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{binding['swizzle_bytes']}B"
-        self._before = (self.address, int(driver.CUtensorMapDataType[kind]), rank)
+        self._before = (self.address, int(getattr(driver.CUtensorMapDataType, kind)), rank)
         self._after = (
             *(extents, extents + 8 * rank, box, box + 4 * rank),
             int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(driver.CUtensorMapSwizzle[swizzle]),
+            int(getattr(driver.CUtensorMapSwizzle, swizzle)),
             int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
             int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
