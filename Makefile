@@ -67,3 +67,4 @@ test-gpu: $(VENV)/installed tests/integration/node_modules
 generated: $(VENV)/installed
 	$(BIN)/python -m tests.support.gallery
 	$(BIN)/python -m tests.support.support_page
+	$(BIN)/python -m tests.support.vectors

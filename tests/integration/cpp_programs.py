@@ -1,21 +1,19 @@
 """Build C++ programs that make jobs' calls, and check what they ask of a recording runtime."""
 
 import json
-import math
+import os
 import re
 import struct
 import subprocess
 from pathlib import Path
 
-from attngen.base import dtypes
-from attngen.program import formula
-from tests.support import hosts
+from tests.support import hosts, vectors
 
 RECORDER = Path(__file__).with_name("recording_runtime.cpp")
-FORMATS = {"i32": "<i", "i64": "<q", "f32": "<f", "pointer": "<Q"}
 
 PRELUDE = r"""
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <iterator>
 
@@ -44,38 +42,48 @@ void save(const char* path, const void* pointer, size_t bytes) {
 """
 
 
-def call_source(number, name, job):
-    lines = [f"attngen_{name}::Arrays arrays;", f"attngen_{name}::Sizes sizes;"]
-    for key, array in job.arrays.items():
-        view = job.views.get(key, {})
-        axes = [view.get("shape", array.shape), view.get("strides", ())]
-        listed = ", ".join(f"{{{', '.join(map(str, x or ()))}}}" for x in axes)
-        pointer = view.get("pointer", f'load("{number}.{key}")')
-        lines.append(f"arrays.{key} = {{{pointer}, {listed}}};")
-    for key, value in job.sizes.items():
-        lines.append(f"sizes.{key} = {f'attngen_{name}::AT_END' if value == 'end' else value};")
-    lines.append(f"attngen_{name}::launch(arrays, sizes, workspace, stream);")
-    lines += [
-        f'save("{number}.{key}", arrays.{key}.data, {job.arrays[key].nbytes});'
-        for key in job.written
-    ]
+def launch_source(name, views, sizes):
+    """Each view has a `pointer`, and may have a `shape` and `strides`."""
+    lines = ["Arrays arrays; Sizes sizes;"]
+    for key, view in views.items():
+        axes = (", ".join(map(str, view.get(part) or ())) for part in ("shape", "strides"))
+        lines.append("arrays.{} = {{{}, {{{}}}, {{{}}}}};".format(key, view["pointer"], *axes))
+    lines += [f"sizes.{key} = {'AT_END' if x == 'end' else x};" for key, x in sizes.items()]
+    return " ".join([*lines, f"attngen_{name}::launch(arrays, sizes, workspace, stream);"])
+
+
+def reported(name, statements):
+    """As one of the calls that `run` lists."""
     return f"""
-      std::puts("{{\\"call\\": {number}}}");
-      try {{ {" ".join(lines)} }} catch (const attngen_{name}::Error& error) {{
+      std::puts("{{\\"call\\": 1}}");
+      try {{ using namespace attngen_{name}; {statements}
+      }} catch (const std::runtime_error& error) {{
         std::printf("{{\\"refusal\\": \\"%s\\"}}\\n", error.what());
       }}"""
 
 
+def job_source(number, name, job):
+    views = {
+        key: {"shape": array.shape, "pointer": f'load("{number}.{key}")'} | job.views.get(key, {})
+        for key, array in job.arrays.items()
+    }
+    saves = [f'save("{number}.{x}", arrays.{x}.data, {job.arrays[x].nbytes});' for x in job.written]
+    return launch_source(name, views, job.sizes) + "".join(saves)
+
+
 def build(folder, calls, flags):
-    """`calls` pairs a header's name with a job. Makes `real`, and `recording` for no GPU."""
-    names = list(dict.fromkeys(name for name, _ in calls))
+    """`calls` pairs a header's name with a job."""
+    body = "".join(reported(name, job_source(i, name, job)) for i, (name, job) in enumerate(calls))
+    build_main(folder, list(dict.fromkeys(name for name, _ in calls)), body, flags)
+
+
+def build_main(folder, names, body, flags):
+    """Makes `real`, and `recording` for no GPU."""
     (folder / "main.cu").write_text(
         "".join(f'#include "{name}.cuh"\n' for name in names)
         + PRELUDE
         + f"int main() {{ attngen_{names[0]}::Workspace workspace; cudaStream_t stream;"
-        + "check(cudaStreamCreate(&stream));"
-        + "".join(call_source(number, *call) for number, call in enumerate(calls))
-        + "}"
+        + f"check(cudaStreamCreate(&stream)); {body} }}"
     )
     wrapped = [f"--wrap={name}" for name in re.findall(r"__wrap_(\w+)", RECORDER.read_text())]
     nvcc(folder, *flags, "-c", "main.cu")
@@ -92,10 +100,13 @@ def nvcc(folder, *words):
         warnings.write(result.stdout + result.stderr)
 
 
-def run(folder, program, jobs):
+def run(folder, program, jobs=(), environment=()):
     """What each call printed."""
     hosts.write_arrays(folder, jobs)
-    printed = subprocess.run([folder / program], cwd=folder, capture_output=True, text=True)
+    env = os.environ | dict(environment)
+    printed = subprocess.run(
+        [folder / program], cwd=folder, env=env, capture_output=True, text=True
+    )
     assert printed.returncode == 0, printed.stdout + printed.stderr
     calls = []
     for event in map(json.loads, printed.stdout.splitlines()):
@@ -107,59 +118,45 @@ def refusal_of(events):
     return next((event["refusal"] for event in events if "refusal" in event), None)
 
 
-def values_of(manifest, job):
-    """Every name of the manifest, worked out as docs/manifest.md says."""
-    values = {"multiprocessors": 132} | manifest["scalars"] | job.sizes
-    if isinstance(offset := values.get("q_offset"), int) or "q_offset" in job.arrays:
-        values |= dict(align_end=0, q_shift=offset or 0)
-    for entry in manifest["arrays"]:
-        if "strides" in entry and (array := job.arrays.get(entry["name"])) is not None:
-            shape = job.views.get(entry["name"], {}).get("shape") or array.shape
-            moving = [size > 1 and array.size > 0 for size in shape]
-            strides = [s // array.itemsize * x for s, x in zip(array.strides, moving, strict=True)]
-            missing = len(entry["shape"]) - len(shape)
-            numbers = [*[1] * missing, *shape, *[0] * missing, *strides]
-            names = zip(entry["shape"] + entry["strides"], numbers, strict=True)
-            values = {name: x for name, x in names if isinstance(name, str)} | values
-    for name, derived in manifest["derived"].items():
-        values[name] = formula.evaluate(derived, values)
-    return values
+def assert_launches(manifest, launches, events):
+    """`launches` are as the test vectors list them. Returns the address of each array."""
+    passes = {launch["entry"]: launch for launch in manifest["passes"]}
+    made, maps = ([event for event in events if key in event] for key in ("grid", "map"))
+    addresses = {e["file"].partition(".")[2]: e["address"] for e in events if e.get("address")}
+    for wanted, found in zip(launches, made, strict=True):
+        launch, params = passes[wanted["entry"]], bytearray(found["params"])
+        assert [found[key] for key in ("grid", "block", "shared")] == [
+            wanted["grid"], launch["block"], launch["dynamic_shared"],
+        ]  # fmt: skip
+        for field in manifest["params"]["fields"]:
+            if field["type"] == "pointer" or field["name"] == "fault_address":
+                (value,) = struct.unpack_from("<Q", params, field["offset"])
+                assert value == addresses.setdefault(field["name"], value) != 0
+                struct.pack_into("<Q", params, field["offset"], 0)
+        assert params[: manifest["params"]["bytes"]].hex() == wanted["params"]
+        for binding, sizes, address in zip(
+            launch["bindings"][1:], wanted.get("tensor_maps", []), found["maps"], strict=True
+        ):
+            fixed = {key: binding[key] for key in ("element_bytes", "swizzle_bytes", "box")}
+            place = {"map": addresses.setdefault(binding["array"], address)}
+            assert maps.pop(0) == fixed | sizes | place
+    return addresses
 
 
 def assert_follows(manifest, job, events, earlier):
     """`earlier` is what the calls before this one printed."""
-    values = values_of(manifest, job)
-    (values["fault_address"],) = (e["pinned"] for e in earlier + events if "pinned" in e)
-
-    def each(formulas):
-        return [formula.evaluate(item, values) for item in formulas]
-
-    passes = [launch for launch in manifest["passes"] if 0 not in each(launch["grid"])]
-    launches, maps = ([event for event in events if key in event] for key in ("grid", "map"))
-    addresses = {e["file"].partition(".")[2]: e["address"] for e in events if e.get("address")}
-    for launch, found in zip(passes, launches, strict=True):
-        assert [found[key] for key in ("grid", "block", "shared")] == [
-            each(launch["grid"]), launch["block"], launch["dynamic_shared"],
-        ]  # fmt: skip
-        for field in manifest["params"]["fields"]:
-            name, code = field["name"], FORMATS[field["type"]]
-            (value,) = struct.unpack_from(code, bytes(found["params"]), field["offset"])
-            if field["type"] == "pointer":
-                assert value == addresses.setdefault(name, value) != 0
-            else:
-                assert struct.pack(code, value) == struct.pack(code, values[name]), name
-        for binding, address in zip(launch["bindings"][1:], found["maps"], strict=True):
-            wanted = {key: binding[key] for key in ("element_bytes", "swizzle_bytes", "box")}
-            wanted |= {key: each(binding[key]) for key in ("sizes", "byte_strides")}
-            assert maps.pop(0) == wanted | {"map": addresses.setdefault(binding["array"], address)}
+    views = {key: {"shape": x.shape} | job.views.get(key, {}) for key, x in job.arrays.items()}
+    gives = vectors.outcome([{"manifest": manifest}], {"sizes": job.sizes, "arrays": views})
+    addresses = assert_launches(manifest, gives["launches"], events)
+    (word,) = (event["pinned"] for event in earlier + events if "pinned" in event)
+    assert addresses.get("fault_address", word) == word
 
     def covered(start, end, key, among):
         return any(e[key] <= start and end <= e[key] + e["bytes"] for e in among if key in e)
 
     spans = []
     for entry in manifest["arrays"]:
-        size = math.prod(each(entry["shape"])) * dtypes.itemsize(entry["dtype"])
-        if size and entry["name"] not in job.arrays:
+        if size := gives["scratch"].get(entry["name"]):
             spans.append(span := (addresses[entry["name"]], addresses[entry["name"]] + size))
             assert span[0] % 256 == 0
             assert covered(*span, "allocated", earlier + events)

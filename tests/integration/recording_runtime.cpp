@@ -10,7 +10,8 @@
 
 namespace {
 
-int maps_made = 0;
+int maps_made = 0, synchronisations = 0;
+int* pinned_word = nullptr;
 
 template <class Number>
 std::string listed(const Number* numbers, int count) {
@@ -39,11 +40,17 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, voi
 extern "C" {
 
 cudaError_t __wrap_cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-cudaError_t __wrap_cudaDeviceSynchronize() { return cudaSuccess; }
 cudaError_t __wrap_cudaFree(void*) { return cudaSuccess; }
 cudaError_t __wrap_cudaFreeHost(void*) { return cudaSuccess; }
 cudaError_t __wrap_cudaStreamCreate(cudaStream_t* stream) { return *stream = nullptr, cudaSuccess; }
 cudaError_t __wrap_cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+
+// By the one that the environment counts to, a kernel has reported the first fault.
+cudaError_t __wrap_cudaDeviceSynchronize() {
+  const char* faulty = std::getenv("FAULTY_SYNCHRONISATION");
+  if (faulty && ++synchronisations == std::atoi(faulty)) *pinned_word = 1;
+  return cudaSuccess;
+}
 
 cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   *value = attribute == cudaDevAttrMultiProcessorCount ? 132 : 227 * 1024;
@@ -67,7 +74,7 @@ cudaError_t __wrap_cudaMalloc(void** pointer, size_t bytes) {
 }
 
 cudaError_t __wrap_cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
-  *pointer = std::malloc(bytes);
+  *pointer = pinned_word = static_cast<int*>(std::malloc(bytes));
   std::printf(R"({"pinned": %zu})" "\n", size_t(*pointer));
   return flags & cudaHostAllocMapped ? cudaSuccess : cudaErrorInvalidValue;
 }

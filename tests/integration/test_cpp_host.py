@@ -13,7 +13,7 @@ import pytest
 
 import attngen as ag
 from attngen.conformance import specs
-from attngen.program import formula
+from attngen.program import faults, formula
 from tests.integration import cpp_programs
 from tests.support import gallery, hosts
 from tests.support.backends import assert_close, qkv
@@ -50,17 +50,17 @@ def stated_flags(header):
     return shlex.split(header.read_text().splitlines()[2].partition("nvcc")[2])
 
 
-def assert_right(folder, calls, arch, flags, faults=()):
+def assert_right(folder, calls, arch, flags, refused=()):
     """`calls` are a header's name, a job and the manifest that should serve it."""
     jobs, listed = [job for _, job, _ in calls], [(name, job) for name, job, _ in calls]
-    listed += [("attention", faults[wanted]) for wanted in faults]
+    listed += [("attention", refused[wanted]) for wanted in refused]
     cpp_programs.build(folder, listed, flags)
     recorded, earlier = cpp_programs.run(folder, "recording", [job for _, job in listed]), []
     for (_, job, manifest), events in zip(calls, recorded, strict=False):
         assert cpp_programs.refusal_of(events) is None
         cpp_programs.assert_follows(manifest, job, events, earlier)
         earlier += events
-    for wanted, events in zip(faults, recorded[len(calls) :], strict=True):
+    for wanted, events in zip(refused, recorded[len(calls) :], strict=True):
         assert wanted in cpp_programs.refusal_of(events)
         assert not any("grid" in event for event in events)
     if gpu_runs(arch):
@@ -126,19 +126,43 @@ def test_float32_with_tables_of_several_ranks(tmp_path):
     inputs = {"gain": ag.Input("float32", 0), "grid": ag.Input("float32", 2)}
     spec = ag.Spec(head_dim=10, score_mod=score_mod, inputs=inputs, **specs.ALL["rope from tables"])
     hosts.emit(tmp_path, spec, "--host cpp --arch sm_75")
-    calls = attention_calls(spec, "sm_75", jobs := hosts.attention_jobs(spec))
-    good = jobs[0]
-    faults = {
-        "a row for the position of each query": replace(good, sizes=good.sizes | {"q_offset": -1}),
-        "score_mod could leave 32 bits": hosts.Job(
-            good.arrays | {name: np.zeros((2, 2, 3000, 10), np.float32) for name in "kv"},
-            good.sizes | {"kv_len": 3000, "q_offset": 0},
-            good.written,
-            check=None,
-            views={"kv_positions": {"shape": [3000]}},
-        ),
-    }
-    assert_right(tmp_path, calls, "sm_75", stated_flags(tmp_path / "attention.cuh"), faults)
+    calls = attention_calls(spec, "sm_75", hosts.attention_jobs(spec))
+    assert_right(tmp_path, calls, "sm_75", stated_flags(tmp_path / "attention.cuh"))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_a_fault_that_a_kernel_reports_is_thrown_once(tmp_path, arch):
+    """By the next launch of any header, and also when the call was replayed from a graph."""
+    spec = replace(PLAIN, takes=("kv_lens",))
+    hosts.emit(tmp_path, spec, f"--host cpp --arch {arch}")
+    hosts.emit(tmp_path, hosts.MERGE, f"--host cpp --arch {arch} --kernel merge")
+    good = hosts.attention_job(spec, q_len=20, kv_len=40)
+    bad = replace(good, arrays=good.arrays | {"kv_lens": good.arrays["kv_lens"] + 41})
+    jobs = [good, bad, hosts.merge_job(), good]
+    names = ["attention", "attention", "merge", "attention"]
+    steps = [(x, cpp_programs.job_source(i, x, jobs[i])) for i, x in enumerate(names)]
+    replayed = """
+        if (!std::getenv("ATTNGEN_TEST_GRAPH")) return 0;
+        cudaGraph_t graph; cudaGraphExec_t replay;
+        check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        attngen_attention::launch(arrays, sizes, workspace, stream);
+        check(cudaStreamEndCapture(stream, &graph));
+        check(cudaGraphInstantiateWithFlags(&replay, graph, 0));
+        check(cudaMemcpy((void*)arrays.kv_lens.data, load("1.kv_lens"), 8, cudaMemcpyDefault));
+        check(cudaGraphLaunch(replay, stream));
+        check(cudaStreamSynchronize(stream));
+        workspace.throw_if_faulted();"""
+    steps.append(("attention", steps[-1][1] + replayed))
+    body = "".join(cpp_programs.reported(*step) for step in steps)
+    cpp_programs.build_main(tmp_path, names[1:3], body, stated_flags(tmp_path / "attention.cuh"))
+
+    def thrown(program, **environment):
+        found = map(cpp_programs.refusal_of, cpp_programs.run(tmp_path, program, jobs, environment))
+        return [text and faults.FAULTS["BAD_LENGTH"] in text for text in found]
+
+    assert thrown("recording", FAULTY_SYNCHRONISATION="2") == [None, None, True, None, None]
+    if gpu_runs(arch):
+        assert thrown("real", ATTNGEN_TEST_GRAPH="1") == [None, None, True, None, True]
 
 
 def test_three_headers_in_one_file_and_bad_calls(tmp_path):
@@ -156,9 +180,9 @@ def test_three_headers_in_one_file_and_bad_calls(tmp_path):
     def view(name, **parts):
         return replace(good, views={name: parts})
 
-    faults = {
+    refused = {
         "heads must be set, from 0": replace(good, sizes={"batch": 2}),
-        "q_offset must be within": replace(good, sizes=good.sizes | {"q_offset": 2**30}),
+        "q_offset must be set, from": replace(good, sizes=good.sizes | {"q_offset": 2**40}),
         "scale must be finite": replace(good, sizes=good.sizes | {"scale": "INFINITY"}),
         "k is null": view("k", pointer="nullptr"),
         "v must start at a multiple of 16": view("v", pointer="(char*)arrays.k.data + 2"),
@@ -167,7 +191,7 @@ def test_three_headers_in_one_file_and_bad_calls(tmp_path):
         "k needs a stride for each axis": view("k", strides=[2048, 64, 1]),
         "out is written, and overlaps q": view("out", pointer="(char*)arrays.q.data + 16"),
     }
-    assert_right(tmp_path, calls, "sm_90", ["-arch=sm_90a"], faults)
+    assert_right(tmp_path, calls, "sm_90", ["-arch=sm_90a"], refused)
 
 
 def test_a_bundle_falls_back_to_what_was_built(tmp_path):

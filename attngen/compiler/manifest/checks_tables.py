@@ -90,7 +90,7 @@ def _run(shown: Node, *moving: Node) -> int:
     """
     marks = [abs(x.value) for x in walk(shown) if x.op == "const" and x.type == "int"]
     far = np.add.outer([*marks, *2 ** np.arange(31)], [-1, 0, 1]).clip(0, 2**30)
-    places = np.unique([*range(256), *far.flat])
+    places = np.array(sorted({*range(256), *far.flat}))
     values = dict.fromkeys(_ENDS, np.zeros(1, int)) | {x.value: places for x in moving}
     # A batch entry or a head counts only if the whole diagonal reads it.
     values |= {x.value: places[:, None] for x in moving if x in (BATCH, HEAD)}

@@ -65,7 +65,7 @@ function readArray(device, entry, given, values) {
   demand(!bytes || offset + bytes <= buffer.size, () =>
     `${name} is ${dtype}${shown(shape)} and needs ${bytes} bytes from offset ${offset}; ` +
     `its buffer has ${buffer.size}.`);
-  demand(entry.alignment || span <= LARGEST_INT, () =>
+  demand(!entry.strides || entry.alignment || span <= LARGEST_INT, () =>
     `${name} spans ${span} elements, and tables are indexed in 32 bits.`, "UnsupportedError");
   Object.assign(values, entry.sets);
   if (entry.strides) {
