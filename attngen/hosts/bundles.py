@@ -13,11 +13,10 @@ from attngen.program import Program
 from attngen.program.arch import PORTABLE, Arch
 from attngen.program.schedule import Schedule, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, is_packed, is_paged
+from attngen.spec.operands import APPEND_TAKES
 from attngen.spec.rope import require_one_list
 
 KERNELS = ("attention", "append", "merge")
-_APPEND_TAKES = ("q_lens", "cu_seqlens_q", "q_positions", "rope_tables", "page_table")
-_BLANK_LINE = "\n\n"
 
 
 @dataclass(frozen=True)
@@ -54,21 +53,15 @@ class Bundle:
 
 
 def program_for(
-    kernel: str,
-    spec: Spec,
-    destination: Destination,
-    wanted: Schedule,
-    *,
-    sliced: bool = False,
-    contiguous: bool = False,
+    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: bool
 ) -> Program:
-    form = dict(sliced=sliced, contiguous=contiguous)
+    """`form` may ask for the `sliced` or the `contiguous` program."""
     if kernel != "attention" and (chosen := chosen_fields(wanted)):
         raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
     if kernel == "append":
         return build_append_program(_append_spec(spec), destination.arch, aligned=True, **form)
     if kernel == "merge":
-        types = (spec.dtype, spec.dtype, spec.dtype)
+        types, sliced = (spec.dtype, spec.dtype, spec.dtype), form.get("sliced", False)
         return build_merge_program(destination.arch, *types, layout=spec.layout, sliced=sliced)
     winner = destination.winners.get(bool(wanted.decode))
     if winner and chosen_fields(wanted).keys() <= {"decode"}:
@@ -95,7 +88,7 @@ def bundles_for(
 
 def code_of(program: Program) -> str:
     """Two archs may give one kernel, whose opening comments alone differ."""
-    return f"{program.manifest}{program.source.partition(_BLANK_LINE)[2]}"
+    return str(program.manifest) + program.source.partition("\n\n")[2]
 
 
 def distinct_programs(bundles: list[Bundle]) -> tuple[list[Carried], list[list[int]]]:
@@ -144,5 +137,5 @@ def _append_spec(spec: Spec) -> Spec:
         dtype=spec.dtype,
         layout=spec.layout,
         rope=spec.rope,
-        takes=("kv_lens", *(name for name in spec.takes if name in _APPEND_TAKES)),
+        takes=("kv_lens", *(name for name in spec.takes if name in APPEND_TAKES)),
     )

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
+from itertools import starmap
 
 from attngen.base import dtypes
 from attngen.compiler.source.jinja import render
@@ -17,18 +19,17 @@ _FEATURES = {
     "mma_k8": ("defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 750", "75"),
 }
 _NO_FEATURE = ("defined(__CUDA_ARCH__)", "75")
-_FUNCTIONS = {"//": "floor_div", "%": "modulo", "ceil_div": "ceil_div"}
-_FOLDS = {"*": "product", "min": "least", "max": "most"}
+_SPELLINGS = {
+    **{"//": "floor_div({all})", "%": "modulo({all})", "ceil_div": "ceil_div({all})"},
+    **{"*": "product({{{all}}})", "min": "least({{{all}}})", "max": "most({{{all}}})"},
+    **{"-": "most({{{0} - {1}, 0}})", "if": "({0} ? {1} : {2})"},
+}
 _ENTRY_POINT = re.compile(r'^extern "C" (__global__ .*?\) \{\n)(.*?)^\}$', re.DOTALL | re.MULTILINE)
 
 
 def header_source(name: str, bundles: list[Bundle]) -> str:
     programs, places = distinct_programs(bundles)
-    names = [
-        f"{program.manifest.get('schedule', {}).get('family', 'program')}_{index}"
-        for index, program in enumerate(programs)
-    ]
-    support, records = render("hosts/cpp/support.h"), list(map(_program, names, programs))
+    support, records = render("hosts/cpp/support.h"), list(starmap(_program, enumerate(programs)))
     return render(
         "hosts/cpp/header.cuh.jinja",
         namespace=re.sub(r"[^A-Za-z0-9]+", "_", f"attngen_{name}"),
@@ -38,21 +39,21 @@ def header_source(name: str, bundles: list[Bundle]) -> str:
         nvcc_flags=_nvcc_flags(bundles),
         programs=records,
         bundles=[[records[index] for index in indices] for indices in places],
-        macros=sorted({macro for program in programs for macro in _macros(program)}),
+        macros=sorted({macro for record in records for macro in record["macros"]}),
         itemsize=dtypes.itemsize,
         cpp=_expression,
         braced=_braced,
     )
 
 
-def _program(name: str, program: Program) -> Record:
+def _program(index: int, program: Program) -> Record:
     return {
-        "name": name,
+        "name": f"{program.manifest.get('schedule', {}).get('family', 'program')}_{index}",
         "manifest": program.manifest,
         "arrays": callers_arrays(program.manifest),
         "condition": _needs([program])[0],
         "source": _embedded(program),
-        "macros": _macros(program),
+        "macros": re.findall(r"^#define (\w+)", program.source, re.MULTILINE),
     }
 
 
@@ -64,11 +65,7 @@ def _embedded(program: Program) -> str:
     return source
 
 
-def _macros(program: Program) -> list[str]:
-    return re.findall(r"^#define (\w+)", program.source, re.MULTILINE)
-
-
-def _needs(programs: list[Program]) -> tuple[str, str]:
+def _needs(programs: Sequence[Program]) -> tuple[str, str]:
     used = {name for program in programs for name in program.manifest["requires"]["features"]}
     return next((needs for name, needs in _FEATURES.items() if name in used), _NO_FEATURE)
 
@@ -87,16 +84,9 @@ def _nvcc_flags(bundles: list[Bundle]) -> str:
 def _expression(formula: Formula) -> str:
     if not isinstance(formula, list):
         return str(formula)
-    operation, *operands = formula
-    if operation in _FOLDS:
-        return f"{_FOLDS[operation]}({_braced(operands)})"
-    terms = [_expression(operand) for operand in operands]
-    if operation in _FUNCTIONS:
-        return f"{_FUNCTIONS[operation]}({', '.join(terms)})"
-    if operation == "-":
-        return "most({{{} - {}, 0}})".format(*terms)
-    if operation == "if":
-        return "({} ? {} : {})".format(*terms)
+    operation, terms = formula[0], list(map(_expression, formula[1:]))
+    if operation in _SPELLINGS:
+        return _SPELLINGS[operation].format(*terms, all=", ".join(terms))
     return f"({f' {operation} '.join(terms)})"
 
 

@@ -24,8 +24,7 @@ def module_source(bundles: list[Bundle]) -> str:
 
 def declarations(bundles: list[Bundle]) -> str:
     manifest = bundles[0].programs[0].manifest
-    archs = [literal(bundle.destination.name) for bundle in bundles]
-    arrays = callers_arrays(manifest)
+    archs, arrays = [literal(x.destination.name) for x in bundles], callers_arrays(manifest)
     return render("hosts/js/module.d.ts.jinja", manifest=manifest, arrays=arrays, archs=archs)
 
 

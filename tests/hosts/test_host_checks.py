@@ -37,6 +37,10 @@ def by_head(b, h, q_idx, kv_idx):
     return h * kv_idx % 3 == 0
 
 
+def cast(b, h, q_idx, kv_idx):
+    return (kv_idx**5).astype(float) < 9.5
+
+
 def power(b, h, q_idx, kv_idx):
     return kv_idx < 2**q_idx
 
@@ -50,6 +54,7 @@ def power(b, h, q_idx, kv_idx):
         (square, dict(q_len=20000, kv_len=1), dict(q_len=47000)),
         (by_head, dict(heads=32, q_len=1, kv_len=2**26), dict(heads=34)),
         (by_head, dict(heads=2**16, q_len=1, kv_len=2**15), dict(kv_len=2**15 + 2)),
+        (cast, dict(q_len=1, kv_len=74), dict(kv_len=75)),
         (power, dict(q_len=31, kv_len=31), dict(kv_len=32)),
         (power, dict(q_len=5, kv_len=5), dict(kv_len=4)),
     ],
@@ -98,7 +103,7 @@ def slope(s, b, h, i, j, *, t):
     return s + t[h]
 
 
-# Each reads the table `t`. Shapes show all that is wrong with the first kind.
+# Each reads the table `t`. Formulas find every short one for the first kind, and some for the rest.
 PLAIN_READERS = {
     "keys": dict(mask_mod=by_key),
     "causal keys": dict(mask_mod=by_key, causal=True),
@@ -110,10 +115,11 @@ PLAIN_READERS = {
     "guarded heads": dict(score_mod=lambda s, b, h, i, j, *, t: np.where(h < 4, s + t[h], s)),
 }
 SUBTLE_READERS = {
+    "prefixes": dict(mask_mod=lambda b, h, i, j, *, t: (j <= i) | (j < t[b])),
+    "strictly causal": dict(mask_mod=lambda b, h, i, j, *, t: (j < i) & (t[i] == t[j])),
     "ids": dict(mask_mod=same_id),
     "window": dict(mask_mod=same_id, window=(1, 2)),
     "causal guard": dict(mask_mod=lambda b, h, i, j, *, t: (j < 5) & (t[j] == 0), causal=True),
-    "strict": dict(mask_mod=lambda b, h, i, j, *, t: (j < i) & (t[i] == t[j])),
     "gap": dict(mask_mod=lambda b, h, i, j, *, t: ((j < 4) | (j > 6)) & (t[j] == 0)),
     "even keys": dict(mask_mod=lambda b, h, i, j, *, t: (j % 2 == 0) & (t[j] == 0)),
     "late heads": dict(mask_mod=lambda b, h, i, j, *, t: ((h < 3) | (j > 5)) & (t[h] == 0)),
@@ -135,7 +141,7 @@ def test_short_tables_are_refused_only_where_python_refuses_them(name):
         found = bool(refusals(checked, offset, **sizes))
         assert found == wanted if name in PLAIN_READERS else found <= wanted, (sizes, offset)
         outcomes.add(found)
-    assert outcomes == {True, False} or name in SUBTLE_READERS
+    assert outcomes == {True, False} or name in ("even keys", "late heads")
 
 
 def test_a_guard_far_out_excuses_a_table_from_there_on():

@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import attngen as ag
+from attngen.base.arrays import packed_strides
 from attngen.hosts.arrays import callers_arrays
+from attngen.runtime.launch import Launcher
 from tests.support import vectors
 
 KERNELS = {f"{x['name']}, {x['target']}": x for x in vectors.stored()}
@@ -19,10 +23,32 @@ def test_the_vectors_are_of_todays_manifests():
     assert is_fresh, "run `make generated`"
 
 
+def prepared(manifest, call):
+    """What Python's launcher hands to a device: the values, the grids and the scratch's sizes."""
+    executable = SimpleNamespace(prepare=lambda *found: found)
+    device = SimpleNamespace(load=lambda _: executable, values=vectors.DEVICE)
+    values, layouts = vectors.given_values(manifest, call), []
+    for entry in callers_arrays(manifest):
+        view = call["arrays"].get(entry["name"], {})
+        shape = tuple(view.get("shape") or vectors.each(entry["known_shape"], values))
+        layouts.append((entry["name"], shape, tuple(view.get("strides") or packed_strides(shape))))
+    given = {name: values[name] for name in (*manifest["sizes"], *manifest["scalars"])}
+    return Launcher(ag.Program("", manifest), device).prepare(given, layouts)
+
+
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-def test_python_gives_what_they_say(kernel):
+def test_pythons_launcher_gives_what_they_say(kernel):
+    manifests = [program["manifest"] for program in kernel["programs"]]
     for call in kernel["calls"]:
-        assert vectors.outcome(kernel["programs"], call) == call["gives"]
+        gives = call["gives"]
+        if gives.get("refusal") in [x["message"] for x in manifests[-1]["preconditions"]]:
+            with pytest.raises(ag.UnsupportedError, match=re.escape(gives["refusal"])):
+                prepared(manifests[-1], call)
+        elif gives.get("launches") and not gives["sliced"]:
+            values, grids, scratch = prepared(manifest := manifests[gives["program"]], call)
+            assert [list(x) for x in grids if 0 not in x] == [x["grid"] for x in gives["launches"]]
+            assert vectors.packed_params(manifest, values) == gives["launches"][0]["params"]
+            assert list(scratch) == list(gives["scratch"].values())
 
 
 def arguments(manifest, call):

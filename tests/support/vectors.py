@@ -1,6 +1,6 @@
-"""What Python makes of a manifest and a call. Run as a module, it writes the test vectors anew.
+"""What docs/manifest.md says that a call comes to, worked out plainly.
 
-docs/manifest.md describes the file, to which the other hosts are held.
+Run as a module, it writes the test vectors anew, to which every host is held.
 """
 
 import json

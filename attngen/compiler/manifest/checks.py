@@ -5,17 +5,12 @@ They are no `preconditions`, since Python, which evaluates those, checks a call 
 
 from collections.abc import Iterator
 
-from attngen.compiler.manifest.checks_tables import (
-    NO_PAIRS,
-    Condition,
-    coverage_checks,
-    not_by_token,
-)
+from attngen.compiler.manifest.checks_tables import NO_PAIRS, Condition, not_by_token, table_checks
 from attngen.compiler.manifest.overflow import SHIFT, integers_fit
 from attngen.program import Record
 from attngen.program.formula import Formula
 from attngen.spec import Spec, traced_functions
-from attngen.spec.operands import MAX_LENGTH
+from attngen.spec.operands import MAX_LENGTH, OPERANDS, axes_of
 from attngen.spec.rope import Rope, rotated_width
 
 
@@ -28,7 +23,7 @@ def call_checks(spec: Spec, arrays: dict[str, Record], *, attends: bool) -> list
         found += _array_conditions(spec, name, arrays[name]["shape"])
     if spec.rope and "rope_cos" in arrays:
         found += _rope_conditions(spec, spec.rope, attends=attends)
-    found += [*_function_conditions(spec), *coverage_checks(spec, arrays)]
+    found += [*_function_conditions(spec), *table_checks(spec, arrays)]
     return list({repr(condition): condition for condition in found}.values())
 
 
@@ -39,38 +34,29 @@ def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[C
         yield is_whole, "kv_len must be the width of page_table times page_size"
     elif name == "cu_seqlens_q":
         yield ["<=", 1, "batch"], "batch must count at least one packed sequence"
-    elif name in ("mask", "bias"):
-        rules = [_one_or(shape[0], "batch"), _one_or(shape[1], "heads")]
-        for size, side in zip(shape[2:], ("q", "kv"), strict=True):
-            if f"cu_seqlens_{side}" in spec.takes:
-                # Indices restart in each packed sequence, and only the device knows the longest.
-                rules.append(["<=", ["min", 1, f"{side}_len"], size])
-                yield not_by_token(name, size, f"{side}_len", shape[0])
-            else:
-                rules.append(_one_or(size, f"{side}_len"))
-        yield ["min", *rules], f"{name} must broadcast to [batch, heads, q_len, kv_len]"
-    elif name in ("q_positions", "kv_positions"):
-        side = name.removesuffix("_positions")
-        lines = _one_or(shape[0], 1 if f"cu_seqlens_{side}" in spec.takes else "batch")
-        yield (
-            ["min", lines, ["==", shape[1], f"{side}_len"]],
-            f"{name} must have the shape [{side}_len], or [batch, {side}_len] if not packed",
-        )
     elif name.startswith("in_") and shape:
         yield ["max", NO_PAIRS, ["min", 1, *shape]], f"{name} must not be empty"
-
-
-def _one_or(size: Formula, full: Formula) -> Formula:
-    return ["max", ["==", size, 1], ["==", size, full]]
+    elif (operand := OPERANDS.get(name)) and operand.broadcasts:
+        axes = [1 if axis == "one" else axis for axis in axes_of(name, spec.takes)]
+        rules: list[Formula] = []
+        for size, axis in zip(shape, axes, strict=True):
+            is_packed = f"cu_seqlens_{str(axis).removesuffix('_len')}" in spec.takes
+            if is_packed and not operand.by_token:
+                # Indices restart in each packed sequence, and only the device knows the longest.
+                rules.append(["<=", ["min", 1, axis], size])
+                yield not_by_token(name, size, axis, shape[0])
+            else:
+                may_be_one = ["==", size, 1] if axis in operand.broadcasts else 0
+                rules.append(["max", may_be_one, ["==", size, axis]])
+        form = "broadcast to" if operand.broadcasts == operand.axes else "have the shape"
+        yield ["min", *rules], f"{name} must {form} [{', '.join(map(str, axes))}]"
 
 
 def _rope_conditions(spec: Spec, rope: Rope, *, attends: bool) -> Iterator[Condition]:
     pairs, rows = rotated_width(rope, spec.head_dim) // 2, "rope_cos_size0"
     widths = [["==", f"rope_{name}_size1", pairs] for name in ("cos", "sin")]
-    yield (
-        ["min", ["<=", 1, rows], ["==", "rope_sin_size0", rows], *widths],
-        f"rope_cos and rope_sin must both have the shape [positions, {pairs}]",
-    )
+    holds = ["min", ["<=", 1, rows], ["==", "rope_sin_size0", rows], *widths]
+    yield holds, f"rope_cos and rope_sin must both have the shape [positions, {pairs}]"
     if not attends:
         return
     # Where an array gives positions or lengths, only the device knows which rows are read.
@@ -81,10 +67,8 @@ def _rope_conditions(spec: Spec, rope: Rope, *, attends: bool) -> Iterator[Condi
     if {"q_positions", "q_lens", "q_offset", "cu_seqlens_q"}.isdisjoint(spec.takes):
         at_end: Formula = 1 if keys_vary else ["min", ["<=", "q_len", "kv_len"], holds_keys]
         shifted = ["min", ["<=", 0, "q_shift"], ["<=", ["+", "q_shift", "q_len"], rows]]
-        yield (
-            ["max", NO_PAIRS, ["if", "align_end", at_end, shifted]],
-            "rope_cos and rope_sin must have a row for the position of each query",
-        )
+        rule: Formula = ["max", NO_PAIRS, ["if", "align_end", at_end, shifted]]
+        yield rule, "rope_cos and rope_sin must have a row for the position of each query"
 
 
 def _function_conditions(spec: Spec) -> Iterator[Condition]:
@@ -100,8 +84,5 @@ def _function_conditions(spec: Spec) -> Iterator[Condition]:
     for role, function in functions.items():
         holds = integers_fit(function.node, lengths_vary=lengths_vary, takes_offsets=takes_offsets)
         if holds:
-            yield (
-                ["max", NO_PAIRS, holds],
-                f"the sizes must be smaller, or an integer in {role} could leave 32 bits "
-                "(floats there would not)",
-            )
+            risk = f"an integer in {role} could leave 32 bits (floats there would not)"
+            yield ["max", NO_PAIRS, holds], f"the sizes must be smaller, or {risk}"

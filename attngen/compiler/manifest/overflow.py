@@ -4,10 +4,10 @@ Formulas cannot follow a function step by step, so this lists boxes of sizes tha
 Python for device arrays, it knows nothing of the values in tables.
 """
 
-from bisect import bisect_left
-from functools import lru_cache
+from bisect import bisect_right
+from functools import lru_cache, partial
 
-from attngen.expr.node import Node, make
+from attngen.expr.node import INT_MAX, INT_MIN, Node, apply, clamp, make, rewrite
 from attngen.expr.ranges import fits, integer_ranges
 from attngen.program.formula import Formula
 from attngen.spec.operands import MAX_LENGTH
@@ -23,6 +23,7 @@ _Boxes = tuple[tuple[int, int], ...]
 
 def integers_fit(root: Node, *, lengths_vary: bool, takes_offsets: bool) -> Formula | None:
     """None if they do at every size."""
+    root = rewrite(root, _with_bounded_casts)
     # The search is over these steps alone, and most functions have none.
     root = make("steps", "bool", _at_risk(root, _COUNTS[0], _FARTHEST, is_signed=True))
     if not root.args:
@@ -40,6 +41,12 @@ def integers_fit(root: Node, *, lengths_vary: bool, takes_offsets: bool) -> Form
     return ["if", never_negative, _within(root, unsigned, reach), _within(root, signed, reach)]
 
 
+def _with_bounded_casts(node: Node) -> Node:
+    """An integer's range at the largest sizes may be more than a float can hold."""
+    is_cast = node.op == "to_float" and node.args[0].type == "int"
+    return apply("to_float", clamp(node.args[0], INT_MIN, INT_MAX)) if is_cast else node
+
+
 def _within(root: Node, boxes: _Boxes, reach: Formula) -> Formula:
     counted = [size for name, size in _COUNTED.items() if name in root.reads]
     allowed: Formula = 0
@@ -54,12 +61,9 @@ def _boxes(root: Node, *, is_signed: bool) -> _Boxes:
     """Each has fewer entries and heads than the one before, and reaches farther."""
     boxes, farthest = [], 0
     for count in _COUNTS:
-
-        def overflows(reach: int, count: int = count) -> bool:
-            return bool(_at_risk(root, count, reach, is_signed=is_signed))
-
-        if farthest < _FARTHEST and not overflows(farthest + 1):
-            farthest += bisect_left(range(farthest + 1, _FARTHEST + 1), True, key=overflows)
+        at_risk = partial(_at_risk, root, count, is_signed=is_signed)
+        if farthest < _FARTHEST and not at_risk(farthest + 1):
+            farthest += bisect_right(range(farthest + 1, _FARTHEST + 1), (), key=at_risk)
             boxes.append((count, farthest))
     return tuple(boxes)
 
@@ -68,6 +72,5 @@ def _at_risk(root: Node, count: int, reach: int, *, is_signed: bool) -> tuple[No
     known = dict.fromkeys(_COUNTED, (0, count - 1))
     known |= {"q_idx": (-reach * is_signed, reach - 1), "kv_idx": (0, reach - 1)}
     ranges = integer_ranges(root, known)
-    return tuple(
-        x for x in ranges if not fits(ranges[x]) or (x.op == "pow" and ranges[x.args[1]][0] < 0)
-    )
+    bad_powers = [x for x in ranges if x.op == "pow" and ranges[x.args[1]][0] < 0]
+    return (*(x for x in ranges if not fits(ranges[x])), *bad_powers)

@@ -46,11 +46,7 @@ def check_cases(spec: Spec, manifest: Record, inputs: Tables) -> list[Record]:
 def timing_case(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> Record:
     made = host_call(spec, manifest, _whole_sample(spec, inputs, shape))
     # No value of these steers a kernel, so one period stands for all.
-    arrays = {
-        name: _array(array, array.flat[-_PERIOD:] if name in ("q", "k", "v", "bias") else array)
-        for name, array in made.inputs.items()
-    }
-    arrays |= {name: _array(array, array.flat[:1]) for name, array in made.outputs.items()}
+    arrays = _arrays(made, periodic=("q", "k", "v", "bias"))
     return {"shape": shape._asdict(), "sizes": made.sizes, "arrays": arrays}
 
 
@@ -90,12 +86,10 @@ def _check_case(
 ) -> Record:
     sample = make_sample(spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed)
     made = host_call(spec, manifest, _repeating(sample, rows=fill != "probe"))
-    arrays = {name: _array(array, array) for name, array in made.inputs.items()}
-    arrays |= {name: _array(array, array.flat[:1]) for name, array in made.outputs.items()}
     return {
         "name": f"{fill}, q_len {q_len}, kv_len {kv_len}",
         "sizes": made.sizes,
-        "arrays": arrays,
+        "arrays": _arrays(made),
         "expected": _expected(spec, made, _MOST_COMPARED[fill]),
     }
 
@@ -139,9 +133,14 @@ def _periodic(array: Array) -> Array:
     return np.where(padding, array, np.resize(array[~padding][:_PERIOD], array.shape))
 
 
-def _array(array: Array, pattern: Array) -> Record:
-    """The page fills the array by repeating `pattern`."""
-    return {"shape": array.shape, "dtype": array.dtype.name, "pattern": _packed(pattern)}
+def _arrays(made: HostCall, periodic: tuple[str, ...] = ()) -> Record:
+    """The page fills each array by repeating its `pattern`."""
+    patterns = made.inputs | {name: x.flat[:1] for name, x in made.outputs.items()}
+    patterns |= {name: x.flat[-_PERIOD:] for name, x in made.inputs.items() if name in periodic}
+    return {
+        name: {"shape": x.shape, "dtype": x.dtype.name, "pattern": _packed(patterns[name])}
+        for name, x in (made.inputs | made.outputs).items()
+    }
 
 
 def _packed(array: Array) -> str:
