@@ -767,7 +767,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   __syncwarp();
   const Share& share = shares[threadIdx.x / 32];
   const Tile& tile = share.tile;
-  check_lengths(p);
   if (share.split >= share.splits) return;
   const auto after = [&](int key) { return next_own_tile(p, share, key + share.splits * TILE_KV); };
   // Keys are read once. A cache about the size of L2 streams faster if it displaces nothing there.
@@ -807,6 +806,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   });
   commit_copies();
   fill(STAGES - 1);
+  check_lengths(p);
   check_tile(p, tile, turn_of(p, share), p.heads / Q_HEADS_PER_KV * share.splits);
 
   const unsigned lane = threadIdx.x % 32;

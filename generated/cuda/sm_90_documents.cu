@@ -633,6 +633,8 @@ DEVICE bool is_spoilt(const Strip& strip, const Output& o) {
 
 DEVICE void redo_rows(const Params& p, const Tile& tile, int first_row, int count) {
   __syncwarp();
+  // Unless the compiler sees that the warp agrees, the main loop loses its uniform registers.
+  first_row = __shfl_sync(ALL_LANES, first_row, 0);
   const int end_row = min(first_row + count, tile.q_last - tile.q_first + 1);
   #pragma unroll 1
   for (; first_row < end_row; first_row += ROWS) {
