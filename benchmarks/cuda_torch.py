@@ -111,6 +111,9 @@ def host_time() -> Iterator[Result]:
     sdpas = (attngen.torch.scaled_dot_product_attention, scaled_dot_product_attention)
     sides = [partial(function, q, k, v, is_causal=True) for function in sdpas]
     yield compare("SDPA, a repeated prefill", 0, *map(host_timer, sides))
+    by_token = [normal(1, 256, 8, 64).transpose(1, 2) for _ in "qkv"]
+    sides = [partial(function, *by_token, is_causal=True) for function in sdpas]
+    yield compare("SDPA, the same on transposed tensors", 0, *map(host_timer, sides))
     yield from _at_new_lengths()
     flexes = (attngen.torch.flex_attention, torch.compile(flex.flex_attention, dynamic=False))
     sides = [partial(function, q, k, v, alibi, block_mask) for function in flexes]

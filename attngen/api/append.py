@@ -1,11 +1,12 @@
 """Write new tokens into a KV cache, on the device."""
 
+from functools import cache, partial
 from typing import Any
 
 from attngen.api.compiling import compilable
 from attngen.base import checks, dtypes
 from attngen.base.arrays import View
-from attngen.calls.against_spec import resizable_axes
+from attngen.calls.against_spec import axes_in, is_plain
 from attngen.calls.append import ROW_ARRAYS, read_append
 from attngen.compiler.programs.append import build_append_program
 from attngen.dispatch.devices import Site
@@ -53,11 +54,12 @@ class _Append(Operation):
 
     def read(self, arguments: Arguments) -> Job:
         spec, call = read_append(dict.fromkeys(ROW_ARRAYS) | arguments)
-        return Job(spec, call.arrays, {}, call.sizes, resizable_axes(spec, call))
+        return Job(spec, call.arrays, {}, call.sizes, axes_in(spec, call), is_plain(spec, call))
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
         aligned = all(_moves_in_vectors(job.arrays[name]) for name in ROW_ARRAYS)
-        return lambda values: load(build_append_program, site, spec=job.variant, aligned=aligned)
+        loaded = cache(partial(load, build_append_program, site, spec=job.variant, aligned=aligned))
+        return lambda *sizes: loaded()
 
 
 _APPEND = _Append()

@@ -10,7 +10,7 @@ from attngen.api.keywords import AttentionOptions
 from attngen.base import checks, dtypes
 from attngen.base.arrays import View
 from attngen.base.errors import InputError
-from attngen.calls.against_spec import check_call, check_values, resizable_axes, spec_for
+from attngen.calls.against_spec import axes_in, check_call, check_values, is_plain, spec_for
 from attngen.calls.attention import read_call
 from attngen.calls.call import Call
 from attngen.calls.precision import check_precision, guard_wide_tables
@@ -77,9 +77,7 @@ class _Attention(Operation):
             values["q_shift"] = call.q_offset
         if call.scale is not None:
             values["scale"] = call.scale
-        lacks_offsets = "q_offset" in spec.takes and "q_offset" not in arrays
-        axes = None if lacks_offsets else resizable_axes(spec, call)
-        return Job(spec, arrays, results, values, axes)
+        return Job(spec, arrays, results, values, axes_in(spec, call), is_plain(spec, call))
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
         return describe(q, k, v, options, lse=self._lse)

@@ -1,6 +1,7 @@
 """Join attention over several sets of keys, on the device."""
 
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any
 
 from attngen.api.compiling import compilable
@@ -62,7 +63,8 @@ class _Merge(Operation):
         return Job(dict(a=a.dtype, b=dtype, out=joined), arrays, results, values, axes)
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
-        return lambda values: load(build_merge_program, site, **job.variant)
+        loaded = cache(partial(load, build_merge_program, site, **job.variant))
+        return lambda *sizes: loaded()
 
 
 _MERGE = _Merge()

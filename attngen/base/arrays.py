@@ -3,10 +3,8 @@
 import itertools
 import math
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -269,16 +267,13 @@ def overlap(a: View, b: View) -> bool:
     """Whether two arrays on one device may share memory."""
     if a.home == "wgsl":
         return a.data is b.data
-    (a_low, a_high), (b_low, b_high) = (
-        extent(x.shape, x.strides, dtypes.itemsize(x.dtype)) for x in (a, b)
-    )
-    return a.address + a_low < b.address + b_high and b.address + b_low < a.address + a_high
+    (a_low, a_high), (b_low, b_high) = _extent(a), _extent(b)
+    return a_low < b_high and b_low < a_high
 
 
-def extent(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, int]:
-    """Where an array's elements start, in bytes from the first. Its strides count `unit` bytes."""
-    span = sum(map(mul, shape, strides)) - sum(strides)
-    low = 0
-    if strides and min(strides) < 0:
-        low = sum((n - 1) * min(step, 0) for n, step in zip(shape, strides, strict=True))
-    return low * unit, (span - low) * unit + 1
+def _extent(view: View) -> tuple[int, int]:
+    """The addresses that an array spans."""
+    steps = [stride * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
+    size = dtypes.itemsize(view.dtype)
+    return view.address + low * size, view.address + (high + 1) * size

@@ -17,7 +17,7 @@ from attngen.expr.captures import MayChange, frozen
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
 from attngen.spec import Input, Spec, traced_functions, value_dim
-from attngen.spec.operands import MAX_LENGTH, TAKES, Axes, axes_of
+from attngen.spec.operands import MAX_LENGTH, TAKES, Axes, axes_of, user_table_name
 from attngen.spec.rope import rotated_width
 
 SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
@@ -64,14 +64,17 @@ def _typed(value: object) -> Hashable:
     return type(value), value
 
 
-def resizable_axes(spec: Spec, call: Call) -> dict[str, Axes] | None:
-    """The axes of each array, unless a call at other lengths has more to check than its shapes."""
+def axes_in(spec: Spec, call: Call) -> dict[str, Axes]:
+    tables = {user_table_name(name): ("",) * entry.rank for name, entry in spec.inputs.items()}
+    ours = [name for name in (*call.arrays, "out", "lse") if name not in tables]
+    return tables | {name: axes_of(name, spec.takes, spec.layout) for name in ours}
+
+
+def is_plain(spec: Spec, call: Call) -> bool:
+    """Whether a call at other lengths would have nothing to check but its shapes."""
     is_masked = "cu_seqlens_q" in spec.takes and not {"mask", "bias"}.isdisjoint(spec.takes)
-    if is_masked or spec.mask_mod or spec.score_mod or "rope_tables" in spec.takes:
-        return None
-    if any(view.known for view in call.arrays.values()):
-        return None
-    return {name: axes_of(name, spec.takes, spec.layout) for name in (*call.arrays, "out", "lse")}
+    has_more = is_masked or spec.mask_mod or spec.score_mod or "rope_tables" in spec.takes
+    return not has_more and not any(view.known for view in call.arrays.values())
 
 
 def check_call(spec: Spec, call: Call) -> None:

@@ -1,7 +1,7 @@
 """Programs loaded on a device, and which of them a call of attention gets."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any
@@ -17,6 +17,7 @@ from attngen.runtime.launch import Launcher
 from attngen.spec import Spec
 
 Schedules = tuple[Schedule, ...]
+_MOST_CHOICES = 1024
 
 
 @lru_cache(maxsize=256)
@@ -68,6 +69,7 @@ class Repertoire:
         self._defaults = defaults(spec, site, wanted) if leaves_kind_open(wanted) else None
         self._packed = [f"cu_seqlens_{side}" in spec.takes for side in ("q", "kv")]
         self.launchers: dict[Schedule, Launcher] = {}
+        self._chosen: dict[tuple[int, ...], Launcher] = {}
 
     def loaded(self) -> "Repertoire":
         """Loads every program that some shape would get, so that none waits later."""
@@ -77,12 +79,18 @@ class Repertoire:
         self.winners = {bucket: s for bucket, s in self.winners.items() if s in self.launchers}
         return self
 
-    def choose(self, sizes: Mapping[str, int]) -> Launcher:
+    def choose(self, batch: int, heads: int, q_len: int, kv_len: int) -> Launcher:
         """Packed sequences count by their mean length."""
-        batch, q_len, kv_len = sizes["batch"] or 1, sizes["q_len"], sizes["kv_len"]
         if self._packed[0]:
             q_len, kv_len = -(-q_len // batch), -(-kv_len // batch) if self._packed[1] else kv_len
-        return self.for_shape(Shape(batch, sizes["heads"], q_len, kv_len))
+        # Tiles and the tuner's buckets come in multiples of 16, so lengths in between choose alike.
+        q_len += -q_len % 16 * (q_len > 16)
+        sizes = batch or 1, heads, q_len, kv_len + -kv_len % 16 * (kv_len > 16)
+        if (launcher := self._chosen.get(sizes)) is None:
+            if len(self._chosen) >= _MOST_CHOICES:
+                self._chosen.clear()
+            launcher = self._chosen[sizes] = self.for_shape(Shape(*sizes))
+        return launcher
 
     def for_shape(self, shape: Shape) -> Launcher:
         untuned = self._defaults

@@ -1,24 +1,34 @@
 """Repeat a call without checking and planning it again, at its own lengths or at others."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, combinations
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from attngen.base import dtypes
-from attngen.base.arrays import DeviceArray, View, extent, packed_strides
-from attngen.dispatch.signature import Handles
+from attngen.base.arrays import DeviceArray, View
+from attngen.base.errors import UnsupportedError
+from attngen.dispatch.signature import Handles, Signature
+from attngen.program.formula import Formula
+from attngen.program.sheet import result_of
 from attngen.runtime.device import Device, Launch, Memory
-from attngen.runtime.launch import Launcher
-from attngen.spec.operands import ROWS, Axes
+from attngen.runtime.launch import Launcher, Layout
+from attngen.spec.operands import PAIR_AXES, ROWS, Axes
 
-# From a call's sizes to the program that suits them.
-Chooser = Callable[[Mapping[str, Any]], Launcher]
-_Result = tuple[str, tuple[int, ...], str]
-# Two arrays, and the distances from the second at which the first would clash with it.
-_Clash = tuple[str, str, int, int]
-# The sizes that no program or check depends on, but through a manifest's formulas.
-_FREE_AXES = ("batch", "q_len", "kv_len", "pages", "page_size", "max_pages", "boundaries")
+# From a call's batch, heads, q_len and kv_len to the program that suits them.
+Chooser = Callable[[int, int, int, int], Launcher]
+# The sizes on which no program depends. A user's table has only such axes, which have no name.
+_FREE_AXES = (
+    "batch",
+    "q_len",
+    "kv_len",
+    "pages",
+    "page_size",
+    "max_pages",
+    "boundaries",
+    "positions",
+    "",
+)
 
 
 class Job(NamedTuple):
@@ -32,130 +42,168 @@ class Job(NamedTuple):
     """The shape and type of each array to allocate."""
     values: dict[str, Any]
     """The manifest's sizes and scalars."""
-    axes: Mapping[str, Axes] | None
-    """Each array's, if a call at other lengths needs only their shapes checked."""
+    axes: Mapping[str, Axes]
+    """Those of each array, the results included."""
+    is_plain: bool = True
+    """Whether a call at other lengths has nothing to check but that its shapes agree."""
 
 
-class Route:
-    """Where the calls of one signature run, and what kind of array they return."""
+class Route(NamedTuple):
+    """How a checked call ran."""
 
-    def __init__(
-        self, device: Device, library: str, memory: Memory, supplied: dict[str, View], wraps: bool
-    ) -> None:
-        """`wraps` makes DeviceArrays of the results."""
-        self.device, self.library, self.overrides = device, library, memory.overrides
-        self.supplied, self.wraps = {name: x.handle for name, x in supplied.items()}, wraps
-        self.has_addresses = device.arch.target == "cuda"
+    device: Device
+    library: str
+    choose: Chooser
+    launcher: Launcher
+    supplied: dict[str, View]
+    wraps: bool
+    """Whether results become DeviceArrays."""
 
 
-class Replay:
-    """A launch, with what is needed to give it other arrays of the same geometry."""
-
-    def __init__(
-        self, route: Route, launch: Launch, results: list[_Result], clashes: list[_Clash]
-    ) -> None:
-        self._route, self._launch, self._results, self._clashes = route, launch, results, clashes
-
-    def __call__(self, handles: Handles) -> list[Any] | None:
-        """The results that it made, or None if these arrays need the long way."""
-        route = self._route
-        for first, second, nearest, farthest in self._clashes:
-            a, b = handles[first], handles[second]
-            if nearest < a - b < farthest if route.has_addresses else a is b:
-                return None
-        memory, results = route.device.memory(route.library), []
-        if memory.overrides != route.overrides:
-            return None
-        if route.supplied:
-            handles.update(route.supplied)
-        for name, shape, dtype in self._results:
-            data, handles[name] = memory.allocate(shape, dtype)
-            if route.wraps:
-                data = DeviceArray(memory.view_of(data, shape, dtype), route.device)
-            results.append(data)
-        self._launch(memory, handles)
-        return results
+# A launch, the shape of each result, and the bytes that each array spans if `out` is one of them.
+Replay = tuple[Launch, dict[str, tuple[int, ...]], dict[str, int]]
 
 
 class Pattern:
-    """How the shapes of a checked call hang together, which is all that another must match."""
+    """The shapes of a checked call as formulas, which is all that another call must match."""
 
     def __init__(
-        self,
-        route: Route,
-        job: Job,
-        choose: Chooser,
-        names: list[str],
-        geometry: Sequence[Any],
-        updates: Sequence[str],
+        self, job: Job, route: Route, memory: Memory, signature: Signature, updates: Sequence[str]
     ) -> None:
-        self._route, self._choose, self._names, self._values = route, choose, names, job.values
-        views = [job.arrays[name] for name in names]
-        self._itemsizes = [dtypes.itemsize(view.dtype) for view in views]
-        self._count_bytes = [view.home == "cupy" and not view.owner for view in views]
-        self._results = [(name, *layout) for name, layout in job.results.items()]
+        self.replays: dict[Hashable, Replay] = {}
+        # Nothing here may hold on to the caller's arrays.
+        self.is_plain, self._route, self._values = job.is_plain, route, job.values
+        self._overrides, self._axes, self._results = memory.overrides, job.axes, job.results
+        self._geometry, names = signature[1], list(signature[2])
+        self._supplied = {name: view.handle for name, view in route.supplied.items()}
+        self._has_addresses = route.device.arch.target == "cuda"
+        # Each array's bytes to an element, and whether its strides count bytes, as CuPy's do.
+        self._units = {
+            name: (dtypes.itemsize(x.dtype), x.home == "cupy" and not x.owner)
+            for name, x in zip(names, map(job.arrays.__getitem__, names), strict=True)
+        }
         # Caches may be views that interleave, so only an equal start shows a clash.
         pairs = combinations([name for name in names if name in ROWS], 2)
-        self._apart = [(a, b, -1, 1) for a, b in pairs if a in updates or b in updates]
-        if job.axes is not None:
-            self._learn(job.axes, geometry[::2])
+        self._apart = [(a, b) for a, b in pairs if a in updates or b in updates]
 
-    def _learn(self, axes: Mapping[str, Axes], shapes: Sequence[Any]) -> None:
-        """Each axis gets the place of its size: among a call's own, or after them among ours."""
-        self._ranks = list(map(len, shapes))
-        named = [*zip(self._names, shapes, strict=True), *(x[:2] for x in self._results)]
-        self._sizes = tuple(chain.from_iterable(shape for _, shape in named))
-        given, count, places = sum(self._ranks), 0, []
-        self._free: dict[str, int] = {}
-        for name, shape in named:
-            places.append(list[int]())
-            for axis, size in zip(axes[name][len(axes[name]) - len(shape) :], shape, strict=True):
-                is_free = axis in _FREE_AXES and size == self._values.get(axis, size)
-                places[-1].append(self._free.setdefault(axis, count) if is_free else given + count)
-                count += 1
-        self._expected = itemgetter(*chain.from_iterable(places[: len(shapes)]))
-        self._result_shapes = [itemgetter(*indices) for indices in places[len(shapes) :]]
+    def keep(self, key: Hashable, replay: Replay) -> None:
+        """Few where they are quick to make again, so that the garbage collector never wakes."""
+        if len(self.replays) >= (32 if self.is_plain and self._has_addresses else 256):
+            self.replays.clear()
+        self.replays[key] = replay
 
-    def replay_at(self, geometry: Sequence[Any]) -> Replay | None:
-        """None unless these shapes match, and the program can read these strides in place."""
-        shapes, strides = geometry[::2], geometry[1::2]
-        found = tuple(chain(*shapes))
-        sizes = found + self._sizes
-        if list(map(len, shapes)) != self._ranks or self._expected(sizes) != found or 0 in found:
+    def launch(self, replay: Replay, handles: Handles) -> list[Any] | None:
+        """The results that it made, or None if these arrays need the long way."""
+        launch, shapes, spans = replay
+        if (spans or self._apart) and self._clash(handles, spans):
             return None
-        values = self._values.copy()
-        for axis, place in self._free.items():
-            values[axis] = found[place]
-        if "max_pages" in values:
-            values["kv_len"] = values["max_pages"] * values["page_size"]
-        if "boundaries" in values:
-            batch = values["boundaries"] - 1
-            if not batch or ("batch" in self._free and values["batch"] != batch):
-                return None
-            values["batch"] = batch
-        if any(self._count_bytes):
-            strides = self._in_elements(strides)
-        layouts, results = list(zip(self._names, shapes, strides, strict=True)), []
-        for (name, _, dtype), shape_in in zip(self._results, self._result_shapes, strict=True):
-            results.append((name, shape := shape_in(sizes), dtype))
-            layouts.append((name, shape, packed_strides(shape)))
-        launch = self._choose(values).prepare(values, layouts, self._route.overrides)
-        return launch and Replay(self._route, launch, results, self._clashes(shapes, strides))
+        device, library, _, _, supplied, wraps = self._route
+        memory, results = device.memory(library), []
+        if memory.overrides != self._overrides:
+            return None
+        if supplied:
+            handles.update(self._supplied)
+        for name, shape in shapes.items():
+            dtype = self._results[name][1]
+            data, handles[name] = memory.allocate(shape, dtype)
+            results.append(
+                DeviceArray(memory.view_of(data, shape, dtype), device) if wraps else data
+            )
+        launch(memory, handles)
+        return results
 
-    def replay_of(self, launch: Launch, geometry: Sequence[Any]) -> Replay:
-        """For the call that this was made from."""
-        clashes = self._clashes(geometry[::2], self._in_elements(geometry[1::2]))
-        return Replay(self._route, launch, self._results, clashes)
+    def _clash(self, handles: Handles, spans: dict[str, int]) -> bool:
+        for a, b in self._apart:
+            if handles[a] == handles[b]:
+                return True
+        for name, span in spans.items():
+            x, out = handles[name], handles["out"]
+            if name != "out" and (
+                -span < x - out < spans["out"] if self._has_addresses else x is out
+            ):
+                return True
+        return False
 
-    def _in_elements(self, strides: Sequence[Any]) -> list[Any]:
-        arrays = zip(strides, self._itemsizes, self._count_bytes, strict=True)
+    def first_replay(self, launch: Launch) -> Replay | None:
+        """For the call that this was made from. Backward strides would hide an overlap."""
+        layouts = self._layouts(self._geometry)
+        if "out" in self._units and any(x < 0 for strides in self._geometry[1::2] for x in strides):
+            return None
+        shapes = {name: shape for name, (shape, _) in self._results.items()}
+        return launch, shapes, result_of(self._spans(layouts), {})
+
+    def replay_at(self, geometry: tuple[Any, ...]) -> Replay | None:
+        """None unless these shapes match, get the same program, and can be read in place."""
+        if (found := self._formulas(geometry)) is None:
+            return None
+        sizes, numbers, shapes, spans = found
+        _, _, choose, launcher, _, _ = self._route
+        if choose(*sizes) is not launcher:
+            return None
+        try:
+            return launcher.executable.prepare(numbers), shapes, spans
+        except UnsupportedError:  # The long way has slices to offer, or else the reason.
+            return None
+
+    @cached_property
+    def _formulas(self) -> Callable[[Any], Any]:
+        inputs = tuple(
+            tuple(f"{index}.{axis}" for axis in range(len(part)))
+            for index, part in enumerate(self._geometry)
+        )
+        sizes: dict[str, Formula] = {}
+        guards: list[Formula] = []
+
+        def size_of(axis: str, size: int, own: Formula) -> Formula:
+            """`own` stands for it, unless it is fixed or another array has it first."""
+            if axis not in _FREE_AXES or size != self._values.get(axis, size):
+                return size
+            return sizes.setdefault(axis, own) if axis else own
+
+        arrays = list(zip(self._units, inputs[::2], self._geometry[::2], strict=True))
+        # Rows without their first axis stand for one of it, whatever the other arrays have.
+        sizes |= {
+            self._axes[name][0]: 1 for name, own, _ in arrays if name in ROWS and len(own) < 4
+        }
+        for name, own, shape in arrays:
+            for axis, size, found in zip(
+                self._axes[name][::-1], shape[::-1], own[::-1], strict=False
+            ):
+                wanted = size_of(axis, size, found)
+                guards.append(["<=", 1, found] if wanted is found else ["==", found, wanted])
+        if "max_pages" in sizes:
+            capacity: Formula = ["*", sizes["max_pages"], sizes["page_size"]]
+            guards.append(["==", capacity, sizes.setdefault("kv_len", capacity)])
+        if "boundaries" in sizes:
+            batch: Formula = ["-", sizes["boundaries"], 1]
+            guards += [batch, ["==", batch, sizes.setdefault("batch", batch)]]
+        layouts, shapes = self._layouts(inputs), {}
+        spans = self._spans(layouts)
+        guards += [["<=", 0, x] for _, _, strides in layouts for x in strides if spans]
+        for name, (shape, _) in self._results.items():
+            axes = zip(self._axes[name][-len(shape) :], shape, strict=True)
+            made = shapes[name] = tuple(size_of(axis, size, size) for axis, size in axes)
+            layouts.append((name, made, [["*", 1, *made[i + 1 :]] for i in range(len(made))]))
+        # What stands in for an array is only as long as this batch needed.
+        guards += [["<=", sizes.get("batch", 1), x.size] for x in self._route.supplied.values()]
+        launcher = self._route.launcher
+        sheet = launcher.sheet(self._values | sizes, layouts, self._overrides)
+        sheet.guards[:0] = guards
+        chosen_by = tuple(name if name in self._values else 0 for name in PAIR_AXES)
+        wanted = launcher.executable.wants(sheet.definitions)
+        return sheet.compiled(inputs, (chosen_by, wanted, shapes, spans))
+
+    def _layouts(self, geometry: Sequence[Any]) -> list[Layout]:
+        arrays = zip(self._units.items(), geometry[::2], geometry[1::2], strict=True)
         return [
-            tuple([x // size for x in own]) if is_bytes else own for own, size, is_bytes in arrays
+            (name, shape, [["//", x, size] for x in strides] if counts_bytes else strides)
+            for (name, (size, counts_bytes)), shape, strides in arrays
         ]
 
-    def _clashes(self, shapes: Sequence[Any], strides: Sequence[Any]) -> list[_Clash]:
-        if "out" not in self._names:
-            return self._apart
-        spans = dict(zip(self._names, map(extent, shapes, strides, self._itemsizes), strict=True))
-        low, high = spans.pop("out")
-        return [(name, "out", low - span[1], high - span[0]) for name, span in spans.items()]
+    def _spans(self, layouts: list[Layout]) -> dict[str, Formula]:
+        def last(shape: Sequence[Any], strides: Sequence[Any]) -> Formula:
+            return ["+", 1, *(["*", ["+", n, -1], x] for n, x in zip(shape, strides, strict=True))]
+
+        if "out" not in self._units:
+            return {}
+        return {name: ["*", last(*layout), self._units[name][0]] for name, *layout in layouts}

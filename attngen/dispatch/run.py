@@ -11,15 +11,16 @@ from typing import Any, ClassVar
 
 from attngen.base.arrays import DeviceArray, View
 from attngen.dispatch.devices import Site, device_of, place
-from attngen.dispatch.replay import Chooser, Job, Pattern, Replay, Route
+from attngen.dispatch.replay import Chooser, Job, Pattern, Route
 from attngen.dispatch.results import first_home, leader_of, like
 from attngen.dispatch.signature import Signature, signature_of
-from attngen.runtime.device import Device, Memory
+from attngen.runtime.device import Device, Launch, Memory
+from attngen.spec.operands import PAIR_AXES
 
 __all__ = ["Arguments", "Chooser", "Job", "Operation"]
 
 Arguments = dict[str, Any]
-_MOST_REPLAYS, _MOST_PATTERNS = 512, 8
+_MOST_SETTINGS, _MOST_PATTERNS = 512, 12
 
 
 class Operation(ABC):
@@ -29,7 +30,6 @@ class Operation(ABC):
     """The arrays that it changes in place."""
 
     def __init__(self) -> None:
-        self._replays: dict[Hashable, Replay] = {}
         self._patterns: dict[Hashable, list[Pattern]] = {}
 
     @abstractmethod
@@ -43,33 +43,32 @@ class Operation(ABC):
         return place(home, arguments.get("target"), arguments.get("arch"))
 
     def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:
-        """Arrays that the program takes and the caller left out. They must live for good."""
+        """Arrays that the program takes and the caller left out, which must live for good."""
         return {}
 
     def forget(self) -> None:
-        self._replays.clear()
         self._patterns.clear()
 
     def run(self, arguments: Arguments) -> list[Any]:
         """The results that it allocated."""
         if (signature := signature_of(arguments)) is not None:
-            settings, geometry, handles = signature
-            replay = self._replays.get(settings + geometry) or self._resized(settings, geometry)
-            if replay and (results := replay(handles)) is not None:
+            settings, geometry, handles, stamps = signature
+            patterns, key = self._patterns.get(settings, ()), geometry + stamps
+            for pattern in patterns:
+                if replay := pattern.replays.get(key):
+                    break
+            else:
+                for pattern in patterns:
+                    if replay := pattern.replay_at(geometry):
+                        if not pattern.is_plain:
+                            self.read(arguments)
+                        pattern.keep(key, replay)
+                        break
+                else:
+                    return self._run_anew(arguments, signature)
+            if (results := pattern.launch(replay, handles)) is not None:
                 return results
         return self._run_anew(arguments, signature)
-
-    def _resized(self, settings: tuple[Any, ...], geometry: tuple[Any, ...]) -> Replay | None:
-        for pattern in self._patterns.get(settings, ()):
-            if replay := pattern.replay_at(geometry):
-                return self._kept(settings + geometry, replay)
-        return None
-
-    def _kept(self, key: Hashable, replay: Replay) -> Replay:
-        if len(self._replays) >= _MOST_REPLAYS:
-            self._replays.clear()
-        self._replays[key] = replay
-        return replay
 
     def _run_anew(self, arguments: Arguments, signature: Signature | None) -> list[Any]:
         job = self.read(arguments)
@@ -78,18 +77,22 @@ class Operation(ABC):
         leader, home = leader_of(map(arguments.get, self.leaders), leaders)
         library = first_home([*leaders, *job.arrays.values()])
         choose, memory = self.chooser(job, site, arguments), device.memory(library)
-        launcher, supplied = choose(job.values), self.supply(job, device, memory)
+        launcher = choose(*(job.values.get(name, 0) for name in PAIR_AXES))
+        supplied = self.supply(job, device, memory)
         made = {name: memory.empty(*layout) for name, layout in job.results.items()}
         arrays = job.arrays | supplied | made
         has_work = all(arrays[name].size for name in (self.leaders if self.updates else ["out"]))
         if has_work and (launch := launcher.run(memory, job.values, arrays)) and signature:
-            settings, geometry, handles = signature
-            route = Route(device, library, memory, supplied, isinstance(leader, DeviceArray))
-            pattern = Pattern(route, job, choose, list(handles), geometry, self.updates)
-            self._kept(settings + geometry, pattern.replay_of(launch, geometry))
-            if job.axes is not None:
-                if len(self._patterns) >= _MOST_REPLAYS:
-                    self._patterns.clear()
-                earlier = self._patterns.get(settings, [])
-                self._patterns[settings] = [pattern, *earlier][:_MOST_PATTERNS]
+            route = Route(
+                device, library, choose, launcher, supplied, isinstance(leader, DeviceArray)
+            )
+            self._remember(signature, Pattern(job, route, memory, signature, self.updates), launch)
         return [like(leader, home, view, device) for view in made.values()]
+
+    def _remember(self, signature: Signature, pattern: Pattern, launch: Launch) -> None:
+        settings, geometry, _, stamps = signature
+        if replay := pattern.first_replay(launch):
+            pattern.keep(geometry + stamps, replay)
+        if len(self._patterns) >= _MOST_SETTINGS:
+            self._patterns.clear()
+        self._patterns[settings] = [pattern, *self._patterns.get(settings, ())][:_MOST_PATTERNS]

@@ -49,17 +49,11 @@ class Defaults:
                 if (plan := choose(spec, arch, schedule)[1]) not in self._plans.values():
                     self._plans[schedule] = plan
         self.prefills, self.decode = tuple(self._plans), replace(wanted, decode=True)
-        self._cheapest = lru_cache(maxsize=1024)(self._find_cheapest)
 
     def for_shape(self, shape: Shape) -> Schedule:
         if suits_decoding(self._spec, shape):
             return self.decode
-        # Tiles come in multiples of 16, so lengths in between choose alike.
-        batch, heads, q_len, kv_len = shape
-        return self._cheapest(batch, heads, q_len + -q_len % 16, kv_len + -kv_len % 16)
-
-    def _find_cheapest(self, *sizes: int) -> Schedule:
-        cost, shape, count = self._family.cost, Shape(*sizes), self._multiprocessors
+        cost, count = self._family.cost, self._multiprocessors
         return min(self._plans, key=lambda s: cost(self._spec, self._plans[s], shape, count))
 
 

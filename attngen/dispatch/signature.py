@@ -1,7 +1,7 @@
 """All that a call's checks and its plan depend on, read as quickly as it can be."""
 
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from attngen.base.arrays import DeviceArray, tangents_may_exist
@@ -13,82 +13,82 @@ from attngen.spec.operands import user_table_name
 from attngen.spec.rope import Rope
 
 Handles = dict[str, Any]
-# The settings, each array's shape and strides in turn, and in the same order its `View.handle`.
-Signature = tuple[tuple[Any, ...], tuple[Any, ...], Handles]
-# A handle, what counts among the settings, the shape and the strides.
-_Reading = tuple[Any, Hashable, Any, Any]
+# The settings; each array's shape and strides in turn (CuPy's count bytes); in the same order its
+# `View.handle`; and the stamps of the values that the host knows.
+Signature = tuple[tuple[Any, ...], tuple[Any, ...], Handles, tuple[int, ...]]
 # No kernel asks for more.
 _ALIGNMENT = 16
-_VALUES = SCALARS | {Rope, Schedule, Traced}
+_NESTED = frozenset({"inputs", "rope_tables"})
+_TENSOR, _CUPY, _OURS, _VALUE = "torch", "cupy", "ours", "value"
+_kinds = {DeviceArray: _OURS, **dict.fromkeys((*SCALARS, Rope, Schedule, Traced), _VALUE)}
 
 
 def signature_of(arguments: Mapping[str, Any]) -> Signature | None:
     """None if the call holds something that could change unseen, such as a host array."""
-    if tangents_may_exist():
-        return None
     settings: list[Any] = [*arguments]
-    geometry: list[Any] = []
+    geometry: tuple[Any, ...] = ()
     handles: Handles = {}
+    stamps: tuple[int, ...] = ()
     try:
-        for name, value in arguments.items():
-            kind = type(value)
-            if reader := _readers.get(kind):
-                handles[name], setting, shape, strides = reader(value)
-                settings.append(setting)
-                geometry += shape, strides
-            elif kind in _VALUES and (name != "arch" or value is None or value in PRESETS):
-                settings += kind, value
+        for name, x in (
+            arguments.items() if _NESTED.isdisjoint(arguments) else _flattened(arguments, settings)
+        ):
+            # One function reads every kind of array, since a call for each would take longer.
+            kind = _kinds.get(type(x)) or _kind_of(type(x))
+            if kind is _TENSOR:
+                if not x.is_cuda or x.is_neg() or (x.requires_grad and _needs_gradients()):
+                    return None
+                address = handles[name] = x.data_ptr()
+                settings += x.dtype, x.get_device(), address % _ALIGNMENT
+                geometry += x.shape, x.stride()
+            elif kind is _VALUE:
+                settings += type(x), x
+            elif kind is _CUPY:
+                memory = x.data
+                address = handles[name] = memory.ptr
+                settings += x.dtype, memory.device_id, address % _ALIGNMENT
+                geometry += x.shape, x.strides
+            elif kind is _OURS:
+                view = x._view
+                handles[name] = view.handle
+                settings += view.dtype, view.device, view.known is None
+                geometry += view.shape, view.strides
+                stamps += (view.known.stamp,) if view.known else ()
             elif name in ("mask_mod", "score_mod", "window"):
-                settings.append(frozen(value))
+                settings.append(frozen(x))
             else:
-                for member, array in _members(name, value):
-                    handles[member], setting, shape, strides = _reader_of(type(array))(array)
-                    settings += [setting] if member == name else [member, setting]
-                    geometry += shape, strides
+                return None
     except (MayChange, RuntimeError):  # Sparse and nested tensors have no strides to read.
+        return None
+    # A file may change.
+    if tangents_may_exist() or ("arch" in arguments and arguments["arch"] not in (None, *PRESETS)):
         return None
     if "cu_seqlens_kv" in handles:
         settings.append(arguments.get("cu_seqlens_q") is arguments["cu_seqlens_kv"])
-    return tuple(settings), tuple(geometry), handles
+    return tuple(settings), geometry, handles, stamps
 
 
-def _members(name: str, value: Any) -> list[tuple[str, Any]]:
-    if name == "inputs" and type(value) is dict:
-        return [(user_table_name(key), table) for key, table in value.items()]
-    if name == "rope_tables" and type(value) in (tuple, list) and len(value) == 2:
-        return [("rope_cos", value[0]), ("rope_sin", value[1])]
-    return [(name, value)]
-
-
-def _reader_of(kind: type) -> Callable[[Any], _Reading]:
-    if kind not in _readers:
-        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-        if torch and kind in (torch.Tensor, torch.nn.Parameter):
-            _readers[kind] = _read_tensor
-        elif cupy and kind is cupy.ndarray:
-            _readers[kind] = _read_cupy
+def _flattened(arguments: Mapping[str, Any], settings: list[Any]) -> list[tuple[str, Any]]:
+    flat: list[tuple[str, Any]] = []
+    for name, value in arguments.items():
+        if name == "inputs" and type(value) is dict:
+            flat += [(user_table_name(key), table) for key, table in value.items()]
+            settings.append(tuple(value))
+        elif name == "rope_tables" and type(value) in (tuple, list) and len(value) == 2:
+            flat += zip(("rope_cos", "rope_sin"), value, strict=True)
         else:
-            raise MayChange
-    return _readers[kind]
+            flat.append((name, value))
+    return flat
 
 
-def _read_tensor(x: Any) -> _Reading:
-    if not x.is_cuda or x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled()):
-        raise MayChange
-    address = x.data_ptr()
-    return address, (x.dtype, x.get_device(), address % _ALIGNMENT), x.shape, x.stride()
+def _kind_of(kind: type) -> str | None:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and kind in (torch.Tensor, torch.nn.Parameter):
+        _kinds[kind] = _TENSOR
+    elif cupy and kind is cupy.ndarray:
+        _kinds[kind] = _CUPY
+    return _kinds.get(kind)
 
 
-def _read_cupy(x: Any) -> _Reading:
-    """Its strides count bytes."""
-    memory = x.data
-    return memory.ptr, (x.dtype, memory.device_id, memory.ptr % _ALIGNMENT), x.shape, x.strides
-
-
-def _read_device_array(x: DeviceArray) -> _Reading:
-    view = x._view
-    stamp = view.known and view.known.stamp
-    return view.handle, (view.dtype, view.device, stamp, None), view.shape, view.strides
-
-
-_readers: dict[type, Callable[[Any], _Reading]] = {DeviceArray: _read_device_array}
+def _needs_gradients() -> bool:
+    return bool(sys.modules["torch"].is_grad_enabled())

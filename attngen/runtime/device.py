@@ -1,12 +1,14 @@
 """What each runtime provides."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
+from attngen.base import dtypes
 from attngen.base.arrays import Array, View
 from attngen.base.errors import UnsupportedError
 from attngen.program import Program, Record
 from attngen.program.arch import Arch
+from attngen.program.formula import Formula
 
 Grid = tuple[int, int, int]
 Overrides = tuple[tuple[str, int], ...]
@@ -49,13 +51,11 @@ Launch = Callable[[Any, dict[str, Any]], None]
 
 
 class Executable(Protocol):
-    def prepare(
-        self, values: Mapping[str, Any], grids: list[Grid], scratch_bytes: Sequence[int]
-    ) -> Launch:
-        """Do once all that does not depend on where the arrays are.
+    def wants(self, names: Iterable[str]) -> Any:
+        """The formulas that a launch needs, in tuples and dicts. All these names are defined."""
 
-        `scratch_bytes` has an entry for each of the manifest's `scratch_arrays`.
-        """
+    def prepare(self, numbers: Any) -> Launch:
+        """Given their values, do once all that does not depend on where the arrays are."""
 
 
 class Device(Hashable, Protocol):
@@ -87,6 +87,10 @@ class Device(Hashable, Protocol):
 
 def scratch_arrays(manifest: Record) -> list[Record]:
     return [x for x in manifest["arrays"] if x["role"] not in ("input", "output", "updated")]
+
+
+def bytes_of(array: Record) -> Formula:
+    return ["*", *array["shape"], dtypes.itemsize(array["dtype"])]
 
 
 def device_record(device: Device) -> dict[str, Any]:

@@ -1,17 +1,19 @@
 """Run a Program on arrays, guided by its manifest and nothing else."""
 
-import math
-from collections.abc import Callable, Mapping
-from functools import cache, cached_property, lru_cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 from attngen.base import dtypes
-from attngen.base.arrays import View, overlap, packed_strides
+from attngen.base.arrays import View, overlap
 from attngen.base.errors import UnsupportedError
-from attngen.program import Program, Record, formula
+from attngen.program import Program, Record
+from attngen.program.formula import Formula, evaluate
+from attngen.program.sheet import Sheet, result_of
 from attngen.runtime.device import Device, Launch, Memory, NeedsSlices, Overrides, scratch_arrays
 
-Layout = tuple[str, tuple[int, ...], tuple[int, ...]]
+# An array's name, shape and strides.
+Layout = tuple[str, Sequence[Any], Sequence[Any]]
 
 
 class Launcher:
@@ -22,14 +24,12 @@ class Launcher:
     ) -> None:
         self.program, self.device, manifest = program, device, program.manifest
         self._sliced = cache(lambda: Launcher(sliced(), device)) if sliced else None
-        self._executable = device.load(program)
+        self.executable = device.load(program)
         self._defaults = {**manifest["scalars"], **device.values}
-        self._scratch = scratch_arrays(manifest)
-        self._arrays = {x["name"]: x for x in manifest["arrays"] if x not in self._scratch}
-        self._layouts = {
-            name: lru_cache(maxsize=16)(partial(_layout_values, entry))
-            for name, entry in self._arrays.items()
+        self._arrays = {
+            x["name"]: x for x in manifest["arrays"] if x not in scratch_arrays(manifest)
         }
+        self._fits_layout = lru_cache(maxsize=64)(self._follows)
 
     def run(
         self, memory: Memory, values: Mapping[str, Any], arrays: Mapping[str, View]
@@ -48,7 +48,6 @@ class Launcher:
 
         layouts = [(name, view.shape, view.strides) for name, view in views.items()]
         launch = self.prepare(values, layouts, memory.overrides)
-        assert launch is not None, "what does not fit has been copied"
         launch(memory, {name: view.handle for name, view in views.items()})
 
         copies = [name for name, view in views.items() if view is not arrays[name]]
@@ -62,39 +61,36 @@ class Launcher:
         return None if copies else launch
 
     def prepare(
-        self, given: Mapping[str, Any], layouts: list[Layout], overrides: Overrides = ()
-    ) -> Launch | None:
-        """All that does not depend on where the arrays lie. None if one would need a copy."""
-        values = {**self._defaults, **given}
-        values.update(overrides)
-        for name, shape, strides in layouts:
-            # A table that the functions never read is no array of the program.
-            if read := self._layouts.get(name):
-                if (defined := read(shape, strides)) is None:
-                    return None
-                values.update(defined)
-        holds, scratch_bytes, *grids = self._formulas(values)
-        if not all(holds):
-            manifest = self.program.manifest
-            failed = manifest["preconditions"][[bool(x) for x in holds].index(False)]
-            sizes = ", ".join(f"{name} {values[name]}" for name in manifest["sizes"])
-            raise UnsupportedError(f"For this kernel, {failed['message']}; found {sizes}.")
+        self, given: Mapping[str, Any], layouts: Sequence[Layout], overrides: Overrides = ()
+    ) -> Launch:
+        """All that does not depend on where the arrays lie, given that none needs a copy."""
+        values, manifest = self.sheet(given, layouts, overrides).values(), self.program.manifest
+        for condition in manifest["preconditions"]:
+            if not evaluate(condition["holds"], values):
+                sizes = ", ".join(f"{name} {values[name]}" for name in manifest["sizes"])
+                raise UnsupportedError(f"For this kernel, {condition['message']}; found {sizes}.")
         try:
-            return self._executable.prepare(values, grids, scratch_bytes)
+            return self.executable.prepare(result_of(self.executable.wants(values), values))
         except NeedsSlices:
             if self._sliced is None:
                 raise
         return self._sliced().prepare(given, layouts, overrides)
 
-    @cached_property
-    def _formulas(self) -> Callable[[dict[str, Any]], Any]:
-        manifest = self.program.manifest
-        return formula.compiled(
-            manifest["derived"],
-            [condition["holds"] for condition in manifest["preconditions"]],
-            [["*", *x["shape"], dtypes.itemsize(x["dtype"])] for x in self._scratch],
-            *(launch["grid"] for launch in manifest["passes"]),
+    def sheet(
+        self, given: Mapping[str, Formula], layouts: Sequence[Layout], overrides: Overrides
+    ) -> Sheet:
+        """Every name of the manifest. Sizes, shapes and strides may be formulas themselves."""
+        sheet, manifest = (
+            Sheet({**self._defaults, **dict(overrides), **given}),
+            self.program.manifest,
         )
+        for name, shape, strides in layouts:
+            # A table that the functions never read is no array of the program.
+            if entry := self._arrays.get(name):
+                _add_layout(sheet, entry, shape, strides)
+        sheet.definitions |= manifest["derived"]
+        sheet.guards += [condition["holds"] for condition in manifest["preconditions"]]
+        return sheet
 
     def _readable(self, memory: Memory, name: str, view: View) -> View:
         """`view` itself if the kernel can read it in place, else a packed copy."""
@@ -104,44 +100,53 @@ class Launcher:
             blank = memory.zeros((16,), dtype)
             blank.shape, blank.strides = view.shape, (0,) * len(view.shape)
             return blank
-        if view.home == "host":
-            return memory.upload(view.data)
-        return view if self._fits(name, view) else memory.packed_copy(view, dtype)
+        if view.home == "host" or not self._fits(name, view):
+            view = (
+                memory.upload(view.data) if view.home == "host" else memory.packed_copy(view, dtype)
+            )
+            self._fits(name, view)  # Refuses a table that is too large even so.
+        return view
 
     def _fits(self, name: str, view: View) -> bool:
         entry = self._arrays[name]
         if view.home == "host" or view.dtype != entry["dtype"]:
             return False
         is_aligned = view.address % entry.get("alignment", 1) == 0
-        return is_aligned and self._layouts[name](view.shape, view.strides) is not None
+        return is_aligned and self._fits_layout(name, view.shape, view.strides)
+
+    def _follows(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+        _add_layout(sheet := Sheet(), entry := self._arrays[name], shape, strides)
+        fits = all(evaluate(guard, {}) for guard in sheet.guards)
+        if not fits and "strides" in entry and "alignment" not in entry:
+            raise UnsupportedError(
+                f"{name} spans 2**31 elements or more, and tables are indexed in 32 bits. "
+                "Broadcast it along more axes, or split the call."
+            )
+        return fits
 
 
-def _layout_values(
-    entry: Record, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> list[tuple[str, int]] | None:
-    """The sizes and strides that an array defines; None if the kernel cannot follow them."""
-    is_empty, names = 0 in shape, entry.get("strides")
-    steps = [0 if size == 1 or is_empty else x for size, x in zip(shape, strides, strict=True)]
-    if names is None:
-        packed = [
-            x if size > 1 else 0 for size, x in zip(shape, packed_strides(shape), strict=True)
-        ]
-        return [] if is_empty or steps == packed else None
+def _add_layout(sheet: Sheet, entry: Record, shape: Sequence[Any], strides: Sequence[Any]) -> None:
+    """Defines the sizes and strides of an array, with guards that the kernel can follow them."""
     # Missing leading axes have size 1.
-    missing = len(names) - len(shape)
-    if alignment := entry.get("alignment"):
-        if not is_empty and (
-            steps.pop() != (shape[-1] > 1)
-            or min(steps) < 0
-            or math.gcd(*steps) * dtypes.itemsize(entry["dtype"]) % alignment
-            or (entry["role"] != "input" and steps.count(0) > shape[:-1].count(1))
-        ):
-            return None
-        return list(zip(names[:-1], [0] * missing + steps, strict=False))
-    if (reach := sum(abs(x) * (size - 1) for size, x in zip(shape, steps, strict=True))) >= 2**31:
-        raise UnsupportedError(
-            f"{entry['name']} spans {reach + 1} elements, and tables are indexed in 32 bits. "
-            "Broadcast it along more axes, or split the call."
+    missing, names = len(entry["shape"]) - len(shape), entry.get("strides")
+    axes = [(1, 0)] * missing + list(zip(shape, strides, strict=True))
+    steps: list[Formula] = [["if", ["<=", size, 1], 0, stride] for size, stride in axes]
+    rules: list[Formula] = []
+    if names is None:
+        rules = [["==", x, ["*", 1, *shape[i + 1 :]]] for i, x in enumerate(strides)]
+    elif alignment := entry.get("alignment"):
+        # Rows that are written may not repeat.
+        least, multiple = (
+            int(entry["role"] != "input"),
+            alignment // dtypes.itemsize(entry["dtype"]),
         )
-    found = [*(1,) * missing, *shape, *(0,) * missing, *steps]
-    return list(zip(entry["shape"] + names, found, strict=True))
+        rules = [["if", ["%", x, multiple], 0, ["<=", least, x]] for x in strides[:-1]]
+        rules.append(["==", strides[-1], 1])
+        sheet.definitions |= dict(zip(names[:-1], steps, strict=False))
+    else:
+        reach = (["*", ["-", size, 1], ["max", x, ["-", 0, x]]] for size, x in axes)
+        sheet.guards.append(["<=", ["+", 0, *reach], 2**31 - 1])
+        sheet.definitions |= dict(
+            zip(entry["shape"] + names, [x for x, _ in axes] + steps, strict=True)
+        )
+    sheet.guards += [["if", ["<=", n, 1], 1, rule] for n, rule in zip(shape, rules, strict=False)]

@@ -11,7 +11,7 @@ from attngen.torch import block_lists, operands
 from attngen.torch.attending import attend_with
 from attngen.torch.model_documents import attend_within, documents_of
 from attngen.torch.model_masks import ModelMask, describe_mask
-from attngen.torch.ops import Tensor
+from attngen.torch.ops import Tensor, is_watched, launch
 
 NAME = "attngen"
 # Keywords that change what a layer computes, and that no mask repeats.
@@ -21,6 +21,7 @@ _REFUSED = {
     "head_mask": "is given a `head_mask`",
     "block_table": "is given the `block_table` of a paged cache",
 }
+_NOTABLE = frozenset({*_REFUSED, "cache", "output_attentions"})
 _logger = transformers.utils.logging.get_logger("transformers.attngen")
 
 
@@ -46,9 +47,19 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and gives a contiguous [batch, length, heads, dim]."""
-    operands.check_dropout("The attention's dropout", dropout)
-    _check_others(module, others)
+    if dropout:
+        operands.refuse_dropout("The attention's dropout", dropout)
+    if not _NOTABLE.isdisjoint(others):
+        _check_others(module, others)
     q, k, v = operands.checked(query, key, value)
+    mask, documents = attention_mask, documents_of(q, k, attention_mask, others)
+    # One token lies alike either way, and a call that allocates for itself is quicker.
+    by_token = bool(q.shape[2] != 1)
+    has_extras = not (softcap is position_bias is s_aux is sinks is documents is None)
+    if type(mask) is ModelMask and not (has_extras or is_watched(q)) and mask.serves(q, k):
+        return launch(q, k, v, {**mask.keywords(), "scale": scaling}, by_token)[0].transpose(
+            1, 2
+        ), None
     if q.shape[0] != k.shape[0] and min(q.shape[0], k.shape[0]) == 1:
         # Learned queries have a batch of one.
         batch = max(q.shape[0], k.shape[0])
@@ -60,11 +71,9 @@ def attention_forward(
         "softcap": softcap or None,
         "sinks": None if for_each_row else sinks,
         "bias": position_bias,
-        "by_token": True,
+        "by_token": by_token,
         "lse": for_each_row,
     }
-    mask = attention_mask
-    documents = documents_of(q, k, mask, others)
     if isinstance(mask, ModelMask) and not mask.describes(q, k):
         mask = mask.dense()
     if isinstance(mask, ModelMask):

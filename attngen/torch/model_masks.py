@@ -10,7 +10,7 @@ from transformers import masking_utils
 
 from attngen.base.errors import InputError
 from attngen.torch.functions import Mod, traced
-from attngen.torch.ops import Tensor
+from attngen.torch.ops import Tensor, keywords_of
 
 
 class ModelMask:
@@ -34,6 +34,7 @@ class ModelMask:
         self.chunk: int | None = None
         """The size of a chunk, where the mask is causal in chunks and no more."""
         self.has_padding = recipe["attention_mask"] is not None
+        self._keywords: dict[str, Any] | None = None
         self.documents: dict[Any, Any] = {}
 
     def describes(self, q: Tensor, k: Tensor) -> bool:
@@ -43,6 +44,19 @@ class ModelMask:
             return True
         batch, _, q_len, kv_len = self.shape
         return bool(batch == q.shape[0] and q_len == q.shape[2] and kv_len == k.shape[2])
+
+    def serves(self, q: Tensor, k: Tensor) -> bool:
+        """Whether `keywords` are all that a layer with these needs."""
+        (batch, _, q_len, _), (kv_batch, _, kv_len, _) = q.shape, k.shape
+        is_traced = self.mask_mod is None or "functions" in self.options
+        fits = self.shape == (batch, 1, q_len, kv_len) and batch == kv_batch
+        return fits and is_traced and self._dense is None
+
+    def keywords(self) -> dict[str, Any]:
+        """`options` as attngen takes them, worked out once for all the layers."""
+        if self._keywords is None:
+            self._keywords = keywords_of(**self.options)
+        return self._keywords
 
     def traced(self) -> tuple[Mod | None, dict[str, Any]]:
         """A function and keywords, for `attend_with`."""

@@ -1,5 +1,7 @@
 """What PyTorch's attention functions do to query, key and value before they compute."""
 
+from typing import NoReturn
+
 import torch
 
 from attngen.base.errors import InputError, UnsupportedError
@@ -33,14 +35,14 @@ def checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, 
     return query, key, value
 
 
-def check_dropout(name: str, probability: float) -> None:
-    if probability:
-        raise UnsupportedError(
-            f"{name} is {probability}, and attngen has no dropout. Pass 0, or call model.eval()."
-        )
+def refuse_dropout(name: str, probability: float) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} is {probability}, and attngen has no dropout. Pass 0, or call model.eval()."
+    )
 
 
 def lies_by_token(query: Tensor) -> bool:
     """Whether a token's heads are neighbours in memory. The output follows, as PyTorch's does."""
     _, head_stride, token_stride, _ = query.stride()
-    return bool(0 < head_stride < token_stride)
+    # One token lies alike either way, and a call that allocates for itself is quicker.
+    return bool(0 < head_stride < token_stride and query.shape[2] != 1)

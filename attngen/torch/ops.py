@@ -62,15 +62,19 @@ def attend(
         *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
         *(from_end, causal, left, right, softcap, scale, by_token, lse, q_starts, kv_starts),
     )
-    if not _is_watched(q):
+    if not is_watched(q):
         # The dispatcher would take about as long as the rest of the call.
-        return _launch(*arguments)
+        try:
+            return _launch(*arguments)
+        except UnsupportedError:
+            _refuse_gradients(arguments)  # In the caller's own terms, if that was the cause.
+            raise
     _refuse_gradients(arguments)
     out, log_sum = OPERATOR(*arguments)
     return out, log_sum if lse else None
 
 
-def _is_watched(q: Tensor) -> bool:
+def is_watched(q: Tensor) -> bool:
     """Whether something records or reroutes operators, and so must see this one."""
     return bool(
         torch.compiler.is_compiling()
@@ -100,46 +104,65 @@ def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
             raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
 
 
-def _launch(
-    q: Tensor, k: Tensor, v: Tensor, functions: str, tables: list[Tensor], mask: Any, bias: Any,
-    sinks: Any, q_offset: Any, from_end: bool, causal: bool, left: Any, right: Any, softcap: Any,
-    scale: Any, by_token: bool, lse: bool, q_starts: Any = None, kv_starts: Any = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    # Each keyword costs host time, so those that are absent are left out.
-    options: dict[str, Any] = {"q": q, "k": k, "v": v}
-    if not q.is_cuda:
-        options["target"] = "wgsl"
-    out = None
-    if by_token or q_starts is not None or "target" in options:
-        out = options["out"] = _new_output(q, v, by_token)
-    if scale is not None:
-        options["scale"] = scale
-    if causal:
-        options["causal"] = True
+def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    (q, k, v), (by_token, lse, *starts) = arguments[:3], arguments[15:]
+    keywords = keywords_of(*arguments[3:15])
+    # The dispatcher leaves out the last arguments where they have their defaults.
+    if not starts or starts[0] is None:
+        return launch(q, k, v, keywords, by_token, lse)
+    out = _new_output(q, v, by_token)
+    q, k, v, keywords["out"] = [x[0].transpose(0, 1) for x in (q, k, v, out)]
+    keywords |= {"layout": "bshd", "cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]}
+    _, log_sum = launch(q, k, v, keywords, False, lse)
+    return out, None if log_sum is None else log_sum[None]
+
+
+def keywords_of(
+    functions: str = "",
+    tables: Sequence[Tensor] = (),
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_offset: Tensor | None = None,
+    from_end: bool = False,
+    causal: bool = False,
+    left: int | None = None,
+    right: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+) -> dict[str, Any]:
+    """Those of `attngen.attention`. Each costs host time, so the absent ones are left out."""
+    keywords: dict[str, Any] = {"causal": causal, "scale": scale}
+    keywords["q_offset"] = q_offset if q_offset is not None else "end" if from_end else 0
     if left is not None or right is not None:
-        options["window"] = (left, right)
+        keywords["window"] = (left, right)
     if softcap is not None:
-        options["softcap"] = softcap
-    options["q_offset"] = q_offset if q_offset is not None else "end" if from_end else 0
+        keywords["softcap"] = softcap
     if mask is not None:
-        options["mask"] = mask
+        keywords["mask"] = mask
     if bias is not None:
-        options["bias"] = _narrowed(bias)
+        keywords["bias"] = _narrowed(bias)
     if sinks is not None:
-        options["sinks"] = _narrowed(sinks)
+        keywords["sinks"] = _narrowed(sinks)
     if functions:
         mods, names = _read_functions(functions)
-        options |= mods
         if len(tables) != len(names):
             raise InputError(f"The functions read {len(names)} tables; found {len(tables)}.")
-        if names:
-            options["inputs"] = dict(zip(names, map(_as_table, tables), strict=True))
-    if q_starts is not None:
-        options |= {name: options[name][0].transpose(0, 1) for name in ("q", "k", "v", "out")}
-        options |= {"layout": "bshd", "cu_seqlens_q": q_starts, "cu_seqlens_kv": kv_starts}
-    made = (ATTENTION_STATE if lse else ATTENTION).run(options)
-    log_sum = None if not lse else made[-1] if q_starts is None else made[-1][None]
-    return made[0] if out is None else out, log_sum
+        keywords |= mods | {"inputs": dict(zip(names, map(_as_table, tables), strict=True)) or None}
+    return keywords
+
+
+def launch(
+    q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], by_token: bool, lse: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The shortest way, for a caller who has made sure that nothing `is_watched`."""
+    arguments = {"q": q, "k": k, "v": v, **keywords}
+    if not q.is_cuda:
+        arguments["target"] = "wgsl"
+    if "out" not in keywords and (by_token or "target" in arguments):
+        arguments["out"] = _new_output(q, v, by_token)
+    made = (ATTENTION_STATE if lse else ATTENTION).run(arguments)
+    return arguments["out"] if "out" in arguments else made[0], made[-1] if lse else None
 
 
 def _new_output(q: Tensor, v: Tensor, by_token: bool) -> Tensor:
@@ -192,7 +215,7 @@ def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _without_gradients(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
     """Autograd's step. Below it torch.func has unwrapped its tensors, and would find zeros."""
     _refuse_gradients(arguments)
-    if not _is_watched(arguments[0]):
+    if not is_watched(arguments[0]):
         return _kernel(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
         out, lse = OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, *arguments)

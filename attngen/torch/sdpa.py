@@ -7,7 +7,7 @@ import torch
 
 from attngen.base.errors import InputError
 from attngen.torch import operands
-from attngen.torch.ops import Tensor, attend
+from attngen.torch.ops import Tensor, attend, is_watched, launch
 
 
 def scaled_dot_product_attention(
@@ -29,18 +29,22 @@ def scaled_dot_product_attention(
         scale: A number, or a tensor of one. Default `dim ** -0.5`.
         enable_gqa: Neighbouring query heads share a head of `key` and `value`.
     """
-    operands.check_dropout("dropout_p", dropout_p)
+    if dropout_p:
+        operands.refuse_dropout("dropout_p", dropout_p)
     q, k, v = operands.checked(query, key, value)
-    mask, from_end = attn_mask, False
+    if type(scale) is torch.Tensor:
+        scale = _as_number(scale)
+    is_plain = _is_plain(q, k, v, enable_gqa)
+    if is_plain and attn_mask is None and not is_watched(q):
+        keywords = {"q_offset": 0, "causal": bool(is_causal), "scale": scale}
+        return launch(q, k, v, keywords, operands.lies_by_token(q))[0]
+    mask, from_end, out_shape = attn_mask, False, None
     if mask is not None and type(mask).__name__ == "CausalBias":
         # From torch.nn.attention.bias: a tensor in name only, which stands for an alignment.
         mask, is_causal, from_end = None, True, _is_from_end(mask, q, k)
-    if type(scale) is torch.Tensor:
-        scale = _as_number(scale)
     if mask is not None:
         _check_mask(mask)
-    out_shape = None
-    if not _is_plain(q, k, v, enable_gqa):
+    if not is_plain:
         q, k, v, mask, out_shape = _with_four_axes(q, k, v, mask, enable_gqa)
     is_boolean = mask is not None and mask.dtype == torch.bool
     out, _ = attend(

@@ -33,7 +33,7 @@ def plan(spec, program, limits, batch, kv_heads, q_len, kv_len):
     ):
         middle = (count, length) if spec.layout == "bhsd" else (length, count)
         shapes[name] = (batch, *middle, dim)
-    executable = SimpleNamespace(prepare=lambda values, *_: values)
+    executable = SimpleNamespace(wants=lambda names: {x: x for x in names}, prepare=dict)
     launcher = Launcher(program, SimpleNamespace(values=limits, load=lambda _: executable))
     sizes = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len)
     layouts = tuple((name, shape, packed_strides(shape)) for name, shape in shapes.items())

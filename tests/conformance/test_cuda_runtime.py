@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +14,7 @@ from attngen.dispatch import loading
 from attngen.program import faults
 from attngen.runtime import open_device
 from attngen.runtime.cuda import nvrtc
+from attngen.runtime.launch import Launcher
 from tests.support.backends import assert_close, qkv, require
 from tests.support.processes import run_alone
 
@@ -302,10 +302,10 @@ def run_in_a_green_context(name):
     flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     green = ok(driver.cuGreenCtxCreate(ok(driver.cuDevResourceGenerateDesc([share], 1)), 0, flags))
     context = ok(driver.cuCtxFromGreenCtx(green))
-    executable = sys.modules["attngen.runtime.cuda.launch"].CudaExecutable
-    launches, launch = [], executable.prepare
-    executable.prepare = lambda self, values, *x: (
-        launches.append(values["multiprocessors"]) or launch(self, values, *x)
+    launches, sheet = [], Launcher.sheet
+    Launcher.sheet = lambda self, given, layouts, overrides: (
+        launches.append(dict(overrides).get("multiprocessors"))
+        or sheet(self, given, layouts, overrides)
     )
 
     ok(driver.cuCtxPushCurrent(context))

@@ -87,7 +87,7 @@ def device_holdings(target):
 @pytest.mark.parametrize("calls", [300, pytest.param(10_000, marks=pytest.mark.wide)])
 def test_calls_leak_nothing(target, monkeypatch, calls):
     """No two steps have one scale, so each would add to any cache that had no bound."""
-    monkeypatch.setattr("attngen.dispatch.run._MOST_REPLAYS", 8)
+    monkeypatch.setattr("attngen.dispatch.run._MOST_SETTINGS", 8)
     q, k, v = (ag.to_device(x, target=target) for x in qkv(1, 1, 17, 4))
     host, lens = qkv(1, 1, 17, 4), ag.to_device([0], target=target)
     cache = [ag.to_device(x, target=target) for x in host[:2]]

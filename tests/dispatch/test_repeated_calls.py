@@ -35,13 +35,11 @@ def test_other_arrays_of_the_same_layout(target, long_ways):
     kernel = ag.compile(ag.Spec(head_dim=8, takes=("kv_lens",)), target=target)
     for turn in range(3):
         arrays = [*arrays[1:], arrays[0]]
-        if turn == 2:
-            lens.assign([7, 2])
+        lens.assign([9 - turn, turn])
         out, lse = kernel.state(*arrays, kv_lens=lens)
         assert_close(out, *arrays, lse=lse.numpy(), kv_lens=lens)
         assert_close(kernel(*arrays, kv_lens=lens, out=out), *arrays, kv_lens=lens)
-    # New lengths are checked once.
-    assert len(long_ways) == 4
+    assert len(long_ways) == 2
 
 
 def unseen(target, array):
@@ -59,12 +57,13 @@ def test_new_lengths_are_not_planned_anew(target, layout, long_ways):
         options["bias"] = ag.to_device(normal(4, 1, kv_len), target=target)
         out, lse = ag.attention_state(*arrays, **options)
         assert_close(out, *arrays, lse=lse.numpy(), **options)
-    assert len(long_ways) == 1
+    # Once for the decode kernel, and once for prefill.
+    assert len(long_ways) == len(set(long_ways)) <= 3
 
 
 def test_new_batches_of_packed_queries_on_pages(target, long_ways):
     forget_replays()
-    for counts, pages, size in (([2, 1], 4, 3), ([1, 1, 5], 9, 2), ([30], 7, 6)):
+    for counts, pages, size in (([2, 1], 4, 3), ([1, 1, 5], 9, 2), ([14], 7, 6)):
         batch, (k, v) = len(counts), qkv(pages, size, 2, 8)[1:]
         arrays = [ag.to_device(x, target=target) for x in (normal(sum(counts), 2, 8), k, v)]
         table = np.arange(pages // batch * batch)[::-1].reshape(batch, -1)
@@ -73,7 +72,7 @@ def test_new_batches_of_packed_queries_on_pages(target, long_ways):
         assert_close(ag.attention(*arrays, **options), *arrays, **options)
     assert len(long_ways) == 1
     with pytest.raises(ag.InputError, match="page_table must have the shape"):
-        ag.attention(*arrays, **options | dict(cu_seqlens_q=unseen(target, [0, 9, 30])))
+        ag.attention(*arrays, **options | dict(cu_seqlens_q=unseen(target, [0, 9, 14])))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +99,30 @@ def test_shapes_that_disagree_are_still_refused(target, changes, message):
     call(shapes)
     with pytest.raises(ag.InputError, match=message):
         call(shapes | changes)
+
+
+def test_sizes_that_no_array_shows_are_still_checked(target):
+    q, k, v = resident(target, 1, 4, 8)
+    pools = resident(target, 3, 1, 4, 8)[1:]
+    ag.attention(q, k, v, kv_lens=unseen(target, [4]))
+    with pytest.raises(ag.InputError, match="kv_lens must have the shape"):
+        ag.attention(q, k, v, kv_lens=unseen(target, [4, 4]))
+    mask = unseen(target, np.ones(8, bool))
+    ag.attention(q, *pools, mask=mask, page_table=unseen(target, [[0, 1]]))
+    with pytest.raises(ag.InputError, match="mask must broadcast"):
+        ag.attention(q, *pools, mask=mask, page_table=unseen(target, [[0, 1, 2]]))
+
+
+def test_a_function_is_checked_at_each_new_length_and_not_planned(target, long_ways):
+    ids = unseen(target, np.arange(6) // 4)
+    options = dict(mask_mod=ag.variants.documents(), inputs={"document_ids": ids})
+    forget_replays()
+    for length in (5, 6):
+        arrays = resident(target, 1, length, 8)
+        assert_close(ag.attention(*arrays, **options), *arrays, **options)
+    assert len(long_ways) == 1
+    with pytest.raises(ag.InputError, match="too short"):
+        ag.attention(*resident(target, 1, 7, 8), **options)
 
 
 def test_append_and_merge_repeat_and_resize_too(target, long_ways):

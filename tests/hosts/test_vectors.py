@@ -11,6 +11,7 @@ import pytest
 import attngen as ag
 from attngen.base.arrays import packed_strides
 from attngen.hosts.arrays import callers_arrays
+from attngen.runtime.device import bytes_of, scratch_arrays
 from attngen.runtime.launch import Launcher
 from tests.support import vectors
 
@@ -25,7 +26,11 @@ def test_the_vectors_are_of_todays_manifests():
 
 def prepared(manifest, call):
     """What Python's launcher hands to a device: the values, the grids and the scratch's sizes."""
-    executable = SimpleNamespace(prepare=lambda *found: found)
+    grids = tuple(tuple(launch["grid"]) for launch in manifest["passes"])
+    sizes = tuple(map(bytes_of, scratch_arrays(manifest)))
+    executable = SimpleNamespace(
+        wants=lambda names: ({x: x for x in names}, grids, sizes), prepare=tuple
+    )
     device = SimpleNamespace(load=lambda _: executable, values=vectors.DEVICE)
     values, layouts = vectors.given_values(manifest, call), []
     for entry in callers_arrays(manifest):

@@ -244,9 +244,7 @@ def test_tables_keep_their_wide_types_their_shapes_and_their_direct_indices(
         return score + slopes[h.long()] * (ids[b][q_idx.to(torch.int64)] > times[kv_idx])
 
     given = {}
-    monkeypatch.setattr(
-        ops, "_attention", lambda q, k, v, **options: given.update(options) or q * 0
-    )
+    monkeypatch.setattr(ops.ATTENTION, "run", lambda x: given.update(x) or [x["q"] * 0])
     function = torch.compile(flex_attention, backend=backend) if backend else flex_attention
     function(*qkv(torch_device), score_mod)
     tables = given["inputs"]

@@ -295,8 +295,8 @@ COLLATORS = {
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4"])
 def test_flattened_documents_run_apart_on_the_packed_kernel(torch_device, name, monkeypatch):
-    (model, eager), calls, attention = small(name, torch_device), [], ops._attention
-    monkeypatch.setattr(ops, "_attention", lambda *a, **k: calls.append(k) or attention(*a, **k))
+    (model, eager), calls, run = small(name, torch_device), [], ops.ATTENTION.run
+    monkeypatch.setattr(ops.ATTENTION, "run", lambda given: calls.append(given) or run(given))
     for collator, options in COLLATORS.items():
         if (name, collator) == ("llama4", "positions"):
             continue  # It keeps its positions from its attention.

@@ -1,19 +1,19 @@
-"""Launch CUDA programs. All that shapes decide is done once, so a launch takes microseconds."""
+"""Launch CUDA programs. All that lengths decide is a tuple of numbers, worked out beforehand."""
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from operator import itemgetter
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import cupy
 
 from attngen.program import Record
+from attngen.program.formula import Formula
 from attngen.runtime.cuda.memory import CudaMemory, launching
 from attngen.runtime.cuda.module import Module
 from attngen.runtime.cuda.tensor_maps import TensorMap
-from attngen.runtime.device import Grid, Launch, scratch_arrays
+from attngen.runtime.device import Launch, bytes_of, scratch_arrays
 
 _FORMATS = {"i64": "q", "i32": "i", "f32": "f", "pointer": "8x"}
 _SCRATCH_ALIGNMENT = 256
@@ -24,80 +24,74 @@ class CudaExecutable:
     """Launches go one at a time, so all of them fill in this one set of arguments."""
 
     def __init__(self, module: Module, manifest: Record) -> None:
-        self.module, self._manifest = module, manifest
-        self.scratch = [(x["name"], x["role"]) for x in scratch_arrays(manifest)]
-        fields, size = manifest["params"]["fields"], manifest["params"]["bytes"]
-        self._params = (ctypes.c_char * size)()
-        self.param_bytes = memoryview(self._params).cast("B")
-        self.param_words = self.param_bytes.cast("Q")
-        self.pointers = [(x["offset"] // 8, x["name"]) for x in fields if x["type"] == "pointer"]
-        self.maps: list[TensorMap] = []
-        self.passes = [self._pass(launch) for launch in manifest["passes"]]
+        self._module, self._manifest = module, manifest
+        fields, layout = manifest["params"]["fields"], "<"
+        for field in fields:
+            layout += f"{field['offset'] - struct.calcsize(layout)}x{_FORMATS[field['type']]}"
+        self._params = (ctypes.c_uint64 * (manifest["params"]["bytes"] // 8))()
+        self._pack = partial(struct.Struct(layout).pack_into, self._params, 0)
+        self._words = memoryview(self._params).cast("B").cast("Q")
+        self._pointers = [(x["offset"] // 8, x["name"]) for x in fields if x["type"] == "pointer"]
+        self._roles = {x["name"]: x["role"] for x in scratch_arrays(manifest)}
+        self._maps: list[TensorMap] = []
+        self._arguments = [self._arguments_of(launch) for launch in manifest["passes"]]
+        self._kernels = [module.kernel(p["entry"], p["dynamic_shared"]) for p in manifest["passes"]]
 
-    def _pass(self, launch: Record) -> tuple[int, tuple[int, ...], int, Any]:
+    def _arguments_of(self, launch: Record) -> Any:
         addresses = []
         for binding in launch["bindings"]:
-            if binding["kind"] == "tensor_map":
-                self.maps.append(TensorMap(binding))
-            is_params = binding["kind"] == "params"
-            addresses.append(ctypes.addressof(self._params) if is_params else self.maps[-1].address)
-        arguments = (ctypes.c_void_p * len(addresses))(*addresses)
-        function = self.module.kernel(launch["entry"], launch["dynamic_shared"])
-        shape = (*launch["block"], launch["dynamic_shared"])
-        return function, shape, ctypes.addressof(arguments), arguments
+            if binding["kind"] == "params":
+                addresses.append(ctypes.addressof(self._params))
+            else:
+                self._maps.append(TensorMap(binding))
+                addresses.append(self._maps[-1].address)
+        return (ctypes.c_void_p * len(addresses))(*addresses)
 
-    @cached_property
-    def _packing(self) -> tuple[struct.Struct, Any]:
-        """The parameters' layout, with gaps for the pointers, and what fills it."""
-        layout, params = "<", self._manifest["params"]
-        for field in params["fields"]:
-            layout += f"{field['offset'] - struct.calcsize(layout)}x{_FORMATS[field['type']]}"
-        names = [x["name"] for x in params["fields"] if x["type"] != "pointer"]
-        layout += f"{params['bytes'] - struct.calcsize(layout)}x"
-        return struct.Struct(layout), itemgetter(*names) if names[1:] else lambda v: [
-            v[x] for x in names
-        ]
-
-    def prepare(
-        self, values: Mapping[str, Any], grids: list[Grid], scratch_bytes: Sequence[int]
-    ) -> Launch:
-        layout, numbers = self._packing
+    def wants(self, names: Iterable[str]) -> Any:
+        manifest = self._manifest
         # Scratch of one role is one block.
-        blocks: dict[str, int] = {}
-        places = []
-        for (name, role), nbytes in zip(self.scratch, scratch_bytes, strict=True):
-            places.append((name, role, start := blocks.get(role, 0)))
-            blocks[role] = start + nbytes + -nbytes % _SCRATCH_ALIGNMENT
-        steps = [
-            ((function, *grid, *shape), arguments)
-            for (function, shape, arguments, _), grid in zip(self.passes, grids, strict=True)
-            if 0 not in grid
-        ]
-        maps = [x.writer(values) for x in self.maps]
-        return _Launch(self, layout.pack(*numbers(values)), blocks, places, maps, steps)
+        blocks: dict[str, Formula] = {}
+        offsets = {}
+        for array in scratch_arrays(manifest):
+            start = offsets[array["name"]] = blocks.get(array["role"], 0)
+            lines = ["ceil_div", bytes_of(array), _SCRATCH_ALIGNMENT]
+            blocks[array["role"]] = ["+", start, ["*", lines, _SCRATCH_ALIGNMENT]]
+        passes = zip(self._kernels, manifest["passes"], self._arguments, strict=True)
+        return (
+            tuple(x["name"] for x in manifest["params"]["fields"] if x["type"] != "pointer"),
+            blocks,
+            offsets,
+            {index: x.extents for index, x in enumerate(self._maps)},
+            tuple(
+                (
+                    (kernel, *p["grid"], *p["block"], p["dynamic_shared"]),
+                    ctypes.addressof(arguments),
+                )
+                for kernel, p, arguments in passes
+            ),
+        )
 
+    def prepare(self, numbers: Any) -> Launch:
+        return partial(self._launch, numbers)
 
-class _Launch:
-    def __init__(self, executable: CudaExecutable, *parts: Any) -> None:
-        self._executable, self._parts = executable, parts
-
-    def __call__(self, memory: CudaMemory, handles: dict[str, int]) -> None:
-        executable, (params, blocks, places, maps, steps) = self._executable, self._parts
+    def _launch(self, numbers: Any, memory: CudaMemory, handles: dict[str, int]) -> None:
+        params, blocks, offsets, extents, passes = numbers
         if memory.is_capturing:
-            executable.module.keep_for_good()
+            self._module.keep_for_good()
         with launching, memory.context:
             is_awaited = memory.is_shared and memory.wait_for_others()
-            if places:
+            if blocks:
                 scratch = memory.scratch(blocks)
-                for name, role, offset in places:
-                    handles[name] = scratch[role][1] + offset
-            executable.param_bytes[:] = params
-            words = executable.param_words
-            for index, name in executable.pointers:
+                for name, role in self._roles.items():
+                    handles[name] = scratch[role][1] + offsets[name]
+            self._pack(*params)
+            words = self._words
+            for index, name in self._pointers:
                 words[index] = handles[name]
-            for write in maps:
-                write(handles)
-            for shape, arguments in steps:
-                _launch_kernel(*shape, memory.stream, arguments, 0)
+            for index in extents:
+                self._maps[index].point_at(handles, extents[index])
+            for shape, arguments in passes:
+                if shape[1]:
+                    _launch_kernel(*shape, memory.stream, arguments, 0)
             if is_awaited:
                 memory.make_others_wait()

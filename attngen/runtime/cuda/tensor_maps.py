@@ -1,18 +1,19 @@
 """The descriptors through which Hopper's copy engine reads an array."""
 
 import ctypes
-from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+import struct
+from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver
 
 from attngen.base.errors import DeviceError
-from attngen.program import Record, formula
+from attngen.program import Record
 from attngen.runtime.cuda.context import checked
 
 _BYTES, _ALIGNMENT = 128, 64
-_MOST_ADDRESSES = 256
+_MOST_KEPT = 1024
 
 
 @cache
@@ -28,13 +29,16 @@ class TensorMap:
     """One argument of a pass. It lies at `address`."""
 
     def __init__(self, binding: Record) -> None:
-        self._binding, rank = binding, len(binding["sizes"])
+        self._array, rank = binding["array"], len(binding["sizes"])
+        self.extents = (*binding["sizes"], *binding["byte_strides"])
+        self._encoded: dict[tuple[int, tuple[int, ...]], bytes] = {}
         self._room = (ctypes.c_char * (_BYTES + _ALIGNMENT))()
         start = -ctypes.addressof(self._room) % _ALIGNMENT
         self.address = ctypes.addressof(self._room) + start
         self._content = memoryview(self._room).cast("B")[start : start + _BYTES]
         # The sizes and then the strides; the box and then the steps between its elements.
         self._extents = (ctypes.c_uint64 * (2 * rank - 1))()
+        self._pack_extents = partial(struct.Struct(f"{2 * rank - 1}Q").pack_into, self._extents, 0)
         self._box = (ctypes.c_uint32 * (2 * rank))(*binding["box"], *[1] * rank)
         extents, box = ctypes.addressof(self._extents), ctypes.addressof(self._box)
         kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * binding['element_bytes']}"
@@ -48,27 +52,18 @@ class TensorMap:
             int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
 
-    @cached_property
-    def _formulas(self) -> Callable[[Any], Any]:
-        return formula.compiled({}, self._binding["sizes"] + self._binding["byte_strides"])
-
-    def writer(self, values: Mapping[str, Any]) -> Callable[[Mapping[str, int]], None]:
-        """For these sizes: a function that points the map at its array among a call's handles."""
-        (extents,), name, content = self._formulas(values), self._binding["array"], self._content
-        encoded: dict[int, bytes] = {}
-
-        def write(handles: Mapping[str, int]) -> None:
-            if known := encoded.get(address := handles[name]):
-                content[:] = known
-                return
-            self._extents[:] = extents
-            if status := _encoder()(*self._before, address, *self._after):
-                raise DeviceError(
-                    f"No tensor map describes {name}, whose sizes and byte strides are {extents}: "
-                    f"{driver.CUresult(status).name}."
-                )
-            if len(encoded) >= _MOST_ADDRESSES:
-                encoded.clear()
-            encoded[address] = bytes(content)
-
-        return write
+    def point_at(self, handles: Mapping[str, int], extents: tuple[int, ...]) -> None:
+        """`extents` are the values of the formulas of that name."""
+        key = (handles[self._array], extents)
+        if known := self._encoded.get(key):
+            self._content[:] = known
+            return
+        self._pack_extents(*extents)
+        if status := _encoder()(*self._before, key[0], *self._after):
+            raise DeviceError(
+                f"No tensor map describes {self._array}, whose sizes and byte strides are "
+                f"{extents}: {driver.CUresult(status).name}."
+            )
+        if len(self._encoded) >= _MOST_KEPT:
+            self._encoded.clear()
+        self._encoded[key] = bytes(self._content)

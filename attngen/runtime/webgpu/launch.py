@@ -4,7 +4,7 @@ import contextlib
 import re
 import struct
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import wgpu
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.program import Program, Record
 from attngen.runtime import forking
-from attngen.runtime.device import Grid, Launch, NeedsSlices, scratch_arrays
+from attngen.runtime.device import Grid, Launch, NeedsSlices, bytes_of, scratch_arrays
 from attngen.runtime.webgpu.buffers import HostBuffer, Visit
 from attngen.runtime.webgpu.dawn_link import Remote
 from attngen.runtime.webgpu.slices import Window, array_bytes, needs_slices, padded, slices_of
@@ -109,7 +109,7 @@ class _Piece(NamedTuple):
 class WebGpuExecutable:
     def __init__(self, device: Any, program: Program) -> None:
         self._device, self._manifest = device, program.manifest
-        source = program.source
+        source, self._scratch = program.source, scratch_arrays(program.manifest)
         if not isinstance(device.handle, Remote):
             source = re.sub(r"(?m)^enable subgroups;", "", source)
         load = partial(_Pass, device.handle, device.handle.create_shader_module(code=source))
@@ -121,11 +121,15 @@ class WebGpuExecutable:
         self._uniform = device.handle.create_buffer(size=size, usage=usage)
         self._written = b""
 
-    def prepare(
-        self, values: Mapping[str, Any], grids: list[Grid], scratch_bytes: Sequence[int]
-    ) -> Launch:
-        arrays = zip(scratch_arrays(self._manifest), scratch_bytes, strict=True)
-        scratch = [Scratch(x["name"], size, x["role"]) for x, size in arrays]
+    def wants(self, names: Iterable[str]) -> Any:
+        grids = tuple(tuple(launch["grid"]) for launch in self._manifest["passes"])
+        return {name: name for name in names}, grids, tuple(map(bytes_of, self._scratch))
+
+    def prepare(self, numbers: Any) -> Launch:
+        values, grids, sizes = numbers
+        scratch = [
+            Scratch(x["name"], n, x["role"]) for x, n in zip(self._scratch, sizes, strict=True)
+        ]
         nbytes = array_bytes(self._manifest["arrays"], values)
         pools: _Pools = {}
         for names in self._shared:
