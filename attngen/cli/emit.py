@@ -31,6 +31,7 @@ _HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
     help="Also write an ES module and its test page, or a C++ header. Repeat --arch to bundle.",
 )  # fmt: skip
 @click.option("--sliced", is_flag=True, help="The WGSL program that also runs very large calls.")
+@click.option("--contiguous", is_flag=True, help="For packed arrays only, with fewer parameters.")
 @click.option("--tuned", is_flag=True, help="Use this device's tuning result for the shape below.")
 @shape_flags
 @inputs_flag
@@ -79,7 +80,7 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
         raise InputError("Several --arch values make a bundle, which needs --host, and no --tuned.")
     if host and target not in (None, needed := _HOST_TARGETS[host]):
         raise InputError(f"--host {host} launches {needed}; found --target {target}.")
-    for flag in ("sliced",):
+    for flag in ("sliced", "contiguous"):
         if host and flags[flag]:
             raise InputError(f"--host chooses the programs that it carries. Leave --{flag} out.")
     if flags["inputs"] and (host, flags["kernel"]) != ("js", "attention"):
@@ -126,7 +127,14 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
     wanted, first = request.placement["schedule"], destinations[0]
     if flags["tuned"] and first.home is None:
         wanted = replace(wanted, decode=any(first.winners))
-    return program_for(flags["kernel"], request.spec, first, wanted, sliced=flags["sliced"])
+    return program_for(
+        flags["kernel"],
+        request.spec,
+        first,
+        wanted,
+        sliced=flags["sliced"],
+        contiguous=flags["contiguous"],
+    )
 
 
 def _host_files(

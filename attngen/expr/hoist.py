@@ -1,6 +1,6 @@
 """Split per-score expressions into what a row decides, what a column decides, and the rest."""
 
-from attngen.expr.node import Node, walk
+from attngen.expr.node import KV_IDX, Q_IDX, Node, walk
 
 _PER_SCORE = {"score", "dot"}
 
@@ -16,4 +16,5 @@ def hoisted(roots: list[Node], wanted: str) -> list[Node]:
     """The largest parts of `roots` at level `wanted` that faster-changing parts use."""
     faster = {"row": ("column", "pair"), "column": ("pair",)}[wanted]
     used = [arg for node in walk(*roots) if level(node) in faster for arg in node.args]
-    return [node for node in dict.fromkeys(used + roots) if node.args and level(node) == wanted]
+    parts = [node for node in dict.fromkeys(used + roots) if level(node) == wanted]
+    return [node for node in parts if node.args or node is Q_IDX or node is KV_IDX]

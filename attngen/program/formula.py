@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 Formula: TypeAlias = int | float | str | list[Any]
@@ -38,6 +38,15 @@ def replaced(formula: Formula, pairs: list[tuple[Formula, Formula]]) -> Formula:
     if isinstance(formula, list):
         return [formula[0], *(replaced(operand, pairs) for operand in formula[1:])]
     return formula
+
+
+def names_in(value: object) -> Iterator[str]:
+    """Every string in a formula, or in any other JSON value, but for operations and keys."""
+    if isinstance(value, str) and value not in _OPERATIONS:
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from names_in(item)
 
 
 def as_text(formula: Formula, nested: bool = False) -> str:

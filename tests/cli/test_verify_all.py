@@ -79,7 +79,7 @@ def test_a_failure_comes_with_a_command_that_repeats_it(plant):
 
 @pytest.mark.wide
 def test_a_random_draw_catches_a_wrong_kernel_and_names_its_seed(plant):
-    plant("let empty = sum == 0.0 ||", "let empty = sum == 0.0 || row == 0 ||")
+    plant("0.0, sum == 0.0 ||", "0.0, sum == 0.0 || row == 0 ||")
     result = attngen("verify --all --family tiled --only random --draws 1 --json", status=1)
     (failure,) = json.loads(result.stdout)["failures"]
     assert failure["command"].endswith("--family tiled --only random/0")

@@ -15,8 +15,8 @@ FAULTS = {
         "while (kv_first < tile.kv_len)",
         "while (kv_first + TILE_KV < tile.kv_len)",
     ),
-    "wrong KV head": ("tile.h / Q_HEADS_PER_KV", "tile.h % 2"),
-    "nothing written": ("if (row >= tile.rows ||", "if (row >= 0 ||"),
+    "wrong KV head": ("h / Q_HEADS_PER_KV", "h % 2"),
+    "nothing written": ("if (row >= tile.rows", "if (row >= 0"),
 }
 
 

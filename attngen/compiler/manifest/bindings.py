@@ -20,14 +20,7 @@ def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindi
         ]
         for p in passes
     ]
-    addressed = {
-        n
-        for p in passes
-        for n in (*p.reads, *p.writes)
-        if p.addresses_all or n not in p.tensor_map_rows
-    }
-    addressed.update(_tables(arrays, passes))
-    return bindings, {name: "pointer" for name in by_name if name in addressed}
+    return bindings, dict.fromkeys(by_name, "pointer")
 
 
 def _tensor_map(array: Record, rows: int) -> Record:

@@ -12,7 +12,6 @@ from attngen.program.formula import Formula, replaced
 # WebGPU's limit on an axis of the grid; more work folds into a second axis.
 GRID_WIDTH = 65535
 _MOST_BLOCKS = 2**31 - 2**17
-_PARAM_BYTES = {"i32": 4, "f32": 4, "i64": 8, "pointer": 8}
 
 
 def build_manifest(
@@ -28,7 +27,10 @@ def build_manifest(
     slicing: Slicing | None,
     sliced: bool,
 ) -> Record:
-    """`description` says what the program is, and holds its "requires"."""
+    """`description` says what the program is, and holds its "requires".
+
+    It lists every parameter and binding that the source might read. `trimmed` completes it.
+    """
     if sliced and not slicing:
         raise InputError("Only WGSL runs in slices: a CUDA kernel takes any size. Leave it out.")
     scratch = [array for launch in passes for array in launch.scratch]
@@ -134,10 +136,4 @@ def _params(
     types |= {name: "i32" for name in sizes if name not in types}
     types |= {name: "f32" if isinstance(x, float) else "i32" for name, x in scalars.items()}
     types |= {"fault_address": "i64"} if "fault_address" in scalars else {}
-    fields, offset = [], 0
-    # Widest first, so that no field needs padding before it.
-    for name, kind in sorted(types.items(), key=lambda item: -_PARAM_BYTES[item[1]]):
-        fields.append({"name": name, "type": kind, "offset": offset})
-        offset += _PARAM_BYTES[kind]
-    rounding = 8 if arch.target == "cuda" else 16
-    return {"bytes": offset + -offset % rounding, "fields": fields}
+    return {"fields": [{"name": name, "type": kind} for name, kind in types.items()]}

@@ -23,8 +23,6 @@ class Pass:
     dynamic_shared: int = 0
     persistent: bool = False
     tensor_map_rows: dict[str, int] = field(default_factory=dict)
-    addresses_all: bool = False
-    """Whether arrays that have tensor maps are also read by address."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +30,7 @@ class Slicing:
     """How a WGSL call that is too large runs in slices. docs/manifest.md explains the terms."""
 
     whole: dict[str, Formula]
-    """The parameters that place a slice, as they are for a call that runs in one piece."""
+    """Parameters of the whole call, and those that place a slice as they are if it is the call."""
     renames: list[tuple[Formula, Formula]]
     """Each size of the call, and that of a slice, from which grids and scratch then derive."""
     work: Formula = 0

@@ -69,12 +69,8 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
         count="work_count",
         sizes={
             "all_heads": product(array_batch(spec), "heads"),
-            "work_count": ["*", "all_heads", "q_tiles"],
-            "head_groups": [
-                "ceil_div",
-                "all_heads",
-                product(cached_kv_heads, spec.q_heads_per_kv),
-            ],
+            "work_count": product(array_batch(spec), "heads", "q_tiles"),
+            "head_groups": ["ceil_div", "all_heads", product(cached_kv_heads, spec.q_heads_per_kv)],
             "group_heads": ["ceil_div", "all_heads", ["max", "head_groups", 1]],
         },
         reads=reads,
@@ -82,7 +78,6 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
         scratch=counter,
         dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
         persistent=plan.persistent,
-        addresses_all=lower(spec).has_gaps,
         tensor_map_rows={
             key_array(plan) if name == "k" else name: rows
             for name, rows in plan.tensor_map_rows.items()

@@ -51,7 +51,7 @@ def attention_slicing(
         tile_keys=plan.tile_kv,
         spare_keys=plan.tile_kv * ("cu_seqlens_kv" in spec.takes),
     )
-    whole: dict[str, Formula] = {}
+    whole: dict[str, Formula] = {"q_end": ["if", "align_end", "kv_len", ["+", "q_shift", "q_len"]]}
     each: dict[str, Formula] = {}
     if "rotate_keys" in entries:
         box = replace(box, reaches=[*box.reaches, _rotated_keys(spec, box)])

@@ -8,14 +8,14 @@ from attngen.compiler.manifest.parts import array_batch, kv_heads
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
 from attngen.compiler.passes.attention import passes_of, shared_sizes
 from attngen.compiler.passes.slices import attention_slicing
-from attngen.compiler.source.header import header_lines
-from attngen.compiler.source.jinja import render
+from attngen.compiler.programs.assembly import assemble
+from attngen.compiler.source.header import title_lines
 from attngen.compiler.source.variant import variant_code
 from attngen.program import Program, Record
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, chosen_fields
-from attngen.spec import Spec, default_scale, is_paged, spec_record, value_dim
+from attngen.spec import Spec, default_scale, is_packed, is_paged, spec_record, value_dim
 from attngen.spec.operands import MAX_LENGTH
 
 
@@ -48,15 +48,28 @@ def build_program(
         slicing=attention_slicing(spec, plan, arch, arrays, passes),
         sliced=sliced,
     )
-    source = render(
+    return assemble(
         family.template,
-        header=header_lines(spec, arch, family, manifest),
+        manifest,
+        title_lines(spec, arch, family, manifest, contiguous=contiguous),
+        contiguous=contiguous,
+        # They cost a prefill workgroup a few divisions. A decode kernel is too brief for that.
+        worked_out=() if arch.target == "cuda" or plan.split else ("q_tiles", *passes[-1].sizes),
+        known=_known_of_tiles(spec, sliced=sliced),
         plan=plan,
         variant=variant_code(spec, plan, arch.target),
-        manifest=manifest,
         faults=reported,
     )
-    return Program(source, manifest)
+
+
+def _known_of_tiles(spec: Spec, *, sliced: bool) -> dict[str, str]:
+    facts = (
+        ("tile.array_batch", "tile.b", not is_packed(spec)),
+        ("tile.kv_head", "tile.h", spec.q_heads_per_kv == 1),
+        ("tile.kv_start", "0", "cu_seqlens_kv" not in spec.takes),
+        ("tile.first_key", "0", not sliced),
+    )
+    return {field: value for field, value, holds in facts if holds}
 
 
 def _arrays(spec: Spec, plan: Plan) -> list[Record]:

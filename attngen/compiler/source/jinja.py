@@ -40,6 +40,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        # A process renders too little to repay it.
+        optimized=False,
     )
     environment.filters["each"] = _each
     environment.filters["formatted"] = lambda values, pattern: [pattern % x for x in values]

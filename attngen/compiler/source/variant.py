@@ -32,7 +32,7 @@ from attngen.expr.node import (
 from attngen.expr.printer import TYPE_NAMES, Code, Printer
 from attngen.expr.solve import is_limit
 from attngen.spec import Spec, is_packed, value_dim
-from attngen.spec.operands import MAX_LENGTH
+from attngen.spec.operands import LENGTH_ARRAYS, MAX_LENGTH
 from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS
 
 _TILE = {
@@ -45,11 +45,12 @@ _TILE = {
     bounds.KV_FIRST: "kv_first",
     bounds.KV_LAST: "kv_last",
 }
+_KV_LAST = "(kv_first + TILE_KV - 1)"
 
 
 @dataclass(frozen=True)
 class Terms:
-    """A struct of values computed once for a row or a column."""
+    """A struct of values computed once for a row or a column. With no fields, it is the index."""
 
     fields: list[tuple[str, str]]
     code: Code
@@ -128,7 +129,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         somewhere=None
         if tile_bounds.somewhere is TRUE
         else printer.print([tile_bounds.somewhere], _TILE),
-        everywhere=printer.print([tile_bounds.everywhere], _TILE),
+        everywhere=printer.print([tile_bounds.everywhere], _TILE | {bounds.KV_LAST: _KV_LAST}),
         summary_threads=passes.summary_threads(plan) if tile_bounds.opaque else 0,
         summary_columns=passes.summary_columns(plan),
         rope=_rope(spec, plan),
@@ -156,13 +157,18 @@ def _terms(
     printer: Printer, level: str, index: Node, lowered: Lowered, names: dict[Node, str]
 ) -> Terms:
     """Print what `level` decides, and add its fields to `names` for the code that follows."""
-    nodes = hoisted([lowered.mask, *filter(None, [lowered.score])], level)
-    code = printer.print([index, *nodes], names | {index: index.value})
-    labels, limits = {index: index.value}, _limit_labels(lowered.mask)
+    nodes = hoisted([lowered.mask, *filter(None, [lowered.score])], level) or [index]
+    nodes.sort(key=lambda node: node is not index)
+    code = printer.print(nodes, names | {index: index.value})
+    labels: dict[Node, str] = {}
+    limits = _limit_labels(lowered.mask) | {index: index.value}
     for node in nodes:
         label = f"{node.value}_value" if node.op == "load" else limits.get(node, "term")
         taken = label == "term" or label in labels.values()
         labels[node] = f"{label}_{len(labels)}" if taken else label
+    if nodes[-1] is index:
+        names[index] = level
+        return Terms([], code)
     names |= {node: f"{level}.{label}" for node, label in labels.items()}
     types = TYPE_NAMES[printer.target]
     return Terms([(label, types[node.type]) for node, label in labels.items()], code)
@@ -189,13 +195,17 @@ def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, 
     given = var("q_shift")
     if "q_offset" in spec.takes:
         given += clamp(lowered.tables["q_offset"].load(BATCH), -MAX_LENGTH, MAX_LENGTH)
+    q_end, offset = q_offset + q_len, where(apply("ne", var("align_end"), 0), kv_len - q_len, given)
+    if printer.target == "wgsl" and set(LENGTH_ARRAYS).isdisjoint(spec.takes):
+        # The host knows the lengths, so one parameter does for two.
+        q_end, offset = var("q_end"), var("q_end") - q_len
     steps = {
         "q_len": valid("q_lens", q_rows),
         "kv_len": valid("kv_lens", kv_rows),
-        "q_offset": where(apply("ne", var("align_end"), 0), kv_len - q_len, given),
+        "q_offset": offset,
         # Keys past the last query's reach are never loaded, so they may hold anything.
         "seen_keys": kv_len
         if lowered.reach is None
-        else clamp(q_offset + q_len + lowered.reach, ZERO, kv_len),
+        else clamp(q_end + lowered.reach, ZERO, kv_len),
     }
     return [(name, printer.print([node], names)) for name, node in steps.items()]

@@ -97,12 +97,10 @@ def _slot(source: str, chip: str) -> Slot:
 
 
 def _options(chip: str) -> list[str]:
-    # Warning 177 is for unused constants and functions, of which shared template code has a few.
     return [
         f"--gpu-architecture={chip}",
         "--std=c++17",
         "--ptxas-options=-v",
-        "--diag-suppress=177",
     ]
 
 

@@ -42,7 +42,7 @@ class WgslTiled(Family):
     knobs: ClassVar = TEAM_KNOBS
     target = "wgsl"
     template = "wgsl/tiled.wgsl.jinja"
-    summary = "register-blocked tiles and no need for subgroups"
+    summary = "register-blocked tiles"
     accepts = SHARED_FEATURES
 
     # Passing more than two rows' scores through workgroup memory costs more than it saves.
