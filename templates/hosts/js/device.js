@@ -160,7 +160,7 @@ function shortfalls({ manifest, sliced }, offer) {
   if (features.length) return features.map((name) => `the feature ${name}`);
   const { shared_bytes: shared, subgroup_size: lanes, matrix_size: matrix } = requires;
   const threads = Math.max(...passes.map((pass) => product(pass.block)));
-  const buffers = Math.max(...passes.map((pass) => pass.bindings.length - 1));
+  const buffers = Math.max(...passes.map((pass) => pass.bindings.filter((b) => b.arrays).length));
   return [
     shared > offer.sharedBytes && `${shared} bytes of workgroup memory`,
     threads > offer.threads && `${threads} invocations in a workgroup`,
