@@ -131,3 +131,11 @@ def test_the_widest_values_of_a_tall_tile():
 def test_a_compiler_error_carries_the_log():
     with pytest.raises(ag.DeviceError, match="no_such_name"):
         nvrtc.compile_source("int x = no_such_name;", "sm_80")
+
+
+@pytest.mark.parametrize("family", ARCHS)
+def test_contiguous_arrays(family):
+    spec = ag.Spec(**specs.ALL["rope"] | {"dtype": DTYPES.get(family, "float32")})
+    schedule = ag.Schedule(family=family)
+    program = ag.emit(spec, arch=ARCHS[family], schedule=schedule, contiguous=True)
+    assert "registers" in compiled(program, int(ARCHS[family][3:]))

@@ -18,7 +18,7 @@ QUICK = [
     ("sliding window", False, False, "lse"),
     ("grouped bshd", False, True, "--contiguous"),
     ("sinks", True, False, "merge:"),
-    ("everything", False, False, "+"),
+    ("everything", False, False, "share a buffer"),
     ("packed rope", False, False, "rotate_keys:"),
     ("documents", True, True, "summarise_mask:"),
 ]

@@ -19,7 +19,7 @@ ARRAY = r"^  (\w+) +(\w+)\[(.*)\], (\w+)(?:.*, (\w+)\{(.*)\}(\w*))?"
 def launch(device, source, arrays, **sizes):
     """Runs every pass on packed `arrays`, and returns those that it writes."""
     header = "\n".join(line[3:] for line in source.partition("\n\n")[0].splitlines())
-    header = re.sub(r"\n {4}", " ", header)
+    header = re.sub(r"\n {4}", " ", header).replace(" + ", "+")
     values = dict(sizes)
 
     def value(formula):

@@ -21,7 +21,7 @@ SHARED_FEATURES = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
-    """How a decode kernel divides heads and keys. templates/*/lib/split explains the terms."""
+    """How a decode kernel divides heads and keys. See templates/*/lib/decode_split."""
 
     block_heads: int
     units: int

@@ -1,4 +1,4 @@
-"""The launches of a decode kernel. templates/*/lib/split explains how they divide their work."""
+"""The launches of a decode kernel. templates/*/lib/decode_split explains their work."""
 
 from attngen.compiler.families.base import Plan, Split, ceil_div
 from attngen.compiler.manifest.parts import (

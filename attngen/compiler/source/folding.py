@@ -4,7 +4,9 @@ A first call waits for this, so each pattern starts with a literal and looks beh
 """
 
 import re
+from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 
 _END = r"(?![\w.(\[])"
 # What is in a comment, or names a field, gives an empty word.
@@ -21,8 +23,9 @@ _BRACKETS = re.compile(
 )
 
 
-def words_of(code: str) -> list[str]:
-    return _WORD.findall(code)
+@lru_cache(maxsize=1024)
+def words_of(code: str) -> Counter[str]:
+    return Counter(_WORD.findall(code))
 
 
 def substituted(source: str, known: Mapping[str, str]) -> str:
@@ -37,16 +40,16 @@ def without_ones(source: str) -> str:
     return re.sub(rf"([ (\[])(?<![/%*] )[\w.]+ % {one}", r"\g<1>0", source)
 
 
+@lru_cache(maxsize=1024)
 def folded(code: str) -> str:
     """One declaration, with no term that is zero and no local that is unread or a second name."""
     before = None
     while code != before:
         before = code
         code = _BRACKETS.sub(r"\1\2", _NO_TERM.sub("", _ZERO.sub("0", code)))
-        if locals_ := list(_LOCAL.finditer(code)):
-            words = words_of(code)
-        for local in reversed(locals_):
-            if words.count(local[3]) == 1 and not re.search(r", \w+ = |\+\+", local[4]):
+        words = words_of(code)
+        for local in reversed(list(_LOCAL.finditer(code))):
+            if words[local[3]] == 1 and not re.search(r", \w+ = |\+\+", local[4]):
                 code = code[: local.start()] + code[local.end() :]
             elif local[2] in (None, "int") and re.fullmatch(r"0|(?:p\.)?[a-z]\w*", local[4]):
                 code = _without_second_name(code, local)

@@ -83,7 +83,7 @@ def _array_text(array: Record) -> str:
 
 def _bound(bindings: list[Record]) -> str:
     if "binding" in bindings[0]:
-        each = (f"{x['binding']}={'+'.join(x.get('arrays', ['Params']))}" for x in bindings)
+        each = (f"{x['binding']}={' + '.join(x.get('arrays', ['Params']))}" for x in bindings)
         return f"binds {', '.join(each)}"
     maps = ", ".join(each["array"] for each in bindings[1:])
     return "takes Params" + f", then the manifest's tensor maps of {maps}" * bool(maps)
