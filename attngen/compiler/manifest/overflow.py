@@ -14,6 +14,7 @@ from attngen.spec.operands import MAX_LENGTH
 
 _COUNTS = (2**31 - 1, 2**16, 2**12, *(2**power for power in range(10, -1, -1)))
 _FARTHEST = 2 * MAX_LENGTH
+_NO_STEPS: tuple[Node, ...] = ()
 _COUNTED = {"b": "batch", "h": "heads"}
 SHIFT: Formula = ["max", "q_shift", ["-", 0, "q_shift"]]
 
@@ -63,7 +64,7 @@ def _boxes(root: Node, *, is_signed: bool) -> _Boxes:
     for count in _COUNTS:
         at_risk = partial(_at_risk, root, count, is_signed=is_signed)
         if farthest < _FARTHEST and not at_risk(farthest + 1):
-            farthest += bisect_right(range(farthest + 1, _FARTHEST + 1), (), key=at_risk)
+            farthest += bisect_right(range(farthest + 1, _FARTHEST + 1), _NO_STEPS, key=at_risk)
             boxes.append((count, farthest))
     return tuple(boxes)
 
