@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from itertools import cycle
 
+import numpy as np
 import pytest
 
 import attngen as ag
@@ -157,3 +158,8 @@ def test_a_struct_that_is_read_as_bytes_keeps_its_fields():
         'extern "C" __global__ void f(State& state) {\n  state.sum = 2;\n  send(&state.top);\n}\n'
     )
     assert "".join(x.code for x in pruned(code, ["f"])) == code
+
+
+def test_a_constant_that_tint_would_reject_stays_hidden_from_it():
+    source = ag.emit(ag.Spec(score_mod=lambda s, b, h, q, kv: s + np.log(h * 0))).source
+    assert "log(runtime_float(0.0f))" in source

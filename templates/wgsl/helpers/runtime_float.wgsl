@@ -1,4 +1,5 @@
 // Keeps an expression from being evaluated, and perhaps rejected, by the compiler.
 fn runtime_float(x: f32) -> f32 {
-  return x;
+  var unknown = x;
+  return unknown;
 }
