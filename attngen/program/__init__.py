@@ -54,6 +54,9 @@ class Program:
             for launch in manifest["passes"]:
                 if not re.search(rf"\b{re.escape(launch['entry'])}\(", source):
                     raise InputError(f"it lacks {launch['entry']}, which its manifest launches")
+            code = re.sub(r"//.*", "", source)
+            if code.count("{") > code.count("}"):
+                raise InputError("it is cut short, with a brace still open")
         return Program(source, manifest)
 
     def __repr__(self) -> str:

@@ -63,7 +63,8 @@ def test_a_damaged_source_is_refused_with_its_cause(saved):
     whole = source.read_bytes()
     for content, message in (
         (b"// \xe9\n" + whole, "can't decode"),
-        (whole[:3000], "lacks attention"),
+        (whole[:1000], "lacks attention"),
+        (whole[:3000], "cut short"),
     ):
         source.write_bytes(content)
         with pytest.raises(ag.InputError, match=f"attention.wgsl: .*{message}"):
