@@ -164,12 +164,12 @@ def tangents_may_exist() -> bool:
     return forward is not None and forward._current_level >= 0
 
 
-def _refuse_derivatives(name: str, tensor: Any) -> None:
+def refuse_derivatives(name: str, tensor: Any) -> None:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(
             f"{name} requires gradients, and attngen has no backward pass. "
-            "Call it under torch.no_grad(), or detach the tensor."
+            "Call it under torch.no_grad() or torch.inference_mode(), or detach the tensor."
         )
     if tangents_may_exist() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
         raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
@@ -177,7 +177,7 @@ def _refuse_derivatives(name: str, tensor: Any) -> None:
 
 def _torch_view(name: str, tensor: Any) -> View:
     torch = sys.modules["torch"]
-    _refuse_derivatives(name, tensor)
+    refuse_derivatives(name, tensor)
     if torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
             f"{name} cannot be read inside torch.vmap or torch.func. The functions of "

@@ -57,9 +57,8 @@ def attention_forward(
     by_token = bool(q.shape[2] != 1)
     has_extras = not (softcap is position_bias is s_aux is sinks is documents is None)
     if type(mask) is ModelMask and not (has_extras or is_watched(q)) and mask.serves(q, k):
-        return launch(q, k, v, {**mask.keywords(), "scale": scaling}, by_token)[0].transpose(
-            1, 2
-        ), None
+        out, _ = launch(q, k, v, {**mask.keywords(), "scale": scaling}, by_token)
+        return out.transpose(1, 2), None
     if q.shape[0] != k.shape[0] and min(q.shape[0], k.shape[0]) == 1:
         # Learned queries have a batch of one.
         batch = max(q.shape[0], k.shape[0])

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from attngen.api.attending import ATTENTION, ATTENTION_STATE
+from attngen.base.arrays import refuse_derivatives
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.precision import was_read
 from attngen.runtime import open_device
@@ -87,21 +88,13 @@ def is_watched(q: Tensor) -> bool:
 
 
 def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
-    forward = torch.autograd.forward_ad
-    if not torch.is_grad_enabled() and forward._current_level < 0:
+    if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
         return
     q, k, v, _, tables, _, bias, sinks = arguments[:8]
     named = [("query", q), ("key", k), ("value", v), ("The bias", bias), ("sinks", sinks)]
     for name, x in named + [("A captured tensor", table) for table in tables]:
-        if x is None:
-            continue
-        if x.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name} requires gradients, and attngen has no backward pass. Call it under "
-                "torch.no_grad() or torch.inference_mode()."
-            )
-        if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
-            raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
+        if x is not None:
+            refuse_derivatives(name, x)
 
 
 def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
@@ -161,7 +154,12 @@ def launch(
         arguments["target"] = "wgsl"
     if "out" not in keywords and (by_token or "target" in arguments):
         arguments["out"] = _new_output(q, v, by_token)
-    made = (ATTENTION_STATE if lse else ATTENTION).run(arguments)
+    try:
+        made = (ATTENTION_STATE if lse else ATTENTION).run(arguments)
+    except UnsupportedError:
+        for name, x in (("query", q), ("key", k), ("value", v)):
+            refuse_derivatives(name, x)  # By torch's names, if that was the cause.
+        raise
     return arguments["out"] if "out" in arguments else made[0], made[-1] if lse else None
 
 
