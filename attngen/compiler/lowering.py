@@ -194,6 +194,3 @@ def _element(table: Operand, indices: list[Node]) -> Node:
     # Terms that change least are summed first, so that their sum can leave the inner loop.
     offsets.sort(key=lambda offset: ("kv_idx" in offset.reads, "q_idx" in offset.reads))
     return table.load(chain("add", offsets) if offsets else ZERO)
-
-
-Table = Operand

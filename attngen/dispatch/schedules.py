@@ -8,6 +8,7 @@ from typing import Any
 
 from attngen.base.errors import Error
 from attngen.compiler.families import choose
+from attngen.compiler.manifest.contract import DECODE_QUERIES, MOST_DECODED
 from attngen.dispatch import tuned
 from attngen.dispatch.devices import Site
 from attngen.dispatch.tuned import Bucket
@@ -15,15 +16,11 @@ from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, value_dim
 
-DECODE_QUERIES = 16
-# Output elements. The partial results of more would not fit in WebGPU's default binding.
-_MOST_DECODED = 2**25 - 2**20
-
 Winners = Mapping[Bucket, Schedule]
 
 
 def has_room_to_decode(spec: Spec, shape: Shape) -> bool:
-    return shape.batch * shape.heads * shape.q_len * (value_dim(spec) + 8) <= _MOST_DECODED
+    return shape.batch * shape.heads * shape.q_len * (value_dim(spec) + 8) <= MOST_DECODED
 
 
 def suits_decoding(spec: Spec, shape: Shape) -> bool:

@@ -4,6 +4,7 @@ Each function gives every pass's bindings, and the parameters that those binding
 """
 
 from attngen.compiler.families.base import require
+from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Pass
 from attngen.program import Record
 from attngen.program.arch import Arch
@@ -25,7 +26,7 @@ def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindi
 
 def _tensor_map(array: Record, rows: int) -> Record:
     """Axes run from the innermost out, as cuTensorMapEncodeTiled takes them."""
-    strides = [f"{array['name']}_{axis}_stride" for axis in ("row", "head", "batch")]
+    strides = row_strides(array["name"])[::-1]
     sizes = [array["shape"][array["strides"].index(stride)] for stride in strides]
     return {
         "kind": "tensor_map",

@@ -3,15 +3,19 @@
 Each axis in turn, from the keys outward, takes as much as the bindings and the budgets leave.
 """
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from attngen.base import dtypes
+from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Slicing, product
 from attngen.program import Record
 from attngen.program.formula import Formula
+from attngen.spec.operands import ROWS, axes_of
 
 # A binding starts up to 256 bytes before its window, and ends a little after it.
 ROOM_BYTES: Formula = ["-", "max_binding_bytes", 512]
+_BOX_AXES = {"one": "batch", "q_len": "rows", "kv_len": "keys"}
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,18 @@ class Reach:
         return ["+", self.width, *steps] if steps else self.width
 
 
-def rows_reach(array: Record, heads: str, rows: str) -> Reach:
-    name, axes = array["name"], {"batch": "batch", heads: "head", rows: "row"}
-    strides: dict[str, Formula] = {axis: f"{name}_{word}_stride" for axis, word in axes.items()}
-    return Reach(name, array["dtype"], array["shape"][-1], strides)
+def reaches_into(arrays: list[Record], takes: Container[str]) -> Iterator[Reach]:
+    """Only the device knows which pages a box reads, so pools have no reach."""
+    for array in arrays:
+        name, shape = array["name"], array["shape"]
+        if name in ROWS:
+            width, strides = shape[-1], row_strides(name)
+        else:
+            packed = [product(*shape[axis + 1 :]) for axis in range(len(shape))]
+            width, strides = 1, array.get("strides", packed)
+        if "pages" not in (axes := axes_of(name, takes)):
+            moves = {_BOX_AXES.get(axis, axis): x for axis, x in zip(axes, strides, strict=False)}
+            yield Reach(name, array["dtype"], width, dict(moves))
 
 
 @dataclass(frozen=True, kw_only=True)

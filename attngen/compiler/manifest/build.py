@@ -1,7 +1,6 @@
 """Build the manifest: all that a host needs to launch a program. See docs/manifest.md."""
 
 from attngen.base.errors import InputError
-from attngen.compiler.lowering import Table
 from attngen.compiler.manifest.bindings import cuda_bindings, wgsl_bindings
 from attngen.compiler.manifest.contract import completed
 from attngen.compiler.manifest.parts import Pass, Slicing
@@ -66,32 +65,6 @@ def build_manifest(
     if slicing and sliced:
         return manifest | {"sliced": True, "slices": _slices(slicing, launches[: len(further)])}
     return manifest | ({"work": slicing.work} if slicing else {})
-
-
-def rows_array(
-    name: str, role: str, dtype: str, layout: str, shape: list[Formula], alignment: int
-) -> Record:
-    """An array of heads' rows, such as q. `shape` is in the order batch, heads, length, dim."""
-    order = (0, 1, 2, 3) if layout == "bhsd" else (0, 2, 1, 3)
-    strides = [f"{name}_batch_stride", f"{name}_head_stride", f"{name}_row_stride", 1]
-    return {
-        "name": name,
-        "role": role,
-        "dtype": dtype,
-        "shape": [shape[axis] for axis in order],
-        "strides": [strides[axis] for axis in order],
-        "alignment": alignment,
-    }
-
-
-def table_array(table: Table) -> Record:
-    record: Record = {"name": table.name, "role": "input", "dtype": table.dtype}
-    if table.strided:
-        axes = range(table.rank)
-        return record | {"shape": [*map(table.size, axes)], "strides": [*map(table.stride, axes)]}
-    if table.name.startswith("cu_seqlens"):
-        return record | {"shape": [["+", "batch", 1]]}
-    return record | {"shape": ["heads" if table.name == "sinks" else "batch"]}
 
 
 def _slices(slicing: Slicing, launches: list[Record]) -> Record:

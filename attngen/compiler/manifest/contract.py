@@ -7,7 +7,7 @@ from attngen.spec import Spec, is_packed, spec_from_record, value_dim
 
 DECODE_QUERIES = 16
 # Output elements. The partial results of more would not fit in WebGPU's default binding.
-_MOST_DECODED = 2**25 - 2**20
+MOST_DECODED = 2**25 - 2**20
 _ARRAY_RULES: dict[str, Record] = {
     "page_table": {"default_shape": ["batch", ["//", "kv_len", "page_size"]]},
     "q_offset": {"sets": {"align_end": 0}},
@@ -45,4 +45,4 @@ def _with_rules(array: Record, derived: Record) -> Record:
 def _suits_decoding(spec: Spec) -> Formula:
     queries: Formula = ["ceil_div", "q_len", ["max", "batch", 1]] if is_packed(spec) else "q_len"
     elements = ["*", "batch", "heads", queries, value_dim(spec) + 8]
-    return ["min", ["<=", queries, DECODE_QUERIES], ["<=", elements, _MOST_DECODED]]
+    return ["min", ["<=", queries, DECODE_QUERIES], ["<=", elements, MOST_DECODED]]

@@ -12,7 +12,7 @@ SMALL_PASS_THREADS = 128
 @dataclass(frozen=True, kw_only=True)
 class Pass:
     entry: str
-    threads: int
+    threads: int = SMALL_PASS_THREADS
     count: str
     """The derived size that counts its blocks."""
     sizes: dict[str, Formula]

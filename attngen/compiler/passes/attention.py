@@ -3,15 +3,8 @@
 from attngen.base import dtypes
 from attngen.compiler.families.base import Plan, ceil_div
 from attngen.compiler.lowering import lower
-from attngen.compiler.manifest.parts import (
-    SMALL_PASS_THREADS,
-    Pass,
-    array_batch,
-    kv_heads,
-    product,
-    results,
-    scratch,
-)
+from attngen.compiler.manifest.arrays import row_strides
+from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, results, scratch
 from attngen.compiler.passes.decode import cuda_decode, wgsl_decode
 from attngen.program.formula import Formula
 from attngen.spec import Spec, is_packed, traced_functions, value_dim
@@ -119,7 +112,6 @@ def _list_switch(spec: Spec) -> Pass:
     """Finds whether any position of the call asks for LongRoPE's long list."""
     return Pass(
         entry="choose_rope_list",
-        threads=SMALL_PASS_THREADS,
         count="switch_count",
         sizes={"switch_count": product(array_batch(spec), "q_tiles")},
         writes=("rope_is_long",),
@@ -131,7 +123,7 @@ def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
     """Rotates each key once, where the attention pass would do it once for every query tile."""
     # WGSL writes four elements at a time.
     width = 4 * ceil_div(spec.head_dim, 4)
-    strides = [f"rotated_k_{axis}_stride" for axis in ("batch", "head", "row")]
+    strides = row_strides("rotated_k")
     rotated = {
         "name": "rotated_k",
         "role": "scratch",
@@ -142,7 +134,6 @@ def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
     }
     return Pass(
         entry="rotate_keys",
-        threads=SMALL_PASS_THREADS,
         count="rotation_count",
         sizes={
             strides[2]: width,

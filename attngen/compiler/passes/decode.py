@@ -61,7 +61,6 @@ def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
     )
     merge = Pass(
         entry="merge",
-        threads=SMALL_PASS_THREADS,
         count="merge_count",
         sizes={
             # Few rows have many parts each.

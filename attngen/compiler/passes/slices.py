@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from attngen.compiler.families.base import Plan, ceil_div
 from attngen.compiler.manifest.bindings import pooled_tables
-from attngen.compiler.manifest.boxes import Box, Reach, rows_reach
+from attngen.compiler.manifest.boxes import Box, Reach, reaches_into
 from attngen.compiler.manifest.parts import (
     SMALL_PASS_THREADS,
     Pass,
@@ -19,7 +19,8 @@ from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
 from attngen.program import Record
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_packed, is_paged, value_dim
+from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec.operands import OPERANDS, PAIR_AXES
 
 # Keys are sliced before a slice would have too few rows to fill a large GPU several times over.
 _FILLING_ROWS = 2**17
@@ -41,10 +42,12 @@ def attention_slicing(
     entries = {launch.entry for launch in passes}
     pooled = pooled_tables(arch, arrays, passes)
     # Packed sequences index a mask by their own rows, which only the device knows.
-    windowed = () if is_packed(spec) else ("mask", "bias")
-    tables: list[str] = [name for name in windowed if name in spec.takes and name not in pooled]
+    by_pair = [x.name for x in OPERANDS.values() if x.axes == PAIR_AXES and not is_packed(spec)]
+    tables = [name for name in by_pair if name in spec.takes and name not in pooled]
+    by_name = {array["name"]: array for array in arrays}
+    windowed = [by_name[x] for x in ("q", "out", "k", "v", "lse", *tables) if x in by_name]
     box = Box(
-        reaches=_reaches(spec, {array["name"]: array for array in arrays}, tables),
+        reaches=[*reaches_into(windowed, spec.takes)],
         batch=array_batch(spec),
         group=spec.q_heads_per_kv,
         tile_rows=plan.tile_q,
@@ -77,19 +80,6 @@ def attention_slicing(
         redirects=({"when": _KEYS_ARE_SLICED, "array": "out", "to": "carry"},),
         passes=(_join(spec),),
     )
-
-
-def _reaches(spec: Spec, arrays: dict[str, Record], tables: list[str]) -> list[Reach]:
-    reaches = [rows_reach(arrays[name], "heads", "rows") for name in ("q", "out")]
-    if not is_paged(spec):
-        reaches += [rows_reach(arrays[name], "kv_heads", "keys") for name in "kv"]
-    if "lse" in arrays:
-        head: Formula = ["*", "heads", "q_len"]
-        reaches.append(Reach("lse", "float32", 1, {"batch": head, "heads": "q_len", "rows": 1}))
-    for name in tables:
-        strides = zip(("batch", "heads", "rows", "keys"), arrays[name]["strides"], strict=True)
-        reaches.append(Reach(name, arrays[name]["dtype"], 1, dict(strides)))
-    return reaches
 
 
 def _rotated_keys(spec: Spec, box: Box) -> Reach:
@@ -162,7 +152,6 @@ def _join(spec: Spec) -> Pass:
     group_rows = SMALL_PASS_THREADS // ceil_div(value_dim(spec), 4)
     return Pass(
         entry="join_slices",
-        threads=SMALL_PASS_THREADS,
         count="join_count",
         sizes={"carried_rows": rows, "join_count": ["ceil_div", "carried_rows", group_rows]},
         writes=("carry", *results(spec)),

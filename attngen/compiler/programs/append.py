@@ -6,16 +6,17 @@ from attngen.base import dtypes
 from attngen.compiler.families.base import ceil_div
 from attngen.compiler.families.wgsl.storage import row_alignment, storage_of
 from attngen.compiler.lowering import lower
-from attngen.compiler.manifest.boxes import Box, rows_reach
-from attngen.compiler.manifest.build import build_manifest, rows_array, table_array
-from attngen.compiler.manifest.parts import SMALL_PASS_THREADS, Pass, Slicing, array_batch
+from attngen.compiler.manifest.arrays import call_sizes, rows_array, table_arrays
+from attngen.compiler.manifest.boxes import Box, reaches_into
+from attngen.compiler.manifest.build import build_manifest
+from attngen.compiler.manifest.parts import SMALL_PASS_THREADS, Pass, array_batch
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
 from attngen.compiler.programs.assembly import assemble
 from attngen.compiler.source.rope import rope_code
-from attngen.program import Program, Record
+from attngen.program import Program
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_paged, spec_record, value_dim
+from attngen.spec import Spec, spec_record, value_dim
 from attngen.spec.operands import MAX_LENGTH
 
 
@@ -38,23 +39,16 @@ def build_append_program(
         parts = sum(ceil_div(dim, 4) for dim in dims.values())
         alignments = {name: row_alignment(spec.dtype, dim) for name, dim in dims.items()}
 
-    places: dict[str, list[Formula]] = {
-        "cache": ["pages", "heads", "page_size"]
-        if is_paged(spec)
-        else ["batch", "heads", "kv_len"],
-        "new": [array_batch(spec), "heads", "q_len"],
-    }
-    roles = {"cache": "updated", "new": "input"}
     arrays = [
-        rows_array(
-            f"{x}_{kind}", roles[kind], spec.dtype, spec.layout, [*shape, dim], alignments[x]
-        )
-        for kind, shape in places.items()
-        for x, dim in dims.items()
+        rows_array(spec, f"{x}_{kind}", role, alignments[x])
+        for kind, role in (("cache", "updated"), ("new", "input"))
+        for x in dims
     ]
+    # Only the device knows where a token goes, so every slice of the caches sees every token.
+    box = Box(reaches=[*reaches_into(arrays, spec.takes)], batch=array_batch(spec))
     tables, storage = list(lower(spec).tables.values()), storage_of(spec.dtype, arch)
     features = ["shader-f16"] * (storage == "f16")
-    items: Formula = ["*", *places["new"], parts]
+    items: Formula = ["*", array_batch(spec), "heads", "q_len", parts]
     reported = reported_faults(spec, arch.target, appends=True)
     manifest = build_manifest(
         arch,
@@ -62,25 +56,24 @@ def build_append_program(
             "spec": spec_record(spec),
             "requires": dict(features=features, shared_bytes=0, subgroup_size=0),
         },
-        sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
+        sizes=call_sizes(spec),
         scalars=fault_scalars(reported),
         derived={},
         conditions=[
             (["<=", "kv_len", MAX_LENGTH], f"the capacity must not exceed {MAX_LENGTH}"),
             (["<=", "items", 2**30], "the new tokens must be fewer"),
         ],
-        arrays=arrays + [table_array(table) for table in tables],
+        arrays=[*arrays, *table_arrays(spec)],
         passes=[
             Pass(
                 entry="append",
-                threads=SMALL_PASS_THREADS,
                 count="append_count",
                 sizes={"items": items, "append_count": ["ceil_div", "items", SMALL_PASS_THREADS]},
                 reads=("k_new", "v_new"),
                 writes=("k_cache", "v_cache"),
             )
         ],
-        slicing=_slicing(spec, arrays) if arch.target == "wgsl" else None,
+        slicing=box.slicing() if arch.target == "wgsl" else None,
         sliced=sliced,
     )
     variant = dict(dtype=spec.dtype, head_dim=dims["k"], v_head_dim=dims["v"], takes=spec.takes)
@@ -94,13 +87,3 @@ def build_append_program(
         storage=storage,
         run=run,
     )
-
-
-def _slicing(spec: Spec, arrays: list[Record]) -> Slicing:
-    """Only the device knows where a token goes, so every slice of the caches sees every token."""
-    reaches = [
-        rows_reach(array, "heads", "rows" if array["role"] == "input" else "keys")
-        for array in arrays
-        if array["role"] == "input" or not is_paged(spec)
-    ]
-    return Box(reaches=reaches, batch=array_batch(spec)).slicing()

@@ -2,9 +2,8 @@
 
 from attngen.compiler.families import choose, schedule_of
 from attngen.compiler.families.base import Plan
-from attngen.compiler.lowering import lower
-from attngen.compiler.manifest.build import build_manifest, rows_array, table_array
-from attngen.compiler.manifest.parts import array_batch, kv_heads
+from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
+from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
 from attngen.compiler.passes.attention import passes_of, shared_sizes
 from attngen.compiler.passes.slices import attention_slicing
@@ -15,8 +14,8 @@ from attngen.program import Program, Record
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, chosen_fields
-from attngen.spec import Spec, default_scale, is_packed, is_paged, spec_record, value_dim
-from attngen.spec.operands import MAX_LENGTH
+from attngen.spec import Spec, default_scale, is_packed, spec_record
+from attngen.spec.operands import MAX_LENGTH, axes_of
 
 
 def build_program(
@@ -38,7 +37,7 @@ def build_program(
     manifest = build_manifest(
         arch,
         description,
-        sizes=["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)],
+        sizes=call_sizes(spec),
         scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1}
         | fault_scalars(reported),
         derived=shared_sizes(spec, plan),
@@ -73,25 +72,12 @@ def _known_of_tiles(spec: Spec, *, sliced: bool) -> dict[str, str]:
 
 
 def _arrays(spec: Spec, plan: Plan) -> list[Record]:
-    batch = array_batch(spec)
-    keys: list[Formula] = [batch, kv_heads(spec), "kv_len"]
-    if is_paged(spec):
-        keys = ["pages", kv_heads(spec), "page_size"]
-    shapes: dict[str, list[Formula]] = {
-        "q": [batch, "heads", "q_len", spec.head_dim],
-        "k": [*keys, spec.head_dim],
-        "v": [*keys, value_dim(spec)],
-        "out": [batch, "heads", "q_len", value_dim(spec)],
-    }
     roles = dict.fromkeys("qkv", "input") | {"out": "output"}
-    arrays = [
-        rows_array(name, roles[name], spec.dtype, spec.layout, shape, plan.alignments[name])
-        for name, shape in shapes.items()
-    ]
+    arrays = [rows_array(spec, name, role, plan.alignments[name]) for name, role in roles.items()]
     if "lse" in spec.takes:
-        shape = [batch, "heads", "q_len"]
+        shape = shape_of(spec, axes_of("lse", spec.takes))
         arrays.append({"name": "lse", "role": "output", "dtype": "float32", "shape": shape})
-    return arrays + [table_array(table) for table in lower(spec).tables.values()]
+    return [*arrays, *table_arrays(spec)]
 
 
 def _conditions(spec: Spec) -> list[tuple[Formula, str]]:

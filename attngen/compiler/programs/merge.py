@@ -52,7 +52,6 @@ def build_merge_program(
         passes=[
             Pass(
                 entry="merge_states",
-                threads=SMALL_PASS_THREADS,
                 count="merge_count",
                 sizes={"merge_count": ["ceil_div", "elements", 2 * SMALL_PASS_THREADS]},
                 reads=("a", "a_lse", "b", "b_lse"),

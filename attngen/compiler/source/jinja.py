@@ -23,14 +23,10 @@ def render(template: str, **context: object) -> str:
     return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"
 
 
-def _template_folder() -> Path:
-    return next(path for path in _FOLDERS if path.is_dir())
-
-
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_template_folder()),
+        loader=jinja2.FileSystemLoader(next(path for path in _FOLDERS if path.is_dir())),
         undefined=jinja2.StrictUndefined,
         # With the space, since PTX writes `{%0, %1}` and C++ writes `{{0}}`.
         block_start_string="{% ",

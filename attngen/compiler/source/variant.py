@@ -4,10 +4,11 @@ Templates place them in functions that every family has, and that are trivial wh
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from attngen.base import dtypes
 from attngen.compiler.families.base import Plan
-from attngen.compiler.lowering import DOT, SCALE, Lowered, Table, lower, overrun
+from attngen.compiler.lowering import DOT, SCALE, Lowered, lower, overrun
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
@@ -56,55 +57,14 @@ class Terms:
     code: Code
 
 
-@dataclass(frozen=True)
-class VariantCode:
-    dtype: str
-    head_dim: int
-    v_head_dim: int
-    q_heads_per_kv: int
-    packed: bool
-    sinks: bool
-    takes: tuple[str, ...]
-    tables: list[Table]
-    lengths: list[tuple[str, Code]]
-    """The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees."""
-    row: Terms
-    column: Terms
-    visible: Code
-    score: Code
-    plain_score: bool
-    score_hides: bool
-    has_gaps: bool
-    overrun: Code | None
-    """Whether a pair needs an entry past the end of a table."""
-    reach: int | None
-    earliest_key: Code
-    somewhere: Code | None
-    everywhere: Code
-    summary_threads: int
-    """0 if there is no summary pass."""
-    summary_columns: int
-    rope: RopeCode | None
-    keys: str
-    """The array from which the attention pass reads its keys."""
-    loaders: dict[str, str]
-    """For q, k and v, the WGSL function that gives the attention pass a quad."""
-    mask_reads_head: bool
-    prepass_keys: int
-    helpers: set[str]
-    small_pass_threads: int = SMALL_PASS_THREADS
-    fan_in: int = FAN_IN
-    max_length: int = MAX_LENGTH
-
-
-def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
+def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     lowered, printer = lower(spec), Printer(target)
     score = lowered.score or DOT * SCALE
     names = _TILE | {DOT: "dot_product"}
     row = _terms(printer, "row", Q_IDX, lowered, names)
     column = _terms(printer, "column", KV_IDX, lowered, names)
     tile_bounds = lowered.bounds
-    return VariantCode(
+    return SimpleNamespace(
         dtype=spec.dtype,
         head_dim=spec.head_dim,
         v_head_dim=value_dim(spec),
@@ -113,6 +73,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         sinks=spec.sinks,
         takes=spec.takes,
         tables=list(lowered.tables.values()),
+        # The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees.
         lengths=_lengths(printer, spec, lowered),
         row=row,
         column=column,
@@ -121,6 +82,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         plain_score=lowered.score is None,
         score_hides=lowered.score_hides,
         has_gaps=lowered.has_gaps,
+        # Whether a pair needs an entry past the end of a table.
         overrun=printer.print([overrun(spec)], _TILE | {Q_IDX: "q_idx", KV_IDX: "kv_idx"})
         if "SHORT_TABLE" in reported_faults(spec, target)
         else None,
@@ -134,6 +96,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         summary_columns=passes.summary_columns(plan),
         rope=_rope(spec, plan),
         keys=passes.key_array(plan),
+        # The WGSL functions that give the attention pass a quad.
         loaders={
             "q": "rotate_q" if spec.rope else "load_q",
             "k": "rotate_k" if plan.k_rotation == "inline" else f"load_{passes.key_array(plan)}",
@@ -142,6 +105,9 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> VariantCode:
         mask_reads_head="h" in lowered.mask.reads,
         prepass_keys=passes.PREPASS_KEYS[target],
         helpers=printer.helpers,
+        small_pass_threads=SMALL_PASS_THREADS,
+        fan_in=FAN_IN,
+        max_length=MAX_LENGTH,
     )
 
 

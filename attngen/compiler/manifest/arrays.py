@@ -1,0 +1,47 @@
+"""A manifest's records of the caller's arrays, as spec/operands.py declares them."""
+
+from collections.abc import Iterator
+
+from attngen.compiler.lowering import lower
+from attngen.compiler.manifest.parts import kv_heads
+from attngen.program import Record
+from attngen.program.formula import Formula
+from attngen.spec import Spec, is_paged, value_dim
+from attngen.spec.operands import Axes, axes_of
+
+
+def call_sizes(spec: Spec) -> list[str]:
+    return ["batch", "heads", "q_len", "kv_len", *("pages", "page_size") * is_paged(spec)]
+
+
+def shape_of(spec: Spec, axes: Axes) -> list[Formula]:
+    sizes: dict[str, Formula] = {
+        "one": 1,
+        "boundaries": ["+", "batch", 1],
+        "kv_heads": kv_heads(spec),
+        "head_dim": spec.head_dim,
+        "v_head_dim": value_dim(spec),
+    }
+    return [sizes.get(axis, axis) for axis in axes]
+
+
+def row_strides(name: str) -> list[str]:
+    return [f"{name}_{axis}_stride" for axis in ("batch", "head", "row")]
+
+
+def rows_array(spec: Spec, name: str, role: str, alignment: int) -> Record:
+    """An array of heads' rows, such as q."""
+    strides = dict(zip(axes_of(name, spec.takes), [*row_strides(name), 1], strict=True))
+    axes = axes_of(name, spec.takes, spec.layout)
+    record = {"name": name, "role": role, "dtype": spec.dtype, "shape": shape_of(spec, axes)}
+    return record | {"strides": [strides[axis] for axis in axes], "alignment": alignment}
+
+
+def table_arrays(spec: Spec) -> Iterator[Record]:
+    for table in lower(spec).tables.values():
+        record: Record = {"name": table.name, "role": "input", "dtype": table.dtype}
+        if table.strided:
+            axes = range(table.rank)
+            yield record | dict(shape=[*map(table.size, axes)], strides=[*map(table.stride, axes)])
+        else:
+            yield record | dict(shape=shape_of(spec, table.axes))
