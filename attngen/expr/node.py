@@ -34,6 +34,10 @@ SIGNATURES: dict[str, tuple[int, tuple[Type, ...]]] = {
 }
 
 
+def _binary(op: str) -> Callable[["Node", Operand], "Node"]:
+    return lambda left, right: apply(op, left, right)
+
+
 class Node:
     """An operation on `args`, or a leaf.
 
@@ -52,44 +56,23 @@ class Node:
     def __reduce__(self) -> tuple[Any, ...]:
         return make, (self.op, self.type, self.args, self.value)
 
-    def __add__(self, other: Operand) -> "Node":
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> "Node":
-        return apply("sub", self, other)
-
-    def __mul__(self, other: Operand) -> "Node":
-        return apply("mul", self, other)
-
-    def __floordiv__(self, other: Operand) -> "Node":
-        return apply("floordiv", self, other)
-
-    def __mod__(self, other: Operand) -> "Node":
-        return apply("mod", self, other)
+    __add__ = _binary("add")
+    __sub__ = _binary("sub")
+    __mul__ = _binary("mul")
+    __floordiv__ = _binary("floordiv")
+    __mod__ = _binary("mod")
+    __and__ = _binary("and")
+    __or__ = _binary("or")
+    __lt__ = _binary("lt")
+    __le__ = _binary("le")
+    __gt__ = _binary("gt")
+    __ge__ = _binary("ge")
 
     def __neg__(self) -> "Node":
         return apply("neg", self)
 
-    def __and__(self, other: Operand) -> "Node":
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> "Node":
-        return apply("or", self, other)
-
     def __invert__(self) -> "Node":
         return apply("not", self)
-
-    def __lt__(self, other: Operand) -> "Node":
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> "Node":
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> "Node":
-        return apply("gt", self, other)
-
-    def __ge__(self, other: Operand) -> "Node":
-        return apply("ge", self, other)
 
 
 _interned: "weakref.WeakValueDictionary[object, Node]" = weakref.WeakValueDictionary()
@@ -227,14 +210,7 @@ def without_claims(root: Node) -> Node:
 
 def terms(node: Node, op: str) -> list[Node]:
     """The distinct operands of a chain of `op`: [a, b, c] for (a & b) & c."""
-    found: dict[Node, None] = {}
-    stack = [node]
-    while stack:
-        top = stack.pop()
-        if top not in found:
-            found[top] = None
-            stack.extend(reversed(top.args) if top.op == op else ())
-    return [term for term in found if term.op != op]
+    return [term for term in walk(node, into=lambda x: x.op == op) if term.op != op]
 
 
 def chain(op: str, nodes: Iterable[Node]) -> Node:

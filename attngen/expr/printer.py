@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from attngen.base.checks import FLOAT32_MAX
-from attngen.expr.node import INT_MIN, Node
+from attngen.expr.node import INT_MIN, Node, walk
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
@@ -73,7 +73,8 @@ class Printer:
         self, roots: Sequence[Node], names: Mapping[Node, str], *, fast_tanh: bool = False
     ) -> Code:
         """Code for `roots`. Nodes in `names` are at hand; other variables are parameters."""
-        order, uses = _schedule(roots, names)
+        order = [x for x in walk(*roots, into=lambda x: x not in names) if x not in names]
+        uses = Counter([*roots, *(arg for node in order for arg in node.args)])
         texts = {node: _Text(name) for node, name in names.items()}
         lines: list[str] = []
         for node in order:
@@ -142,23 +143,6 @@ class Printer:
         # The shortest decimal of the largest float lies above it, and Tint rejects that.
         digits = repr(float(single)) if abs(single) > 3.4e38 else str(single)
         return _Text(digits + "f")
-
-
-def _schedule(roots: Sequence[Node], names: Mapping[Node, str]) -> tuple[list[Node], Counter[Node]]:
-    """The nodes to print, operands first, and how often each is used."""
-    order: list[Node] = []
-    uses: Counter[Node] = Counter()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-            continue
-        uses[node] += 1
-        if uses[node] == 1 and node not in names:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
-    return order, uses
 
 
 def _is_one_float_twice(args: Sequence[Node]) -> bool:
