@@ -68,7 +68,7 @@ def _serves(spec: Spec, arch: Arch, schedule: Schedule) -> bool:
         _, plan = choose(spec, arch, schedule)
     except UnsupportedError:
         return False
-    if plan.lanes is None:
+    if not plan.lanes:
         return True
     width = spec.head_dim + value_dim(spec)
     rows = plan.split.unit_rows if plan.split else plan.tile_q * plan.lanes // plan.threads

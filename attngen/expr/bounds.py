@@ -4,7 +4,6 @@ The results are expressions in the tile's corners. Kernels evaluate them, so len
 values and no block mask is built.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, reduce
 
@@ -108,12 +107,10 @@ def _hull(values: list[Node]) -> Interval:
 
 def _choice(condition: Interval, a: Interval, b: Interval) -> Interval:
     always, sometimes = condition
-    either: tuple[Callable[[Node, Node], Node], ...] = (
-        (Node.__and__, Node.__or__) if a[0].type == "bool" else (minimum, maximum)
-    )
+    either = ("and", "or") if a[0].type == "bool" else ("min", "max")
     low, high = (
-        where(always, x, where(sometimes, pick(x, y), y))
-        for pick, x, y in zip(either, a, b, strict=True)
+        where(always, x, where(sometimes, apply(op, x, y), y))
+        for op, x, y in zip(either, a, b, strict=True)
     )
     return low, high
 

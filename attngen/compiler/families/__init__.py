@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from attngen.base import checks
 from attngen.base.errors import UnsupportedError
-from attngen.compiler.families.base import Family, Plan, require
+from attngen.compiler.families.base import Family, Plan, Tiling, require
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
@@ -52,8 +52,8 @@ def schedule_of(family: Family, plan: Plan) -> Schedule:
         tile_q=plan.tile_q,
         tile_kv=plan.tile_kv,
         threads=plan.threads,
-        lanes=plan.lanes,
-        stages=plan.stages,
+        lanes=plan.lanes or None,
+        stages=plan.stages or None,
         k_rotation=plan.k_rotation,
     )
 
@@ -77,8 +77,9 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
     require(wanted.decode in (None, family.decodes), f"cannot run with decode={wanted.decode}")
     wanted, refusal = replace(wanted, k_rotation=None, decode=None), None
     for candidate in family.candidates(spec, arch, wanted):
+        numbers = {name: getattr(wanted, name) or x for name, x in chosen_fields(candidate).items()}
         try:
-            plan = family.plan(spec, arch, replace(candidate, **chosen_fields(wanted)))
+            plan = family.plan(spec, arch, Tiling(**numbers))
             derived = schedule_of(family, plan)
             for name, value in chosen_fields(wanted).items():
                 require(getattr(derived, name) == value, f"cannot run with {name}={value}")

@@ -35,18 +35,23 @@ class Split:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """A family's decisions for one spec. Its template sees this, and never the spec."""
+class Tiling:
+    """The numbers of a schedule. Those that a family does not have are 0."""
 
     tile_q: int
     tile_kv: int
-    threads: int
-    lanes: int | None = None
-    stages: int | None = None
+    threads: int = 0
+    lanes: int = 0
+    stages: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Tiling):
+    """A family's decisions for one spec. Its template sees this, and never the spec."""
+
     k_rotation: str | None = None
     """None if keys are not rotated."""
     shared_bytes: int
-    dynamic_shared: bool = False
     alignments: dict[str, int]
     """For q, k, v and out: the bytes that the start and every stride must be a multiple of."""
     features: tuple[str, ...] = ()
@@ -70,7 +75,7 @@ class Family(ABC):
     template: str
     summary: str
     """One line on how it works, for the head of the emitted source."""
-    accepts: frozenset[str]
+    accepts: frozenset[str] = SHARED_FEATURES
     needs: tuple[str, ...] = ()
     """Features that the arch must offer."""
     outdone_by: str | None = None
@@ -86,8 +91,8 @@ class Family(ABC):
         """Schedules worth trying, best guess first. The fields of `wanted` will override them."""
 
     @abstractmethod
-    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
-        """Derive everything from `schedule`, or raise UnsupportedError with the reason."""
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        """Derive everything from `tiling`, or raise UnsupportedError with the reason."""
 
     def alternatives(self, spec: Spec) -> Iterator[Schedule]:
         """Schedules that beat the default at some shapes. Any that cannot run is passed over."""

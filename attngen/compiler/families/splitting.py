@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attngen.compiler.families.base import Split, ceil_div, require
+from attngen.compiler.families.base import Split, Tiling, ceil_div, require
 from attngen.compiler.families.teams import Teams, patches
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule
@@ -24,7 +24,7 @@ def queries_in(rows: int, spec: Spec) -> int:
 
 def split_of(
     spec: Spec,
-    schedule: Schedule,
+    tiling: Tiling,
     *,
     units: int,
     unit_rows: int,
@@ -32,7 +32,7 @@ def split_of(
     split_keys: int,
     filling_blocks: Formula,
 ) -> Split:
-    tile_q, tile_kv, rows = schedule.tile_q or 0, schedule.tile_kv or 0, units * unit_rows
+    tile_q, tile_kv, rows = tiling.tile_q, tiling.tile_kv, units * unit_rows
     require(tile_q <= rows, f"tile_q must be at most {rows} with these threads")
     require(tile_kv % step_keys == 0, f"tile_kv must be a multiple of {step_keys}")
     head_blocks = ceil_div(spec.q_heads_per_kv, rows // tile_q)
@@ -59,8 +59,8 @@ def decode_team_schedules(spec: Spec, wanted: Schedule, reach: int) -> Iterator[
         yield Schedule(tile_q=tile_q, tile_kv=64, threads=threads, lanes=lanes)
 
 
-def decode_teams(spec: Spec, schedule: Schedule, reach: int, *, longest_step: int) -> Teams:
-    lanes, threads, tile_kv = schedule.lanes or 0, schedule.threads or 0, schedule.tile_kv or 0
+def decode_teams(spec: Spec, tiling: Tiling, reach: int, *, longest_step: int) -> Teams:
+    lanes, threads, tile_kv = tiling.lanes, tiling.threads, tiling.tile_kv
     require(
         lanes.bit_count() == 1 and lanes <= reach, f"lanes must be a power of two up to {reach}"
     )
@@ -69,6 +69,18 @@ def decode_teams(spec: Spec, schedule: Schedule, reach: int, *, longest_step: in
     longest = max(min(longest_step, 8 * longest_step // sum(patches(spec, lanes))), 1)
     step_keys = max(keys for keys in range(1, longest + 1) if tile_kv % keys == 0)
     return Teams(lanes, _team_rows(spec, lanes), *patches(spec, lanes), 1, step_keys)
+
+
+def team_split(spec: Spec, tiling: Tiling, teams: Teams, filling_blocks: Formula) -> Split:
+    return split_of(
+        spec,
+        tiling,
+        units=tiling.threads // teams.lanes,
+        unit_rows=teams.rows,
+        step_keys=teams.step_keys,
+        split_keys=1024,
+        filling_blocks=filling_blocks,
+    )
 
 
 def _team_rows(spec: Spec, lanes: int) -> int:

@@ -8,7 +8,7 @@ Each lane also owns the softmax of one of the rows.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from attngen.compiler.families.base import ceil_div, require
+from attngen.compiler.families.base import Tiling, ceil_div, require
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
@@ -44,10 +44,9 @@ class Teams:
         return (self.k_patches + self.v_patches) * self.lanes
 
 
-def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) -> Teams:
-    """The teams of `schedule`, where threads up to `reach` apart can exchange values."""
-    tile_q, tile_kv = schedule.tile_q or 0, schedule.tile_kv or 0
-    lanes, threads = schedule.lanes or 0, schedule.threads or 0
+def arrange(spec: Spec, tiling: Tiling, *, reach: int, longest_step: int) -> Teams:
+    """The teams of `tiling`, where threads up to `reach` apart can exchange values."""
+    tile_q, lanes, threads = tiling.tile_q, tiling.lanes, tiling.threads
     require(lanes in _LANES and lanes <= reach, f"lanes must be a power of two up to {reach}")
     rows = tile_q * lanes // threads
     require(
@@ -59,7 +58,7 @@ def arrange(spec: Spec, schedule: Schedule, *, reach: int, longest_step: int) ->
         rows,
         *patches(spec, lanes),
         spread=2 if 1 < lanes <= reach // 2 and threads % (2 * lanes) == 0 else 1,
-        step_keys=max(keys for keys in range(1, longest_step + 1) if tile_kv % keys == 0),
+        step_keys=max(keys for keys in range(1, longest_step + 1) if tiling.tile_kv % keys == 0),
     )
 
 

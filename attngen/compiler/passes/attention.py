@@ -26,7 +26,7 @@ def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     )
     reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
     if plan.split is None:
-        return [*summary, *switch, *prepass, _attention(spec, plan, reads)]
+        return [*summary, *switch, *prepass, _attention(spec, plan, target, reads)]
     decode = cuda_decode if target == "cuda" else wgsl_decode
     return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]
 
@@ -52,7 +52,7 @@ def summary_columns(plan: Plan) -> int:
     return ceil_div(TILES_PER_WORD * plan.tile_kv, summary_threads(plan))
 
 
-def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
+def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> Pass:
     key_bytes = (spec.head_dim + value_dim(spec)) * dtypes.itemsize(spec.dtype)
     cached_kv_heads: Formula = ["max", 1, ["//", _CACHE_BYTES // key_bytes, ["max", "kv_len", 1]]]
     counter = (scratch("work_counter", 1, role="counters"),) * plan.persistent
@@ -69,7 +69,7 @@ def _attention(spec: Spec, plan: Plan, reads: tuple[str, ...]) -> Pass:
         reads=reads,
         writes=(*results(spec), *("work_counter",) * plan.persistent),
         scratch=counter,
-        dynamic_shared=plan.shared_bytes * plan.dynamic_shared,
+        dynamic_shared=plan.shared_bytes if target == "cuda" else 0,
         persistent=plan.persistent,
         tensor_map_rows={
             key_array(plan) if name == "k" else name: rows

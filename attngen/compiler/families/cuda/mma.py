@@ -1,23 +1,11 @@
 """CUDA prefill by mma.sync: for sm_80 and later, and for sm_75."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
-from attngen.compiler.families.base import (
-    SHARED_FEATURES,
-    Family,
-    Plan,
-    ceil_div,
-    require,
-    require_fit,
-)
-from attngen.compiler.families.cuda.tensor_cores import (
-    ALIGNMENTS,
-    require_tensor_core_spec,
-    tile_bytes,
-)
+from attngen.compiler.families.base import Family, Plan, Tiling, ceil_div, require, require_fit
+from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
@@ -28,16 +16,6 @@ _FRAGMENT_REGISTERS = 208
 _CONTEXT_BYTES = 64
 
 
-@dataclass(frozen=True)
-class Details:
-    strips: int
-    """Strips of 16 query rows in a warp."""
-    q_in_registers: bool
-    k_offset: int
-    v_offset: int
-    context_offset: int
-
-
 class CudaMma(Family):
     name = "mma"
     knobs: ClassVar = dict(
@@ -46,7 +24,6 @@ class CudaMma(Family):
     target = "cuda"
     template = "cuda/mma.cu.jinja"
     summary = "mma.sync tensor cores, and cp.async loads behind the arithmetic"
-    accepts = SHARED_FEATURES
     needs = ("mma",)
     block_sizes: tuple[int, ...] = (128,)
     """The threads of a default schedule, best first."""
@@ -61,13 +38,9 @@ class CudaMma(Family):
                 if fits or wanted.tile_kv or (strips == 1 and tile_kv == 16):
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads)
 
-    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
-        require_tensor_core_spec(spec)
-        tile_q, tile_kv, threads = (
-            schedule.tile_q or 0,
-            schedule.tile_kv or 0,
-            schedule.threads or 0,
-        )
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        require_spec(spec)
+        tile_q, tile_kv, threads = tiling.tile_q, tiling.tile_kv, tiling.threads
         require(tile_q % 16 == 0 and tile_kv % 16 == 0, "tile sizes must be multiples of 16")
         strips = 2 * tile_q // threads
         require(
@@ -85,17 +58,12 @@ class CudaMma(Family):
         shared_bytes = context_offset + _CONTEXT_BYTES
         require_fit(arch, threads, shared_bytes)
         q_registers = 4 * strips * ceil_div(spec.head_dim, 16)
-        return Plan(
-            tile_q=tile_q,
-            tile_kv=tile_kv,
-            threads=threads,
+        return TensorCorePlan(
+            **vars(tiling),
             shared_bytes=shared_bytes,
-            dynamic_shared=True,
-            alignments=ALIGNMENTS,
             features=self.needs,
-            fast_tanh=True,
-            details=Details(
-                strips=strips,
+            details=dict(
+                strips=strips,  # Of 16 query rows, in a warp.
                 q_in_registers=threads <= 256
                 and registers + q_registers <= _budget(spec, strips) - 16,
                 k_offset=k_offset,
@@ -119,9 +87,9 @@ class CudaTuringMma(CudaMma):
     # Shared memory holds one block, which needs eight warps for softmax to overlap the products.
     block_sizes = (256, 128)
 
-    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require(spec.dtype == "float16", "takes only float16")
-        return super().plan(spec, arch, schedule)
+        return super().plan(spec, arch, tiling)
 
     def _registers(self, spec: Spec, strips: int, tile_kv: int, threads: int) -> int:
         """With a thread's share of the tile of K or V that is on its way."""

@@ -1,13 +1,19 @@
-"""What the two tensor-core families share: the specs they take and their tile layout."""
+"""What the tensor-core families share: the specs they take and their tile layout."""
 
-from attngen.compiler.families.base import ceil_div, require
+from dataclasses import dataclass, field
+
+from attngen.compiler.families.base import Plan, ceil_div, require
 from attngen.spec import Spec, value_dim
 
-# Rows move in 16-byte pieces.
-ALIGNMENTS = dict.fromkeys(("q", "k", "v", "out"), 16)
+
+@dataclass(frozen=True, kw_only=True)
+class TensorCorePlan(Plan):
+    # Rows move in 16-byte pieces.
+    alignments: dict[str, int] = field(default_factory=lambda: dict(q=16, k=16, v=16, out=16))
+    fast_tanh: bool = True
 
 
-def require_tensor_core_spec(spec: Spec) -> None:
+def require_spec(spec: Spec) -> None:
     require(spec.dtype != "float32", "takes only float16 and bfloat16")
     require(
         all(dim % 8 == 0 and dim <= 256 for dim in (spec.head_dim, value_dim(spec))),

@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
     SHARED_FEATURES,
     Family,
     Plan,
+    Tiling,
     ceil_div,
     require,
     require_fit,
 )
-from attngen.compiler.families.cuda.tensor_cores import (
-    ALIGNMENTS,
-    require_tensor_core_spec,
-    tile_bytes,
-)
+from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape
@@ -34,19 +31,6 @@ _TILE_COST, _STEP_COST = 96, 16
 _ROW_COSTS = {64: 1.56, 128: 2.0}
 # A third warpgroup hides exponentials, so it pays most on small heads: the cost up to each size.
 _TALL_COSTS = {80: 2.62, 96: 2.81, 128: 2.9}
-
-
-@dataclass(frozen=True)
-class Details:
-    consumers: int
-    producer_registers: int
-    consumer_registers: int
-    q_stages: int
-    q_bytes: int
-    k_bytes: int
-    v_bytes: int
-    clears_v_tail: bool
-    """Whether memory past the keys in reach may hold NaN, which TMA would copy in."""
 
 
 class CudaWgmma(Family):
@@ -100,9 +84,9 @@ class CudaWgmma(Family):
         mean = _mean_causal_keys(plan, shape, q_tiles)
         return rate * max(longest, waves * tile_cost(mean))
 
-    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
-        require_tensor_core_spec(spec)
-        tile_q, tile_kv, stages = schedule.tile_q or 0, schedule.tile_kv or 0, schedule.stages or 0
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        require_spec(spec)
+        tile_q, tile_kv, stages = tiling.tile_q, tiling.tile_kv, tiling.stages
         require(tile_q in (64, 128, 192), "tile_q must be 64, 128 or 192")
         require(tile_kv % 16 == 0 and tile_kv <= 256, "tile_kv must be a multiple of 16, up to 256")
         require(2 <= stages <= _MOST_STAGES, f"stages must be from 2 to {_MOST_STAGES}")
@@ -124,19 +108,13 @@ class CudaWgmma(Family):
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
         threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
         require_fit(arch, threads, shared_bytes)
-        return Plan(
-            tile_q=tile_q,
-            tile_kv=tile_kv,
-            threads=threads,
-            stages=stages,
+        return TensorCorePlan(
+            **vars(replace(tiling, threads=threads)),
             shared_bytes=shared_bytes,
-            dynamic_shared=True,
-            alignments=ALIGNMENTS,
             features=self.needs,
-            fast_tanh=True,
             persistent=True,
             tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
-            details=Details(
+            details=dict(
                 consumers=consumers,
                 producer_registers=producer_registers,
                 consumer_registers=consumer_registers,
@@ -144,6 +122,7 @@ class CudaWgmma(Family):
                 q_bytes=q_bytes,
                 k_bytes=k_bytes,
                 v_bytes=v_bytes,
+                # Memory past the keys in reach may hold NaN, which TMA would copy in.
                 clears_v_tail="kv_lens" in spec.takes
                 or is_packed(spec)
                 or lower(spec).reach is not None,

@@ -1,17 +1,9 @@
 """WGSL on tensor cores, through Dawn's experimental subgroup matrices."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import ClassVar
 
-from attngen.compiler.families.base import (
-    SHARED_FEATURES,
-    Family,
-    Plan,
-    ceil_div,
-    require,
-    require_fit,
-)
+from attngen.compiler.families.base import Family, Plan, Tiling, ceil_div, require, require_fit
 from attngen.compiler.families.wgsl.storage import alignments
 from attngen.program.arch import SUBGROUP_MATRIX, Arch
 from attngen.program.schedule import Schedule
@@ -27,22 +19,6 @@ _PADDING = 2
 _MOST_FETCHES = 64
 
 
-@dataclass(frozen=True)
-class Details:
-    strips: int
-    """Matrices of query rows in a subgroup."""
-    k_blocks: int
-    v_blocks: int
-    lane_quads: int
-    """A lane's share of a row of scores."""
-    shuffles: tuple[int, ...]
-    """The distances between the lanes of a row."""
-    k_fetches: int
-    v_fetches: int
-    storage: str = "f16_bits"
-    """Bits are only moved, so nothing waits for a load until its tile is staged."""
-
-
 class WgslMatrix(Family):
     name = "matrix"
     knobs: ClassVar = dict(
@@ -51,7 +27,6 @@ class WgslMatrix(Family):
     target = "wgsl"
     template = "wgsl/matrix.wgsl.jinja"
     summary = "subgroup matrices, an experimental extension of Dawn's"
-    accepts = SHARED_FEATURES
     needs = ("shader-f16", "subgroups", SUBGROUP_MATRIX)
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
@@ -65,7 +40,7 @@ class WgslMatrix(Family):
             count = (wanted.threads or 0) // lanes or (wanted.tile_q or 0) // rows or subgroups
             yield Schedule(tile_q=count * rows, tile_kv=tile_kv, threads=count * lanes)
 
-    def plan(self, spec: Spec, arch: Arch, schedule: Schedule) -> Plan:
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         size, lanes, dims = arch.matrix_size, arch.subgroup_size, (spec.head_dim, value_dim(spec))
         require(spec.dtype == "float16", "takes only float16")
         require(max(dims) <= _LARGEST_HEAD, f"takes only head sizes up to {_LARGEST_HEAD}")
@@ -73,11 +48,7 @@ class WgslMatrix(Family):
             size in (8, 16) and lanes in (size, 2 * size, 4 * size),
             f"has no layout for matrices of {size} on {lanes} lanes",
         )
-        tile_q, tile_kv, threads = (
-            schedule.tile_q or 0,
-            schedule.tile_kv or 0,
-            schedule.threads or 0,
-        )
+        tile_q, tile_kv, threads = tiling.tile_q, tiling.tile_kv, tiling.threads
         require(threads % lanes == 0, f"threads must be a multiple of {lanes}")
         subgroups, row_lanes = threads // lanes, lanes // size
         strips, spare = divmod(tile_q, subgroups * size)
@@ -99,21 +70,22 @@ class WgslMatrix(Family):
             sum(fetches) <= _MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"
         )
         return Plan(
-            tile_q=tile_q,
-            tile_kv=tile_kv,
-            threads=threads,
+            **vars(tiling),
             shared_bytes=shared_bytes,
             alignments=alignments(spec),
             features=self.needs,
             subgroup_size=lanes,
             matrix_size=size,
-            details=Details(
-                strips=strips,
+            details=dict(
+                strips=strips,  # Matrices of query rows in a subgroup.
                 k_blocks=blocks[0],
                 v_blocks=blocks[1],
-                lane_quads=tile_kv // 4 // row_lanes,
+                lane_quads=tile_kv // 4 // row_lanes,  # A lane's share of a row of scores.
+                # The distances between the lanes of a row.
                 shuffles=(1, 2)[: row_lanes.bit_length() - 1],
                 k_fetches=fetches[0],
                 v_fetches=fetches[1],
+                # Bits are only moved, so nothing waits for a load until its tile is staged.
+                storage="f16_bits",
             ),
         )
