@@ -5,58 +5,33 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from attngen import scaling, variants
-    from attngen.api.append import append_kv
-    from attngen.api.attention import (
-        attention,
-        attention_state,
-        compile,
-        emit,
-        reference,
-        to_device,
-    )
-    from attngen.api.kernel import Kernel
-    from attngen.api.merge import merge_states
-    from attngen.api.verify import Report, verify
-    from attngen.base.arrays import DeviceArray
-    from attngen.base.errors import DeviceError, Error, InputError, UnsupportedError
-    from attngen.dispatch.results import AttentionState
-    from attngen.program import Program
-    from attngen.program.schedule import Schedule
-    from attngen.spec import Input, Spec
-    from attngen.spec.configs import from_config
-    from attngen.spec.rope import Rope
-    from attngen.tuning import autotune
-
-__all__ = [
-    "AttentionState",
-    "DeviceArray",
-    "DeviceError",
-    "Error",
-    "Input",
-    "InputError",
-    "Kernel",
-    "Program",
-    "Report",
-    "Rope",
-    "Schedule",
-    "Spec",
-    "UnsupportedError",
-    "append_kv",
-    "attention",
-    "attention_state",
-    "autotune",
-    "compile",
-    "emit",
-    "from_config",
-    "merge_states",
-    "reference",
-    "scaling",
-    "to_device",
-    "variants",
-    "verify",
-]
+if TYPE_CHECKING:  # To a type checker, `as` marks a name as public.
+    from attngen import scaling as scaling
+    from attngen import variants as variants
+    from attngen.api.append import append_kv as append_kv
+    from attngen.api.attention import attention as attention
+    from attngen.api.attention import attention_state as attention_state
+    from attngen.api.attention import compile as compile
+    from attngen.api.attention import emit as emit
+    from attngen.api.attention import reference as reference
+    from attngen.api.attention import to_device as to_device
+    from attngen.api.kernel import Kernel as Kernel
+    from attngen.api.merge import merge_states as merge_states
+    from attngen.api.verify import Report as Report
+    from attngen.api.verify import verify as verify
+    from attngen.base.arrays import DeviceArray as DeviceArray
+    from attngen.base.errors import DeviceError as DeviceError
+    from attngen.base.errors import Error as Error
+    from attngen.base.errors import InputError as InputError
+    from attngen.base.errors import UnsupportedError as UnsupportedError
+    from attngen.dispatch.results import AttentionState as AttentionState
+    from attngen.program import Program as Program
+    from attngen.program.schedule import Schedule as Schedule
+    from attngen.spec import Input as Input
+    from attngen.spec import Spec as Spec
+    from attngen.spec.configs import from_config as from_config
+    from attngen.spec.rope import Rope as Rope
+    from attngen.tuning import autotune as autotune
 
 # A name's module is imported on first use, so that a command starts with only what it needs.
 _HOMES = {
@@ -98,6 +73,7 @@ def _file_stamps() -> list[tuple[str, int, int, int]]:
 _STAMPS_AT_IMPORT = _file_stamps()
 
 if not TYPE_CHECKING:  # Type checkers would take any name for valid.
+    __all__ = sorted([*_HOMES, "scaling", "variants"])
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

@@ -1,6 +1,5 @@
 """Write new tokens into a KV cache, on the device."""
 
-from functools import cache, partial
 from typing import Any
 
 from attngen.api.compiling import compilable
@@ -58,8 +57,8 @@ class _Append(Operation):
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
         aligned = all(_moves_in_vectors(job.arrays[name]) for name in ROW_ARRAYS)
-        loaded = cache(partial(load, build_append_program, site, spec=job.variant, aligned=aligned))
-        return lambda *sizes: loaded()
+        launcher = load(build_append_program, site, spec=job.variant, aligned=aligned)
+        return lambda *sizes: launcher
 
 
 _APPEND = _Append()

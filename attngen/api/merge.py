@@ -1,7 +1,6 @@
 """Join attention over several sets of keys, on the device."""
 
 from collections.abc import Iterable
-from functools import cache, partial
 from typing import Any
 
 from attngen.api.compiling import compilable
@@ -63,8 +62,8 @@ class _Merge(Operation):
         return Job(dict(a=a.dtype, b=dtype, out=joined), arrays, results, values, axes)
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
-        loaded = cache(partial(load, build_merge_program, site, **job.variant))
-        return lambda *sizes: loaded()
+        launcher = load(build_merge_program, site, **job.variant)
+        return lambda *sizes: launcher
 
 
 _MERGE = _Merge()
@@ -72,9 +71,8 @@ _MERGE = _Merge()
 
 def _states(parts: object) -> list[AttentionState]:
     listed = list(parts) if isinstance(parts, Iterable) else []
-    pairs = [isinstance(part, tuple | list) and len(part) == 2 for part in listed]
     states = [
-        AttentionState(*x) if is_pair else x for x, is_pair in zip(listed, pairs, strict=True)
+        AttentionState(*x) if isinstance(x, tuple | list) and len(x) == 2 else x for x in listed
     ]
     if not states or not all(isinstance(state, AttentionState) for state in states):
         raise InputError(

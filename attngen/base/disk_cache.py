@@ -25,7 +25,8 @@ class Slot:
         with contextlib.suppress(OSError):
             stored = self._path.read_bytes()
             if stored[:_SEAL_BYTES] == self._seal(content := stored[_SEAL_BYTES:]):
-                self._mark_as_used()
+                with contextlib.suppress(OSError):
+                    os.utime(self._path)  # Marks it as used.
                 return content
         return None
 
@@ -33,10 +34,6 @@ class Slot:
         with contextlib.suppress(OSError):
             files.write_whole(self._path, self._seal(content) + content)
             _trim(self._path.parent)
-
-    def _mark_as_used(self) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self._path)
 
     def _seal(self, content: bytes) -> bytes:
         return hashlib.sha256(self._key + content).digest()

@@ -16,6 +16,7 @@ from attngen.base import checks
 from attngen.base.errors import InputError
 
 MAX_FILE_BYTES, MAX_NESTING = 32 * 2**20, 100
+_JSON_WIDTH = 100
 
 
 def cache_dir() -> Path:
@@ -27,10 +28,6 @@ def write_whole(path: Path, content: bytes) -> None:
     """Write through a rename, so that neither a reader nor a failure ever meets half a file."""
     with _draft(path, content) as draft:
         draft.replace(path)
-
-
-def write_output(path: Path, content: bytes) -> None:
-    write_outputs({path: content})
 
 
 def write_outputs(contents: Mapping[Path, bytes]) -> None:
@@ -154,10 +151,10 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def format_json(value: Any, indent: int = 0, width: int = 100) -> str:
+def format_json(value: Any, indent: int = 0) -> str:
     """JSON with each value on one line where it fits, which keeps formulas legible."""
     flat = json.dumps(value, allow_nan=False)
-    if indent + len(flat) <= width or not isinstance(value, dict | list | tuple):
+    if indent + len(flat) <= _JSON_WIDTH or not isinstance(value, dict | list | tuple):
         return flat
     margin = " " * (indent + 2)
     if isinstance(value, dict):

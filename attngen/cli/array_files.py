@@ -58,13 +58,13 @@ def refuse_unused(path: Path, name: str, hint: str) -> NoReturn:
 def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
     if _is_safetensors(path):
         packed = {name: np.ascontiguousarray(x) for name, x in arrays.items()}
-        files.write_output(path, safetensors.numpy.save(packed))
+        files.write_outputs({path: safetensors.numpy.save(packed)})
         return
     # .npz has no bfloat16, and float32 holds that exactly.
     plain = {k: x.astype(np.float32) if x.dtype == _BFLOAT16 else x for k, x in arrays.items()}
     content = io.BytesIO()
     np.savez(content, **plain)  # type: ignore[arg-type]
-    files.write_output(path, content.getvalue())
+    files.write_outputs({path: content.getvalue()})
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -8,8 +8,9 @@ import click
 
 from attngen.base.errors import InputError
 from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
-from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from, stored_winner
+from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from
 from attngen.dispatch.devices import place
+from attngen.dispatch.schedules import tuned_schedules, winner_for
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
 from attngen.hosts.destinations import read_destination
 from attngen.program import Program, checked_name, files_of, write_generated
@@ -113,13 +114,14 @@ def _destinations(
         raise InputError(f"--tuned chooses {', '.join(chosen)} itself. Leave that flag out.")
     if found[0].winners:
         return found
-    if (schedule := stored_winner(request, flags)) is None:
+    spec, site = request.spec, place(None, flags["target"], flags["arch"])
+    if (schedule := winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, site))) is None:
         raise InputError(
             "No tuning result is stored for this device, spec and shape. "
             "Run `attngen autotune` with the same flags first."
         )
-    arch = place(None, flags["target"], flags["arch"]).arch
-    return [Destination(arch.name, arch, {bool(schedule.decode): Winner(arch, schedule)})]
+    winners = {bool(schedule.decode): Winner(site.arch, schedule)}
+    return [Destination(site.arch.name, site.arch, winners)]
 
 
 def _program(request: Request, destinations: list[Destination], flags: dict[str, Any]) -> Program:
@@ -127,14 +129,8 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
     wanted, first = request.placement["schedule"], destinations[0]
     if flags["tuned"] and first.home is None:
         wanted = replace(wanted, decode=any(first.winners))
-    return program_for(
-        flags["kernel"],
-        request.spec,
-        first,
-        wanted,
-        sliced=flags["sliced"],
-        contiguous=flags["contiguous"],
-    )
+    form = {name: flags[name] for name in ("sliced", "contiguous")}
+    return program_for(flags["kernel"], request.spec, first, wanted, **form)
 
 
 def _host_files(

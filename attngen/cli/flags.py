@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,12 @@ def _q_offset(ctx: click.Context, param: click.Parameter, text: str | None) -> o
     return int(text) if text and re.fullmatch(r"[-+]?\d{1,30}", text) else text
 
 
-_FLAGS = (
+def _together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator for all of them. The help lists them in this order."""
+    return lambda command: reduce(lambda inner, flag: flag(inner), reversed(flags), command)
+
+
+kernel_flags = _together(
     click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from a spec or manifest."),
     click.option("--config", type=Path, metavar="config.json", help="Start from a model's config."),
     click.option("--layer", type=int, help="The layer of that model, from 0."),
@@ -120,21 +126,10 @@ inputs_flag = click.option(
 ignore_flag = click.option(
     "--ignore", metavar="NAMES", multiple=True, callback=_names, help="Arrays to leave unread."
 )
-
-
-def shape_flags(command: Command) -> Command:
-    count = click.IntRange(min=1)
-    for flag in (
-        click.option("--kv-len", type=count, help="[default: the query length]"),
-        click.option("--q-len", type=count, default=1024, show_default=True),
-        click.option("--heads", type=count, help="Query heads.  [default: 8 for each of a group]"),
-        click.option("--batch", type=count, default=1, show_default=True),
-    ):
-        command = flag(command)
-    return command
-
-
-def kernel_flags(command: Command) -> Command:
-    for flag in reversed(_FLAGS):
-        command = flag(command)
-    return command
+_COUNT = click.IntRange(min=1)
+shape_flags = _together(
+    click.option("--batch", type=_COUNT, default=1, show_default=True),
+    click.option("--heads", type=_COUNT, help="Query heads.  [default: 8 for each of a group]"),
+    click.option("--q-len", type=_COUNT, default=1024, show_default=True),
+    click.option("--kv-len", type=_COUNT, help="[default: the query length]"),
+)

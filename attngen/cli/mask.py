@@ -60,7 +60,7 @@ def mask(
     picture = drawing.IMAGE_CELLS if output else drawing.terminal_cells()
     found = tile_map(spec, call, tile, picture)
     if output:
-        files.write_output(output, drawing.as_image(found, output))
+        files.write_outputs({output: drawing.as_image(found, output)})
         click.echo(f"Wrote {output}", err=True)
     if as_json:
         counts = {kind: int((found.kinds == index).sum()) for index, kind in enumerate(KINDS)}
@@ -88,9 +88,8 @@ def _mask_call(
     """A call that has the mask of `spec`, and whose last sequence and head are those to draw."""
     function = traced_functions(spec).get("mask_mod")
     tables = function.tables if function else []
-    if missing := [
-        name for name in tables + ["mask"] * ("mask" in spec.takes) if name not in arrays
-    ]:
+    needed = [*tables, "mask"] if "mask" in spec.takes else tables
+    if missing := [name for name in needed if name not in arrays]:
         raise InputError(f"The mask reads {', '.join(missing)}. Give that in --inputs FILE.npz.")
     dense = None if "mask" in spec.inputs else arrays.get("mask")
     if dense is not None and 2 < dense.ndim <= 4:

@@ -7,8 +7,6 @@ from typing import Any
 
 from attngen.base import checks, files
 from attngen.base.errors import Error, InputError
-from attngen.dispatch.devices import place
-from attngen.dispatch.schedules import tuned_schedules, winner_for
 from attngen.program.schedule import Schedule, Shape
 from attngen.spec import Spec
 from attngen.spec.configs import from_config, layer_kinds
@@ -68,12 +66,6 @@ def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
 
     defaults = {"heads": 8 * spec.q_heads_per_kv, "kv_len": flags["q_len"]}
     return read_shape(spec, {name: flags[name] or defaults[name] for name in Shape._fields})
-
-
-def stored_winner(request: Request, flags: dict[str, Any]) -> Schedule | None:
-    site = place(None, flags["target"], flags["arch"])
-    spec = request.spec
-    return winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, site))
 
 
 def _request(base: dict[str, Any], given: dict[str, Any]) -> Request:

@@ -67,9 +67,8 @@ def list_results(as_json: bool) -> None:
             for name, value in key["spec"].items()
             if value and name != "version"
         )
-        stale = ", from another generator and not used" * (
-            key["generator"] != tuning_store.GENERATOR
-        )
+        is_current = key["generator"] == tuning_store.GENERATOR
+        stale = "" if is_current else ", from another generator and not used"
         click.echo(f"{key['device']!r}, {key['driver']!r}{stale}\n  {spec}")
         click.echo(f"  up to {heads} heads in all, {q_len} queries and {kv_len} keys")
         click.echo(f"  {_as_flags(entry.schedule)}: {entry.default_seconds / entry.seconds:.2f}x")
@@ -87,7 +86,7 @@ def clear() -> None:
 def export(file: Path) -> None:
     """Write all stored results to FILE."""
     found = _readable_entries()
-    files.write_output(file, tuning_store.as_document(found))
+    files.write_outputs({file: tuning_store.as_document(found)})
     click.echo(f"Wrote {len(found)} results to {file}", err=True)
 
 

@@ -57,17 +57,9 @@ def _lifted(nodes: Mapping[str, Node], constants: list[Node], first_place: int) 
 
 def _may_overflow(nodes: Mapping[str, Node]) -> bool:
     """Then the numbers stay constants, so that each call is checked against its lengths."""
-    for root in nodes.values():
-        ranges = integer_ranges(root, _ANY_CALL)
-        if not all(map(fits, ranges.values())):
-            return True
-        for node in walk(root):
-            if node.op == "pow" and node.type == "int":
-                return True
-            if (
-                node.op == "const"
-                and node.type == "float"
-                and FLOAT32_MAX < abs(node.value) < math.inf
-            ):
-                return True
-    return False
+    ranges = [span for root in nodes.values() for span in integer_ranges(root, _ANY_CALL).values()]
+    return not all(map(fits, ranges)) or any(
+        (node.op, node.type) == ("pow", "int")
+        or ((node.op, node.type) == ("const", "float") and FLOAT32_MAX < abs(node.value) < math.inf)
+        for node in walk(*nodes.values())
+    )

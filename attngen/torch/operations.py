@@ -140,7 +140,7 @@ def _total(name: str, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) ->
 
 def _mean(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     count = math.prod(int(x.shape[axis]) for axis in values.reduced_axes(x, dim))
-    return OPERATIONS["div"](_total("add", x, dim, keepdim), count)  # type: ignore[no-any-return]
+    return _elementwise(ELEMENTWISE["div"], _total("add", x, dim, keepdim), count)
 
 
 def _extreme(name: str, x: Value, other: Any = None, **kwargs: Any) -> Value:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -192,7 +192,12 @@ class Symbol:
 
     def item(self) -> Any:
         if self.shape or (node := self.value.at(())).op != "const":
-            self._refuse_conversion()
+            raise InputError(
+                "a value that only the kernel has is used as a Python number or condition. For "
+                "`if`, `and`, `or`, `not`, `min` and `max`, write torch.where, &, |, ~, "
+                "torch.minimum and torch.maximum. For math, use torch's; to index a list, make it "
+                "a tensor."
+            )
         return node.value
 
     def __bool__(self) -> bool:
@@ -206,13 +211,6 @@ class Symbol:
 
     def __index__(self) -> int:
         return range(self.item()).stop
-
-    def _refuse_conversion(self) -> NoReturn:
-        raise InputError(
-            "a value that only the kernel has is used as a Python number or condition. For `if`, "
-            "`and`, `or`, `not`, `min` and `max`, write torch.where, &, |, ~, torch.minimum and "
-            "torch.maximum. For math, use torch's; to index a list, make it a tensor."
-        )
 
 
 def _forwarded(name: str) -> Callable[..., Symbol]:

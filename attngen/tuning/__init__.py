@@ -1,6 +1,7 @@
 """Find the fastest schedule for a spec and a shape, on the device at hand."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from attngen.dispatch.schedules import tuned_schedules, tuning_key, winner_for
 from attngen.program.arch import ArchChoice
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, as_spec
-from attngen.tuning.report import print_stored_notice, print_table, progress
+from attngen.tuning.report import print_table, progress
 from attngen.tuning.search import Search
 from attngen.tuning.workload import read_shape
 
@@ -52,7 +53,8 @@ def autotune(
     stored = winner_for(spec, sizes, tuned_schedules(spec, site))
     if stored and not force:
         if verbose:
-            print_stored_notice()
+            notice = "This result was stored earlier. Use force (--force) to search again."
+            print(notice, file=sys.stderr)
         return stored
 
     with progress(budget) if verbose else contextlib.nullcontext(lambda text: None) as show:

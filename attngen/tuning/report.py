@@ -1,7 +1,6 @@
 """What the tuner shows on stderr."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -18,10 +17,6 @@ def progress(budget: float) -> Iterator[Callable[[str], None]]:
     start = time.monotonic()
     with console.Console(stderr=True).status("preparing inputs") as status:
         yield lambda text: status.update(f"{text}, {time.monotonic() - start:.0f} of {budget:g} s")
-
-
-def print_stored_notice() -> None:
-    print("This result was stored earlier. Use force (--force) to search again.", file=sys.stderr)
 
 
 def print_table(trials: list[Trial], default: Trial, best: Trial) -> None:

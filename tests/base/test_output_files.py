@@ -46,7 +46,7 @@ def test_a_failure_part_way_changes_no_file(monkeypatch, failure, raised):
 def test_a_path_that_cannot_be_written(name):
     Path("a").write_bytes(b"old")
     with pytest.raises(ag.InputError, match="Cannot write"):
-        files.write_output(Path(name), b"new")
+        files.write_outputs({Path(name): b"new"})
     assert contents() == {"a": b"old"}
 
 
@@ -54,7 +54,7 @@ def test_a_read_only_file_is_kept(monkeypatch):
     Path("a").write_bytes(b"old")
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # Modes do not bind root.
     with pytest.raises(ag.InputError, match="Permission denied"):
-        files.write_output(Path("a"), b"new")
+        files.write_outputs({Path("a"): b"new"})
     assert contents() == {"a": b"old"}
 
 
@@ -62,7 +62,7 @@ def test_a_read_only_file_is_kept(monkeypatch):
 def test_a_link_and_a_mode_survive():
     Path("real").touch(0o600)
     Path("link").symlink_to("real")
-    files.write_output(Path("link"), b"new")
+    files.write_outputs({Path("link"): b"new"})
     assert Path("link").is_symlink()
     assert (Path("real").read_bytes(), stat.S_IMODE(os.stat("real").st_mode)) == (b"new", 0o600)
 
@@ -71,7 +71,7 @@ def test_a_link_and_a_mode_survive():
 def test_a_pipe_is_written_into():
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        files.write_output(Path("pipe"), b"new")
+        files.write_outputs({Path("pipe"): b"new"})
         assert reader.read() == b"new"
     assert Path("pipe").is_fifo()
 
