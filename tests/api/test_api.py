@@ -3,6 +3,7 @@
 import copy
 import pickle
 from dataclasses import FrozenInstanceError, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,7 +82,17 @@ def plain_device():
     """Held to WebGPU's default limits, with no optional feature."""
     info = open_device("wgsl").handle.adapter.info
     adapter = next(a for a in wgpu.gpu.enumerate_adapters_sync() if a.info == info)
-    return open_adapter(adapter, defaults_only=True)
+    limits = adapter.limits | {
+        "max-compute-workgroup-storage-size": 16384,
+        "max-compute-invocations-per-workgroup": 256,
+        "max-storage-buffers-per-shader-stage": 8,
+        "max-storage-buffer-binding-size": 2**27,
+        "max-buffer-size": 2**28,
+    }
+    features, request = {"timestamp-query"} & adapter.features, adapter.request_device_sync
+    return open_adapter(
+        SimpleNamespace(info=info, features=features, limits=limits, request_device_sync=request)
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 
 from attngen.base.errors import DeviceError
-from attngen.program.arch import PORTABLE, Arch
+from attngen.program.arch import Arch
 from attngen.runtime import forking
 from attngen.runtime.webgpu import cpu_driver, vendors
 from attngen.runtime.webgpu.dawn import start_dawn
@@ -122,14 +122,9 @@ def _rank(adapter: Any) -> tuple[int, bool]:
     return _PREFERENCE.get(info["adapter_type"], 2), info["backend_type"] == "OpenGL"
 
 
-def open_adapter(adapter: Any, *, defaults_only: bool = False) -> WebGpuDevice:
-    """`defaults_only` holds the device to WebGPU's default limits, with no optional feature."""
+def open_adapter(adapter: Any) -> WebGpuDevice:
     features = {name: n for name, n in _NATIVE_FEATURES.items() if n in adapter.features}
     limits = dict(adapter.limits)
-    if defaults_only:
-        features = {}
-        limits |= {limit: getattr(PORTABLE, name) for name, limit in _LIMITS.items()}
-        limits |= {"max-storage-buffer-binding-size": 2**27, "max-buffer-size": 2**28}
     timers = {"timestamp-query"} & set(adapter.features)
     try:
         handle = adapter.request_device_sync(

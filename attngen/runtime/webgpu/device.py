@@ -165,10 +165,8 @@ class WebGpuDevice:
 
     def packed_copy(self, view: View, dtype: str) -> View:
         """Buffers are always packed, so this only ever widens 16-bit floats."""
-        copy, source = (
-            self.empty(view.shape, dtype),
-            _WIDEN.replace("WIDENED", _WIDENED[view.dtype]),
-        )
+        copy = self.empty(view.shape, dtype)
+        source = _WIDEN.replace("WIDENED", _WIDENED[view.dtype])
         step = self.largest_binding // 512 * 512
         for start in range(0, copy.data.size, step):
             size = min(step, copy.data.size - start)
@@ -252,15 +250,11 @@ class WebGpuDevice:
 class _HostCallMemory:
     """For a call on host arrays alone, whose results need not fit in a buffer."""
 
-    home = "wgsl"
-    overrides: Overrides = ()
-
     def __init__(self, device: WebGpuDevice) -> None:
         self._device = device
-        self.zeros, self.allocate, self.upload = device.zeros, device.allocate, device.upload
-        self.view_of = device.view_of
-        self.packed_copy, self.assign = device.packed_copy, device.assign
-        self.download = device.download
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> View:
         device, nbytes = self._device, math.prod(shape) * dtypes.itemsize(dtype)
