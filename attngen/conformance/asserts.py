@@ -23,13 +23,11 @@ def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> Array:
     return values.astype(dtypes.numpy_dtype(dtype))
 
 
-def qkv(*shape: int, dtype: str = "float32") -> list[Array]:
-    return [normal(*shape, dtype=dtype, seed=seed) for seed in range(3)]
-
-
-def kv(*shape: int, dtype: str = "float32") -> list[Array]:
-    """For queries of another shape."""
-    return [normal(*shape, dtype=dtype, seed=seed) for seed in (1, 2)]
+def qkv(*shape: int, dtype: str = "float32", keys: tuple[int, ...] = ()) -> list[Array]:
+    """`keys` has the leading sizes of k and v, if they differ from those of q."""
+    kv_shape = (*keys, *shape[len(keys) :])
+    shapes = (shape, kv_shape, kv_shape)
+    return [normal(*sizes, dtype=dtype, seed=seed) for seed, sizes in enumerate(shapes)]
 
 
 def assert_that(condition: object, otherwise: str) -> None:

@@ -24,10 +24,7 @@ def draw_call(spec: Spec, schedule: Schedule, rng: random.Random) -> tuple[Sampl
     unpacked = [name for name in spec.takes if not name.startswith("cu_seqlens")]
     sample = make_sample(
         replace(spec, takes=tuple(unpacked)),
-        batch=shape["batch"],
-        kv_heads=shape["kv_heads"],
-        q_len=shape["q_len"],
-        kv_len=shape["kv_len"],
+        **shape,
         fill=fill,
         inputs={name: table for name, table in TABLES.items() if name in spec.inputs},
         seed=rng.getrandbits(32),
@@ -42,17 +39,15 @@ def draw_call(spec: Spec, schedule: Schedule, rng: random.Random) -> tuple[Sampl
     return sample, ", ".join([fill, *(f"{name} {size}" for name, size in shape.items())])
 
 
-def _shape(spec: Spec, schedule: Schedule, rng: random.Random) -> dict[str, int]:
+def _shape(spec: Spec, schedule: Schedule, rng: random.Random) -> dict[str, Any]:
     def near(tile: int, most: int) -> int:
         edge = max(rng.randint(1, most) * tile + rng.randint(-1, 1), 1)
         return rng.choices([edge, rng.randint(1, most * tile), rng.randint(1, 4)], (6, 3, 1))[0]
 
     width = spec.head_dim + value_dim(spec)
     while True:
-        batch, kv_heads = (
-            rng.choice((1, 1, 2, 3, 5)),
-            sample_kv_heads(spec, rng.choice((1, 1, 2, 3))),
-        )
+        batch = rng.choice((1, 1, 2, 3, 5))
+        kv_heads = sample_kv_heads(spec, rng.choice((1, 1, 2, 3)))
         q_len, kv_len = near(schedule.tile_q or 1, 3), near(schedule.tile_kv or 1, 9)
         if rng.random() < (0.35 if schedule.decode else 0.05):
             # Enough keys for several blocks to share a row.

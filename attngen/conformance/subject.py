@@ -108,19 +108,18 @@ class Subject:
         spec = Spec(**fields)
         if spec.dtype == "bfloat16" and not self.takes(spec):
             spec = replace(spec, dtype="float16")
-        if not self.takes(spec):
-            raise Refused
+        self._require(spec)
         return spec
 
     def compile(self, knobs: dict[str, Any] | None = None, /, **fields: Any) -> Kernel:
         return api.compile(self.spec(**fields), **self.placement(**knobs or {}))
 
     def attention(self, q: Any, k: Any, v: Any, /, **options: Any) -> Any:
-        self._require_call(q, k, v, options, lse=False)
+        self._require(describe(q, k, v, options)[0])
         return api.attention(q, k, v, **options, **self.placement())
 
     def attention_state(self, q: Any, k: Any, v: Any, /, **options: Any) -> AttentionState:
-        self._require_call(q, k, v, options, lse=True)
+        self._require(describe(q, k, v, options, lse=True)[0])
         return api.attention_state(q, k, v, **options, **self.placement())
 
     def to_device(self, array: Any) -> DeviceArray:
@@ -132,8 +131,8 @@ class Subject:
         view_of("array", on_device).known = None
         return on_device
 
-    def _require_call(self, q: Any, k: Any, v: Any, options: dict[str, Any], *, lse: bool) -> None:
-        if not self.takes(describe(q, k, v, options, lse=lse)[0]):
+    def _require(self, spec: Spec) -> None:
+        if not self.takes(spec):
             raise Refused
 
 

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
 from typing import Any
+from unittest.mock import patch
 
 from attngen.conformance.tasks import Outcome, Task, attempt
 
@@ -25,7 +26,8 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(far_end, work), daemon=True)
-        with _variables(environment):
+        # numpy reads its thread count on import, before a new process runs any of our code.
+        with patch.dict(os.environ, environment):
             self._process.start()
         far_end.close()
 
@@ -90,16 +92,3 @@ def _serve(pipe: Any, work: Attempt) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(work(pipe.recv()))
-
-
-@contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    """numpy reads its thread count on import, before a new process runs any of our code."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)

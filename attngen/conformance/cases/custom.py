@@ -10,7 +10,6 @@ from attngen.conformance.asserts import (
     assert_sample,
     assert_that,
     assert_verified,
-    kv,
     normal,
     qkv,
 )
@@ -44,8 +43,8 @@ def random_functions(subject: Subject, seed: int) -> None:
 def packed_sequences_of_many_lengths(subject: Subject, options: dict[str, Any]) -> None:
     q_lens, kv_lens = [0, 1, 129, 300, 0, 5, 64], [3, 0, 129, 140, 0, 270, 64]
     offsets = dict(cu_seqlens_q=np.cumsum([0, *q_lens]), cu_seqlens_kv=np.cumsum([0, *kv_lens]))
-    q = normal(sum(q_lens) + 7, 4, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(sum(kv_lens) + 9, 2, subject.head_dim, dtype=subject.dtype)
+    kv_sizes = (sum(kv_lens) + 9, 2)
+    q, k, v = qkv(sum(q_lens) + 7, 4, subject.head_dim, dtype=subject.dtype, keys=kv_sizes)
     q[-7:] = k[-9:] = v[-9:] = np.nan
     options = dict(options, layout="bshd")
     if "mask_mod" in options:
@@ -60,8 +59,7 @@ def packed_sequences_of_many_lengths(subject: Subject, options: dict[str, Any]) 
 
 @case(shape=[(), (150,), (140, 1), (3, 1, 150), (2, 1, 1, 150), (2, 3, 140, 150), (2, 1, 1, 1)])
 def mask_and_bias_broadcast(subject: Subject, shape: tuple[int, ...]) -> None:
-    q = normal(2, 3, 140, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(2, 3, 150, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(2, 3, 140, subject.head_dim, dtype=subject.dtype, keys=(2, 3, 150))
     options = dict(mask=normal(*shape, seed=1) > -0.5, bias=normal(*shape, dtype="float16"))
     assert_close(subject.attention(q, k, v, **options), q, k, v, **options)
 
@@ -131,8 +129,7 @@ def many_tables_of_every_rank(subject: Subject) -> None:
     }
 )
 def hidden_tiles_are_never_loaded(subject: Subject, options: dict[str, Any]) -> None:
-    q = normal(1, 200, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(1, 1024, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(1, 200, subject.head_dim, dtype=subject.dtype, keys=(1, 1024))
     wanted = subject.attention(q, k, v, **options)
     # A weight of zero would not cancel these.
     v[:, 256:768] = np.nan

@@ -6,7 +6,7 @@ import numpy as np
 
 from attngen.base import dtypes
 from attngen.base.arrays import Array
-from attngen.conformance.asserts import assert_close, assert_refused, kv, normal
+from attngen.conformance.asserts import assert_close, assert_refused, normal, qkv
 from attngen.conformance.case import case
 from attngen.conformance.subject import Subject
 from attngen.spec.rope import Rope
@@ -107,8 +107,7 @@ _UNSEEN = {
 @case(call=_UNSEEN)
 def garbage_in_keys_that_no_query_sees(subject: Subject, call: tuple[Any, Array]) -> None:
     options, seen = call
-    q = normal(1, 4, 19, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(1, 2, _KEYS.size, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(1, 4, 19, subject.head_dim, dtype=subject.dtype, keys=(1, 2, _KEYS.size))
     for garbage in (np.nan, -np.inf):
         dirty = [np.where(seen[:, None], x, x.dtype.type(garbage)) for x in (k, v)]
         out, lse = subject.attention_state(q, *dirty, **options)

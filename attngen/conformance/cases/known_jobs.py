@@ -1,6 +1,6 @@
 """Jobs that engines write kernels for by hand, each as a single call."""
 
-from attngen.conformance.asserts import assert_close, kv, normal, qkv
+from attngen.conformance.asserts import assert_close, qkv
 from attngen.conformance.case import case
 from attngen.conformance.subject import Subject
 
@@ -14,8 +14,7 @@ def non_causal_with_a_prescaled_query(subject: Subject) -> None:
 
 @case()
 def end_aligned_causal_on_merged_batch_and_heads(subject: Subject) -> None:
-    q = normal(3, 45, 256, dtype=subject.dtype)
-    k, v = kv(3, 170, 256, dtype=subject.dtype)
+    q, k, v = qkv(3, 45, 256, dtype=subject.dtype, keys=(3, 170))
     assert_close(subject.attention(q, k, v, causal=True), q, k, v, causal=True)
 
 

@@ -14,7 +14,6 @@ from attngen.conformance.asserts import (
     assert_refused,
     assert_reported,
     assert_that,
-    kv,
     normal,
     qkv,
 )
@@ -31,8 +30,7 @@ def resident(subject: Subject, *arrays: Any) -> list[DeviceArray]:
 
 @case(per_family=False, dtype=["float32", "bfloat16"], page_size=[None, 1, 16])
 def stepwise_decode_equals_prefill(subject: Subject, page_size: int | None, dtype: str) -> None:
-    q = normal(2, 80, 4, 32, dtype=dtype)
-    k, v = kv(2, 80, 2, 32, dtype=dtype)
+    q, k, v = qkv(2, 80, 4, 32, dtype=dtype, keys=(2, 80, 2))
     options = dict(layout="bshd", window=(70, 0))
     pool, pages = np.full_like(k, np.nan), dict[str, Any]()
     if page_size:
@@ -167,8 +165,7 @@ def a_lost_token_is_an_error(subject: Subject) -> None:
 )
 def merged_parts_equal_the_whole(subject: Subject, layout: str, rows: tuple[str, int]) -> None:
     dtype, dim = rows
-    q = normal(3, 3, 3, dim, dtype=dtype)
-    k, v = kv(3, 3, 90, dim, dtype=dtype)
+    q, k, v = qkv(3, 3, 3, dim, dtype=dtype, keys=(3, 3, 90))
     lens, sinks = np.array([90, 25, 0]), np.array([1.0, -np.inf, -2])
 
     def stored(x: Array) -> Array:

@@ -11,8 +11,6 @@ from attngen.conformance.asserts import (
     assert_reported,
     assert_sample,
     assert_verified,
-    kv,
-    normal,
     qkv,
 )
 from attngen.conformance.case import case
@@ -28,8 +26,7 @@ def variant(subject: Subject, fields: dict[str, Any]) -> None:
 
 @case()
 def pages_give_what_the_contiguous_cache_does(subject: Subject) -> None:
-    q = normal(2, 2, 3, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(2, 2, 300, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(2, 2, 3, subject.head_dim, dtype=subject.dtype, keys=(2, 2, 300))
     options = dict(causal=True, kv_lens=[300, 41])
     for size in (1, 5, 100, 300):
         # The last page comes first, and the second sequence's tail is garbage.
@@ -61,8 +58,7 @@ def bad_pages_on_the_device(subject: Subject) -> None:
 )
 def only_pages_in_use_must_exist(subject: Subject, hiding: dict[str, Any]) -> None:
     """The three queries see the keys from 497 on, which start in page 165."""
-    q = normal(1, 4, 3, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(301, 2, 3, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(1, 4, 3, subject.head_dim, dtype=subject.dtype, keys=(301, 2, 3))
     k[0] = v[0] = np.nan
     table = 1 + np.arange(300)[None]
     freed = np.where(table <= 165, -1, table)
@@ -100,8 +96,7 @@ def heads_of_a_group_with_different_masks(subject: Subject) -> None:
 def very_different_lengths_in_one_batch(subject: Subject, window: tuple[int, int] | None) -> None:
     kernel = subject.compile(q_heads_per_kv=4, window=window, takes=("kv_lens", "lse"))
     lens = np.array([9001, 0, 1, 64, 2049, *[65] * 295])
-    q = normal(300, 4, 1, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(1, 1, 9100, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(300, 4, 1, subject.head_dim, dtype=subject.dtype, keys=(1, 1, 9100))
     # One page serves them all, which keeps so long a batch small.
     if subject.takes(replace(kernel.spec, takes=PAGES)):
         options = dict(kv_lens=lens, page_table=np.zeros((300, 1), int), window=window)

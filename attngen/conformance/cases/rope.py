@@ -11,8 +11,6 @@ from attngen.conformance.asserts import (
     assert_reported,
     assert_that,
     assert_verified,
-    kv,
-    normal,
     qkv,
 )
 from attngen.conformance.case import case
@@ -70,8 +68,7 @@ def one_position_switches_the_list_of_the_whole_call(
 @case()
 def packed_positions_restart_in_each_sequence(subject: Subject) -> None:
     q_ends, kv_ends = np.cumsum([0, 3, 0, 140, 9]), np.cumsum([0, 50, 7, 140, 200])
-    q = normal(152, 2, subject.head_dim, dtype=subject.dtype)
-    k, v = kv(400, 2, subject.head_dim, dtype=subject.dtype)
+    q, k, v = qkv(152, 2, subject.head_dim, dtype=subject.dtype, keys=(400, 2))
     # Shifted frequencies would hide in a rotation of both, so the queries have their own positions.
     options, positions = dict(rope=INTERLEAVED, layout="bshd"), np.arange(152) * 3
     out = subject.attention(

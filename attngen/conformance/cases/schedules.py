@@ -9,7 +9,7 @@ from attngen.conformance.asserts import assert_sample, assert_that, assert_verif
 from attngen.conformance.case import case
 from attngen.conformance.specs import HALF, LENGTHS
 from attngen.conformance.subject import Refused, Subject
-from attngen.oracle.samples import make_sample
+from attngen.oracle.samples import make_sample, map_arrays
 
 REPEATS = 250
 # Launches with no wait between them, so that each finds the last one's scratch still warm.
@@ -94,10 +94,7 @@ def repeats_are_bit_equal(subject: Subject, fields: dict[str, Any]) -> None:
 
     sample = make_sample(kernel.spec, **shape)
     q, k, v = map(subject.to_device, (sample.q, sample.k, sample.v))
-    options: dict[str, Any] = {
-        name: subject.to_device(x) if isinstance(x, np.ndarray) else x
-        for name, x in sample.options.items()
-    }
+    options = map_arrays(subject.to_device, sample.options)
     blank: Array = np.full_like(sample.q, np.nan)
     results = set()
     for _ in range(REPEATS // _BURST):
