@@ -13,13 +13,14 @@ from attngen.base.errors import InputError
 from attngen.calls.against_spec import axes_in, check_call, check_values, is_plain, spec_for
 from attngen.calls.attention import read_call
 from attngen.calls.call import Call
-from attngen.calls.precision import check_precision, guard_wide_tables
+from attngen.calls.precision import check_precision, watch_wide_tables
 from attngen.dispatch.devices import Site
 from attngen.dispatch.loading import Repertoire
 from attngen.dispatch.results import AttentionState
 from attngen.dispatch.run import Arguments, Chooser, Job, Operation
 from attngen.dispatch.schedules import winners_for
 from attngen.program.schedule import as_schedule
+from attngen.runtime import open_device
 from attngen.runtime.device import Device, Memory
 from attngen.spec import Spec
 from attngen.spec.operands import PER_CALL
@@ -61,7 +62,7 @@ class _Attention(Operation):
     def read(self, arguments: Arguments) -> Job:
         options = dict(arguments)
         spec, call = self._describe(options.pop("q"), options.pop("k"), options.pop("v"), options)
-        check_precision(spec, call.inputs)
+        check_precision(spec, call, _may_wait_for)
         arrays, results, values = dict(call.arrays), {}, dict[str, Any](call.sizes)
         if call.out is None:
             results["out"] = (call.out_shape, spec.dtype)
@@ -77,7 +78,8 @@ class _Attention(Operation):
             values["q_shift"] = call.q_offset
         if call.scale is not None:
             values["scale"] = call.scale
-        return Job(spec, arrays, results, values, axes_in(spec, call), is_plain(spec, call))
+        axes = axes_in(spec, call)
+        return Job(spec, arrays, results, values, axes, is_plain(spec, call), call.was_read_back)
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
         return describe(q, k, v, options, lse=self._lse)
@@ -87,7 +89,7 @@ class _Attention(Operation):
         return Repertoire(job.variant, site, wanted, winners_for(job.variant, site, wanted)).choose
 
     def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:
-        guard_wide_tables(job.variant, job.arrays, memory)
+        watch_wide_tables(job.variant, job.arrays, memory)
         if "q_offset" in job.variant.takes and "q_offset" not in job.arrays:
             return {"q_offset": _zero_offsets(device, job.values["batch"].bit_length())}
         return {}
@@ -117,6 +119,10 @@ class CompiledAttention(_Attention):
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
         return self.repertoire.choose
+
+
+def _may_wait_for(view: View) -> bool:
+    return not open_device("cuda", view.device).memory(view.home).is_capturing  # type: ignore[attr-defined]
 
 
 @cache

@@ -38,6 +38,8 @@ class Call:
     page_size: int = 0
     table_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Those of `inputs` as they were given, before their broadcast axes were cut to 1."""
+    was_read_back: bool = False
+    """Whether a check relied on values that may change unseen."""
 
     def has(self, name: str) -> bool:
         """Whether the call brings what a spec's `takes` calls `name`."""

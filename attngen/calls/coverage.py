@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from attngen.base.arrays import Array, View, to_host
+from attngen.base.arrays import own_values
 from attngen.base.errors import InputError
 from attngen.calls.array_checks import bad_page, pages_holding
 from attngen.calls.call import Call
@@ -14,12 +14,20 @@ from attngen.calls.sequences import Sequence, known_arrays, sequences
 from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
 from attngen.expr.lookups import DirectIndex, possibly
-from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, TRUE, Node, make, without_claims
+from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, TRUE, Node, rewrite, without_claims
 from attngen.expr.numbers import as_table
 from attngen.expr.ranges import Range
 from attngen.spec import Spec, traced_functions
 from attngen.spec.operands import LENGTH_ARRAYS
-from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS, claimed_counts, direct_indices_of, shown_by
+from attngen.spec.pairs import (
+    BIAS,
+    MASK,
+    ROW_OFFSET,
+    VALID_KEYS,
+    claimed_counts,
+    direct_indices_of,
+    shown_by,
+)
 
 # Beyond this many pairs, bounds on two halves are quicker than looking at each.
 _MOST_PAIRS = 2**14
@@ -62,8 +70,8 @@ def _check_tables(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
         return
     search = _Search(call, distrusted={direct.table for direct, _ in short})
     for direct, size in short:
-        # Where only the device has the lengths, the kernel looks.
-        if not (search.has_lengths or direct.index in (BATCH, HEAD)):
+        # Where only the device has the lengths, the kernel looks. To it, a size of 1 broadcasts.
+        if not (search.has_lengths or size == 1 or direct.index in (BATCH, HEAD)):
             continue
         for sequence in search.sequences():
             first, last = _range_in(sequence, direct.index, ranges)
@@ -155,14 +163,19 @@ class _Search:
     def __init__(self, call: Call, distrusted: Container[str] = ()) -> None:
         self._call, self._arrays = call, known_arrays(call)
         views = {name: view for name, view in call.inputs.items() if name not in distrusted}
-        # No table of the user's has a space in its name.
-        views |= {f"the {name}": call.arrays[name] for name in ("mask", "bias") if call.has(name)}
-        readable = {name: _readable(view) for name, view in views.items()}
-        self._tables: dict[str, Any] = {
-            name: as_table(x.reshape((1,) * (4 - x.ndim) + x.shape) if " " in name else x)
-            for name, x in readable.items()
-            if x is not None
-        }
+        self._unmasked = TRUE
+        for name, lookup in (("mask", MASK), ("bias", BIAS)):
+            if view := call.arrays.get(name):
+                views[lookup.value] = view
+                if view.shape[-2:-1] in ((), (1,)):
+                    lookup = rewrite(lookup, lambda x: ROW_OFFSET if x is Q_IDX else x)
+                self._unmasked &= lookup if name == "mask" else lookup > -np.inf
+        self._tables: dict[str, Any] = {}
+        for name, view in views.items():
+            # WGSL kernels report nothing, so an array is read back where a call is in doubt.
+            if view.values is not None or view.home == "wgsl":
+                call.was_read_back |= view.values is None
+                self._tables[name] = as_table(own_values(view), 4 * (name not in call.inputs))
         self.has_lengths = all(name in self._arrays for name in LENGTH_ARRAYS if call.has(name))
         self.knows_all = self.has_lengths and len(self._tables) == len(views)
 
@@ -171,9 +184,15 @@ class _Search:
 
     def finds(self, condition: Node, sequence: Sequence, keys: Range) -> list[int]:
         """Some of the keys from `keys[0]` up to `keys[1]` that are in such a pair, if any is."""
-        condition, nowhere = _with_bounds(condition & self._unmasked(), frozenset(self._tables))
+        condition, for_any_row, nowhere = _forms(
+            condition & self._unmasked, frozenset(self._tables)
+        )
         heads = np.arange(self._call.heads)[:, None, None]
         fixed = {"b": sequence.b, "h": heads, ROW_OFFSET.value: sequence.q_offset}
+        in_doubt = evaluate(for_any_row, fixed | dict(kv_idx=np.arange(*keys)), self._tables)
+        if not (columns := np.nonzero(in_doubt + np.zeros(keys[1] - keys[0], bool))[-1]).size:
+            return []
+        keys = keys[0] + int(columns.min()), keys[0] + int(columns.max()) + 1
         boxes = [(sequence.q_offset, sequence.q_offset + sequence.q_len, *keys)]
         while boxes:
             top, bottom, left, right = boxes.pop()
@@ -193,24 +212,11 @@ class _Search:
                 boxes += [(top, bottom, middle, right), (top, bottom, left, middle)]
         return []
 
-    def _unmasked(self) -> Node:
-        indices = (BATCH, HEAD, Q_IDX - ROW_OFFSET, KV_IDX)
-        shown = TRUE
-        if self._call.has("mask"):
-            shown &= make("lookup", "bool", indices, "the mask")
-        if self._call.has("bias"):
-            shown &= make("lookup", "float", indices, "the bias") > -np.inf
-        return shown
-
 
 @lru_cache(maxsize=64)
-def _with_bounds(condition: Node, tables: frozenset[str]) -> tuple[Node, Node]:
-    """Where `condition` may hold, for all that `tables` show; and when it does nowhere in a box."""
+def _forms(condition: Node, tables: frozenset[str]) -> tuple[Node, Node, Node]:
+    """Where `condition` may hold, as `tables` show; for some row; and when nowhere in a box."""
     condition = possibly(condition, lambda node: node.op == "lookup" and node.value not in tables)
     condition = without_claims(condition)
-    return condition, tile_bounds(~condition, VALID_KEYS).everywhere
-
-
-def _readable(view: View) -> Array | None:
-    """WGSL kernels report nothing, so an array is read back where a call is in doubt."""
-    return to_host(view) if view.values is None and view.home == "wgsl" else view.values
+    for_any_row = possibly(condition, lambda node: node is Q_IDX)
+    return condition, for_any_row, tile_bounds(~condition, VALID_KEYS).everywhere

@@ -101,7 +101,8 @@ def overrun(spec: Spec) -> Node:
     for direct in direct_indices_of(spec):
         table = tables.get(user_table_name(direct.table))
         if table and direct.index in (Q_IDX, KV_IDX):
-            leaves = _inline(direct.leaves(var(table.size(direct.axis))), tables, SCORE)
+            size = var(table.size(direct.axis))
+            leaves = (size > 1) & _inline(direct.leaves(size), tables, SCORE)
             parts.append(leaves & _broadcast(tables["mask"]) if "mask" in tables else leaves)
     for name, (side, axis, index) in product(("mask", "bias"), _PAIR_AXES):
         if name in tables and f"cu_seqlens_{side}" in spec.takes:

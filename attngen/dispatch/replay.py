@@ -46,6 +46,7 @@ class Job(NamedTuple):
     """Those of each array, the results included."""
     is_plain: bool = True
     """Whether a call at other lengths has nothing to check but that its shapes agree."""
+    is_checked_each_time: bool = False
 
 
 class Route(NamedTuple):

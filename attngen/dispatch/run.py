@@ -60,9 +60,8 @@ class Operation(ABC):
             else:
                 for pattern in patterns:
                     if replay := pattern.replay_at(geometry):
-                        if not pattern.is_plain:
-                            self.read(arguments)
-                        pattern.keep(key, replay)
+                        if pattern.is_plain or not self.read(arguments).is_checked_each_time:
+                            pattern.keep(key, replay)
                         break
                 else:
                     return self._run_anew(arguments, signature)
@@ -86,12 +85,13 @@ class Operation(ABC):
             route = Route(
                 device, library, choose, launcher, supplied, isinstance(leader, DeviceArray)
             )
-            self._remember(signature, Pattern(job, route, memory, signature, self.updates), launch)
+            pattern = Pattern(job, route, memory, signature, self.updates)
+            self._remember(signature, pattern, None if job.is_checked_each_time else launch)
         return [like(leader, home, view, device) for view in made.values()]
 
-    def _remember(self, signature: Signature, pattern: Pattern, launch: Launch) -> None:
+    def _remember(self, signature: Signature, pattern: Pattern, launch: Launch | None) -> None:
         settings, geometry, _, stamps = signature
-        if replay := pattern.first_replay(launch):
+        if launch and (replay := pattern.first_replay(launch)):
             pattern.keep(geometry + stamps, replay)
         if len(self._patterns) >= _MOST_SETTINGS:
             self._patterns.clear()

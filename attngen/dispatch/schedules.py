@@ -8,8 +8,7 @@ from typing import Any
 
 from attngen.base.errors import Error
 from attngen.compiler.families import choose
-from attngen.compiler.manifest.contract import DECODE_QUERIES as DECODE_QUERIES
-from attngen.compiler.manifest.contract import MOST_DECODED
+from attngen.compiler.manifest.contract import DECODE_QUERIES, MOST_DECODED
 from attngen.dispatch import tuned
 from attngen.dispatch.devices import Site
 from attngen.dispatch.tuned import Bucket

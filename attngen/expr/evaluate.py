@@ -55,8 +55,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(root: Node, variables: Mapping[str, Any], tables: Mapping[str, Any]) -> Any:
-    """`root` for these variables and tables, with numpy's broadcasting."""
+def evaluate(
+    root: Node, variables: Mapping[str, Any], tables: Mapping[str, Any], floats: type | None = None
+) -> Any:
+    """`root` for these values, with numpy's broadcasting. Each step is rounded to `floats`."""
     done: dict[Node, Any] = {}
     with np.errstate(all="ignore"):
         for node in walk(root):
@@ -70,4 +72,6 @@ def evaluate(root: Node, variables: Mapping[str, Any], tables: Mapping[str, Any]
                 done[node] = table[tuple(args)] if args else table
             else:
                 done[node] = _FUNCTIONS[node.op](*args)
+            if floats and node.type == "float":
+                done[node] = np.asarray(done[node], floats)
     return done[root]

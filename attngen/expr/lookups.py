@@ -83,8 +83,8 @@ class Precision(NamedTuple):
 
     magnified: set[str]
     """Their values are subtracted, compared or rounded."""
-    ordered: set[str]
-    """Two of their entries are compared as they stand."""
+    stepped: set[str]
+    """They are compared or rounded, so that the least error may show."""
 
 
 def precision_needs(*roots: Node) -> Precision:
@@ -96,11 +96,10 @@ def precision_needs(*roots: Node) -> Precision:
         tables = set[str]().union(*operands)
         if node.op in _STEPS:
             needs.magnified.update(tables)
+            needs.stepped.update(tables)
         elif node.op in ("add", "sub"):
             # Adding a term to the score cancels nothing, unless the score holds one like it.
             needs.magnified.update(operands[0] & operands[1] if "score" in node.reads else tables)
-        if node.op in COMPARISONS and all(arg.op == "lookup" for arg in node.args):
-            needs.ordered.update(tables)
         if source.op == "lookup":
             tables = {source.value}
         carried[node] = tables if node.type == "float" else set()

@@ -60,8 +60,8 @@ def _widened(array: NDArray[Any]) -> NDArray[Any]:
     return array.astype({"b": bool, "i": np.int64, "u": np.int64}.get(array.dtype.kind, np.float64))
 
 
-def as_table(array: NDArray[Any]) -> Any:
-    wide = _widened(array)
+def as_table(array: NDArray[Any], rank: int = 0) -> Any:
+    wide = _widened(np.array(array, copy=None, ndmin=rank))
     with np.errstate(over="ignore"):
         is_exact = np.array_equal(wide.astype(np.float32), wide, equal_nan=True)
     return _Table(wide, _Numbers if is_exact else _Doubles)[()]

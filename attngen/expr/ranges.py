@@ -25,7 +25,8 @@ def integer_ranges(root: Node, known: Mapping[str, Range]) -> dict[Node, Range]:
         if node.type == "float":
             operands = node.args[1:] if node.op == "where" else node.args
             spans = [
-                (0, 1) if x.type == "bool" else found.get(x) or floats.get(x) for x in operands
+                (0, 1) if x.type == "bool" else _limited(found[x]) if x in found else floats.get(x)
+                for x in operands
             ]
             if all(spans) and (span := _float_range(node, *filter(None, spans))):
                 floats[node] = span
@@ -58,9 +59,9 @@ def _float_range(node: Node, *spans: tuple[float, float]) -> tuple[float, float]
     if node.op == "const":
         ends = [node.value]
     elif node.op == "mod":
-        ends = [0, *spans[1]]
+        ends = [0, *map(float, spans[1])]
     elif node.op in ("to_float", "where"):
-        ends = [end for span in spans for end in span]
+        ends = [float(end) for span in spans for end in span]
     elif node.op in UFUNCS:
         points = [(low, high, min(max(0, low), high)) for low, high in spans]
         with np.errstate(all="ignore"):

@@ -4,11 +4,14 @@ from dataclasses import replace
 from functools import lru_cache
 
 from attngen.expr.lookups import DirectIndex, direct_indices, possibly
-from attngen.expr.node import KV_IDX, Q_IDX, SCORE, Node, chain, var, walk
+from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, SCORE, Node, chain, make, var, walk
 from attngen.spec import Spec, traced_functions
 
 # Of the sequence at hand, as opposed to the parameters that give the arrays' sizes.
 VALID_KEYS, ROW_OFFSET = var("valid_keys"), var("row_offset")
+# A call's arrays as lookups. No table of the user's has a space in its name.
+_PAIR = (BATCH, HEAD, Q_IDX - ROW_OFFSET, KV_IDX)
+MASK, BIAS = make("lookup", "bool", _PAIR, "the mask"), make("lookup", "float", _PAIR, "the bias")
 # No two positions are this far apart, so a wider window is no limit.
 _FARTHEST = 2**29
 

@@ -16,9 +16,10 @@ from attngen.api.kernel import Kernel
 from attngen.api.verify import verify
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.compiler.families import FAMILIES, choose, schedule_of
+from attngen.compiler.manifest.contract import DECODE_QUERIES
 from attngen.compiler.programs.attention import build_program
 from attngen.dispatch.devices import Site
-from attngen.dispatch.schedules import DECODE_QUERIES, default_for, has_room_to_decode
+from attngen.dispatch.schedules import default_for, has_room_to_decode
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape, chosen_fields
 from attngen.spec import Spec

@@ -121,6 +121,9 @@ def test_the_ways_out_for_packed_tokens(target):
         reading(lambda s, b, h, i, j, *, t: s - abs(t[i] - t[j]) / 60, TIMES),
         reading(lambda s, b, h, i, j, *, t: s + t[j] / 60 - t[i] / 60, TIMES),
         reading(lambda b, h, i, j, *, t: t[i] == t[j], np.arange(100) // 2 + 1e-9 * np.arange(100)),
+        reading(lambda s, b, h, i, j, *, t: s + t[j] / 60, TIMES),
+        reading(lambda s, b, h, i, j, *, t: s + (t[j] + 1) * 0.1, TIMES.astype(int)),
+        reading(lambda b, h, i, j, *, t: abs(t[i] - t[j]) <= 0.3, 0.1 * np.arange(100)),
     ],
 )
 def test_a_table_that_float32_would_spoil_is_refused(options, target):
@@ -145,3 +148,44 @@ def test_ordinary_float64_tables_are_taken(target):
     tables = dict(slopes=random(4), place=9 * random(100), extra=-1e9 / 3 * (random(100) < 0.2))
     options = dict(score_mod=score_mod, inputs=tables)
     assert_close(ag.attention(Q, K, V, target=target, **options), Q, K, V, **options)
+
+
+def test_a_bias_that_float32_would_spoil_is_refused(target):
+    with pytest.raises(ag.InputError, match="bias holds float64"):
+        ag.attention(Q, K, V, bias=TIMES / 60, target=target)
+
+
+RANDOM, IS_PADDING = np.random.default_rng(1).random(100), np.arange(100) >= 90
+HARMLESS = {
+    "coordinates": reading(lambda b, h, i, j, *, t: abs(t[i] - t[j]) < 900, 4000 * RANDOM),
+    "order": reading(lambda b, h, i, j, *, t: t[j] <= t[i], RANDOM),
+    "padded times": reading(last_minute, np.where(IS_PADDING, -1e12, TIMES - TIMES[0])),
+    "padded integers": reading(last_minute, np.where(IS_PADDING, 2**31 - 1, 7 * np.arange(100))),
+    "integer times": reading(
+        lambda s, b, h, i, j, *, t: s + (t[j] - t[i]) / 600, TIMES.astype(int)
+    ),
+    "padded bias": dict(bias=RANDOM - 1e9 * IS_PADDING),
+}
+
+
+@pytest.mark.parametrize("options", HARMLESS.values(), ids=HARMLESS)
+def test_rounding_that_does_no_harm_is_taken(options):
+    out = ag.attention(Q, K, V, target="wgsl", **options)[:, :, :90]
+    np.testing.assert_allclose(out, ag.reference(Q, K, V, **options)[:, :, :90], atol=1e-4)
+
+
+def test_an_integer_far_past_64_bits_is_refused():
+    with pytest.raises(ag.UnsupportedError, match="overflows 32 bits"):
+        ag.reference(Q, K, V, score_mod=lambda s, b, h, i, j: s + (j**60).astype(float))
+
+
+def test_a_page_is_checked_again_when_the_bias_that_hid_it_changes():
+    hiding = np.where(np.arange(200) < 100, 0, -np.inf).astype(np.float32)
+    q, k, v, bias, table = (
+        ag.to_device(x, target="wgsl") for x in (Q[:1, :, :1], K, V, hiding, [[0, 9]])
+    )
+    for _ in range(2):
+        ag.attention(q, k, v, bias=bias, page_table=table)
+    bias.assign(0.0)
+    with pytest.raises(ag.InputError, match=r"page_table\[0, 1\]"):
+        ag.attention(q, k, v, bias=bias, page_table=table)

@@ -23,6 +23,7 @@ from attngen.conformance.report import anonymous
 from attngen.conformance.subject import SUBJECTS
 from attngen.conformance.tasks import Outcome, Task, attempt, select
 from attngen.conformance.workers import run_tasks
+from attngen.dispatch.devices import Site
 from attngen.program.arch import PRESETS
 from attngen.runtime.cuda import nvrtc
 from attngen.spec.operands import TAKES
@@ -55,7 +56,7 @@ def plant(monkeypatch):
 def hopper(monkeypatch):
     """The CUDA families, as an H100 offers them. Enough to draw for, and not to launch on."""
     device = SimpleNamespace(arch=PRESETS["sm_90"])
-    monkeypatch.setattr(subjects, "place", lambda home, target, arch: (device, PRESETS.get(arch)))
+    monkeypatch.setattr(subjects, "place", lambda _, target, arch: Site(device, PRESETS.get(arch)))
     return [replace(subject) for subject in CUDA_FAMILIES]
 
 

@@ -7,8 +7,9 @@ import pytest
 
 import attngen as ag
 from attngen.api.attending import forget_replays
-from attngen.calls.attention import shape_of
 from attngen.dispatch import tuned as tuning_store
+from attngen.dispatch.devices import Site
+from attngen.dispatch.loading import Repertoire
 from attngen.dispatch.schedules import Defaults, default_for, tuning_key, winner_for
 from attngen.program.arch import PORTABLE, PRESETS
 from attngen.program.schedule import Shape
@@ -105,7 +106,7 @@ def test_a_winner_must_be_right_with_the_log_sum_exp_too(timed, monkeypatch, dam
 
 
 def store_winner(schedule):
-    key = tuning_key(SPEC, open_device("wgsl"), PORTABLE)
+    key = tuning_key(SPEC, Site(open_device("wgsl"), PORTABLE))
     tuning_store.save(tuning_store.Entry(key, tuning_store.bucket_of(**SHAPE), schedule, 1, 2))
 
 
@@ -226,13 +227,16 @@ def test_verify_checks_the_stored_winners(timed, monkeypatch):
 @pytest.mark.parametrize("takes", [("kv_lens", "page_table"), ("cu_seqlens_q", "cu_seqlens_kv")])
 def test_the_tuned_call_falls_in_its_own_bucket(takes, kv_len):
     spec, shape = ag.Spec(head_dim=4, layout="bshd", takes=takes), Shape(3, 2, 1, kv_len)
-    call = Workload(spec, open_device("wgsl"), shape, None)._call
-    assert winner_for(spec, shape_of(call), {tuning_store.bucket_of(*shape): FAST}) == FAST
+    site = Site(open_device("wgsl"), PORTABLE)
+    call = Workload(spec, site.device, shape, None)._call
+    repertoire = Repertoire(spec, site, ag.Schedule(), {tuning_store.bucket_of(*shape): FAST})
+    chosen = repertoire.choose(call.batch, call.heads, call.q_len, call.kv_len)
+    assert chosen is repertoire.launchers[FAST]
 
 
 def test_a_decode_winner_does_not_serve_a_call_too_large_to_decode():
     spec, small, large = ag.Spec(head_dim=5), Shape(4097, 32, 9, 1), Shape(8192, 32, 16, 1)
-    place = (spec, open_device("wgsl"), PORTABLE)
+    place = (spec, Site(open_device("wgsl"), PORTABLE))
     winner = search.default_schedule(*place, small)
     winners = {tuning_store.bucket_of(*large): winner}
     assert winner.decode

@@ -91,6 +91,9 @@ def tables_too_short_for_lengths_on_the_device(subject: Subject) -> None:
     assert_close(out, q[:, :, :9], k, v, **fitting)
     with assert_reported(subject, "too short"):
         subject.attention(q[:, :, :9], k, v, **fitting | dict(kv_lens=subject.unseen([50, 51])))
+    fitting |= dict(inputs={"document_ids": np.broadcast_to(1, 100)})
+    out = subject.attention(q[:, :, :9], k, v, **fitting | dict(kv_lens=subject.unseen([50, 30])))
+    assert_close(out, q[:, :, :9], k, v, **fitting)
     ends, rows = subject.unseen([0, 40, 100]), [x[0].swapaxes(0, 1) for x in (q, k, v)]
     packed = dict(layout="bshd", cu_seqlens_q=ends, cu_seqlens_kv=ends)
     subject.attention(*rows, mask=np.ones((60, 60), bool), **packed)
