@@ -111,7 +111,7 @@ def _moves_weights(spec: Spec, call: Call) -> bool:
         )
         place |= {"kv_idx": np.arange(x.kv_len), ROW_OFFSET.value: x.q_offset}
         a, b = (_weights(evaluate(score, place, tables, kind)) for kind in (np.float64, np.float32))
-        moved += np.count_nonzero(np.abs(a - b).sum(axis=-1) > 8 * _HARMLESS)
+        moved += int(np.count_nonzero(np.abs(a - b).sum(axis=-1) > 8 * _HARMLESS))
         sampled, pairs = sampled + count, pairs + count * x.kv_len
     # Among many pairs, one may fall on a threshold by chance.
     return moved > (sampled >= 8 and 2 * pairs > _SAMPLED_PAIRS)

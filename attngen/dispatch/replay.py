@@ -1,8 +1,8 @@
 """Repeat a call without checking and planning it again, at its own lengths or at others."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
-from itertools import combinations
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 from attngen.base import dtypes
@@ -29,6 +29,8 @@ _FREE_AXES = (
     "positions",
     "",
 )
+# Compiling pays only for a pattern whose lengths keep changing.
+_MISSES_TO_COMPILE = 16
 
 
 class Job(NamedTuple):
@@ -71,13 +73,21 @@ class Pattern:
     def __init__(
         self, job: Job, route: Route, memory: Memory, signature: Signature, updates: Sequence[str]
     ) -> None:
-        self.replays: dict[Hashable, Replay] = {}
         # Nothing here may hold on to the caller's arrays.
         self.is_plain, self._route, self._values = job.is_plain, route, job.values
         self._overrides, self._axes, self._results = memory.overrides, job.axes, job.results
         self._geometry, names = signature[1], list(signature[2])
+        self._inputs = tuple(
+            tuple(f"{index}.{axis}" for axis in range(len(part)))
+            for index, part in enumerate(self._geometry)
+        )
+        self._fixed = dict(zip(chain(*self._inputs), chain(*self._geometry), strict=True))
+        self._narrow: Callable[[Any], Any] = lambda geometry: False
+        self._misses = 0
         self._supplied = {name: view.handle for name, view in route.supplied.items()}
         self._has_addresses = route.device.arch.target == "cuda"
+        # Few are kept where they are quick to make again, so that the garbage collector sleeps.
+        self.most_kept = 16 if self.is_plain and self._has_addresses else 256
         # Each array's bytes to an element, and whether its strides count bytes, as CuPy's do.
         self._units = {
             name: (dtypes.itemsize(x.dtype), x.home == "cupy" and not x.owner)
@@ -86,12 +96,6 @@ class Pattern:
         # Caches may be views that interleave, so only an equal start shows a clash.
         pairs = combinations([name for name in names if name in ROWS], 2)
         self._apart = [(a, b) for a, b in pairs if a in updates or b in updates]
-
-    def keep(self, key: Hashable, replay: Replay) -> None:
-        """Few where they are quick to make again, so that the garbage collector never wakes."""
-        if len(self.replays) >= (32 if self.is_plain and self._has_addresses else 256):
-            self.replays.clear()
-        self.replays[key] = replay
 
     def launch(self, replay: Replay, handles: Handles) -> list[Any] | None:
         """The results that it made, or None if these arrays need the long way."""
@@ -135,23 +139,34 @@ class Pattern:
 
     def replay_at(self, geometry: tuple[Any, ...]) -> Replay | None:
         """None unless these shapes match, get the same program, and can be read in place."""
-        if (found := self._formulas(geometry)) is None:
+        if (found := self._narrow(geometry)) is False:
+            found = self._widen(geometry)
+        if found is None:
             return None
-        sizes, numbers, shapes, spans = found
-        _, _, choose, launcher, _, _ = self._route
-        if choose(*sizes) is not launcher:
-            return None
+        numbers, shapes, spans = found
         try:
-            return launcher.executable.prepare(numbers), shapes, spans
+            return self._route.launcher.executable.prepare(numbers), shapes, spans
         except UnsupportedError:  # The long way has slices to offer, or else the reason.
             return None
 
+    def _widen(self, geometry: tuple[Any, ...]) -> Any:
+        """Most sizes and strides never change, and formulas for just the others are quicker."""
+        if found := self._for_any(geometry):
+            given = zip(chain(*self._inputs), chain(*geometry), strict=True)
+            self._fixed = {name: x for name, x in given if self._fixed.get(name) == x}
+            self._misses += 1
+            if self._misses % _MISSES_TO_COMPILE == 0:
+                self._narrow = self._formulas(self._fixed)
+        return found
+
     @cached_property
-    def _formulas(self) -> Callable[[Any], Any]:
-        inputs = tuple(
-            tuple(f"{index}.{axis}" for axis in range(len(part)))
-            for index, part in enumerate(self._geometry)
-        )
+    def _for_any(self) -> Callable[[Any], Any]:
+        return self._formulas({})
+
+    @cached_property
+    def _formulas(self) -> Callable[[Mapping[str, int]], Callable[[Any], Any]]:
+        """Compiles them, with some of the inputs fixed."""
+        inputs = self._inputs
         sizes: dict[str, Formula] = {}
         guards: list[Formula] = []
 
@@ -187,12 +202,12 @@ class Pattern:
             layouts.append((name, made, [["*", 1, *made[i + 1 :]] for i in range(len(made))]))
         # What stands in for an array is only as long as this batch needed.
         guards += [["<=", sizes.get("batch", 1), x.size] for x in self._route.supplied.values()]
-        launcher = self._route.launcher
-        sheet = launcher.sheet(self._values | sizes, layouts, self._overrides)
+        choose, launcher, given = self._route.choose, self._route.launcher, self._values | sizes
+        guards.append([lambda *x: choose(*x) is launcher, *(given.get(x, 0) for x in PAIR_AXES)])
+        sheet = launcher.sheet(given, layouts, self._overrides)
         sheet.guards[:0] = guards
-        chosen_by = tuple(name if name in self._values else 0 for name in PAIR_AXES)
         wanted = launcher.executable.wants(sheet.definitions)
-        return sheet.compiled(inputs, (chosen_by, wanted, shapes, spans))
+        return partial(sheet.compiled, inputs, (wanted, shapes, spans))
 
     def _layouts(self, geometry: Sequence[Any]) -> list[Layout]:
         arrays = zip(self._units.items(), geometry[::2], geometry[1::2], strict=True)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from attngen.base.arrays import DeviceArray, View
 from attngen.dispatch.devices import Site, device_of, place
-from attngen.dispatch.replay import Chooser, Job, Pattern, Route
+from attngen.dispatch.replay import Chooser, Job, Pattern, Replay, Route
 from attngen.dispatch.results import first_home, leader_of, like
 from attngen.dispatch.signature import Signature, signature_of
 from attngen.runtime.device import Device, Launch, Memory
@@ -23,6 +23,22 @@ Arguments = dict[str, Any]
 _MOST_SETTINGS, _MOST_PATTERNS = 512, 12
 
 
+class _History:
+    """Of the calls that have the same settings."""
+
+    def __init__(self) -> None:
+        self.patterns: list[Pattern] = []
+        self.replays: dict[Hashable, tuple[Pattern, Replay]] = {}
+
+    def keep(self, key: Hashable, pattern: Pattern, replay: Replay) -> None:
+        if len(self.replays) >= pattern.most_kept:
+            self.replays.clear()
+        self.replays[key] = pattern, replay
+        # The next new length is likely to match it too.
+        if pattern is not self.patterns[0]:
+            self.patterns = [pattern, *(x for x in self.patterns if x is not pattern)]
+
+
 class Operation(ABC):
     leaders: ClassVar[tuple[str, ...]]
     """The first of these arrays to be on a device decides the stream, and the kind of results."""
@@ -30,7 +46,7 @@ class Operation(ABC):
     """The arrays that it changes in place."""
 
     def __init__(self) -> None:
-        self._patterns: dict[Hashable, list[Pattern]] = {}
+        self._histories: dict[Hashable, _History] = {}
 
     @abstractmethod
     def read(self, arguments: Arguments) -> Job:
@@ -47,27 +63,26 @@ class Operation(ABC):
         return {}
 
     def forget(self) -> None:
-        self._patterns.clear()
+        self._histories.clear()
 
     def run(self, arguments: Arguments) -> list[Any]:
         """The results that it allocated."""
-        if (signature := signature_of(arguments)) is not None:
-            settings, geometry, handles, stamps = signature
-            patterns, key = self._patterns.get(settings, ()), geometry + stamps
-            for pattern in patterns:
-                if replay := pattern.replays.get(key):
+        signature = signature_of(arguments)
+        if signature is None or (history := self._histories.get(signature[0])) is None:
+            return self._run_anew(arguments, signature)
+        _, geometry, handles, stamps = signature
+        if found := history.replays.get(key := geometry + stamps):
+            pattern, replay = found
+        else:
+            for pattern in history.patterns:
+                if replay := pattern.replay_at(geometry):  # type: ignore[assignment]
                     break
             else:
-                for pattern in patterns:
-                    if replay := pattern.replay_at(geometry):
-                        if pattern.is_plain or not self.read(arguments).is_checked_each_time:
-                            pattern.keep(key, replay)
-                        break
-                else:
-                    return self._run_anew(arguments, signature)
-            if (results := pattern.launch(replay, handles)) is not None:
-                return results
-        return self._run_anew(arguments, signature)
+                return self._run_anew(arguments, signature)
+            if pattern.is_plain or not self.read(arguments).is_checked_each_time:
+                history.keep(key, pattern, replay)
+        results = pattern.launch(replay, handles)
+        return self._run_anew(arguments, signature) if results is None else results
 
     def _run_anew(self, arguments: Arguments, signature: Signature | None) -> list[Any]:
         job = self.read(arguments)
@@ -91,8 +106,9 @@ class Operation(ABC):
 
     def _remember(self, signature: Signature, pattern: Pattern, launch: Launch | None) -> None:
         settings, geometry, _, stamps = signature
+        if len(self._histories) >= _MOST_SETTINGS:
+            self._histories.clear()
+        history = self._histories.setdefault(settings, _History())
+        history.patterns = [pattern, *history.patterns][:_MOST_PATTERNS]
         if launch and (replay := pattern.first_replay(launch)):
-            pattern.keep(geometry + stamps, replay)
-        if len(self._patterns) >= _MOST_SETTINGS:
-            self._patterns.clear()
-        self._patterns[settings] = [pattern, *self._patterns.get(settings, ())][:_MOST_PATTERNS]
+            history.keep(geometry + stamps, pattern, replay)

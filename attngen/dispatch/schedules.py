@@ -37,21 +37,21 @@ class Defaults:
     """The schedules among which an untuned call chooses by its shape."""
 
     def __init__(self, spec: Spec, arch: Arch, wanted: Schedule, multiprocessors: int) -> None:
-        self._spec, self._multiprocessors = spec, multiprocessors
-        self._family, first = choose(spec, arch, wanted)
-        self._plans = {wanted: first}
-        for tiles in self._family.alternatives(spec):
-            schedule = replace(tiles, family=self._family.name, k_rotation=wanted.k_rotation)
+        family, first = choose(spec, arch, wanted)
+        plans = {wanted: first}
+        for tiles in family.alternatives(spec):
+            schedule = replace(tiles, family=family.name, k_rotation=wanted.k_rotation)
             with contextlib.suppress(Error):
-                if (plan := choose(spec, arch, schedule)[1]) not in self._plans.values():
-                    self._plans[schedule] = plan
-        self.prefills, self.decode = tuple(self._plans), replace(wanted, decode=True)
+                if (plan := choose(spec, arch, schedule)[1]) not in plans.values():
+                    plans[schedule] = plan
+        self._spec, self.prefills, self.decode = spec, tuple(plans), replace(wanted, decode=True)
+        self._costs = [family.cost(spec, plan, multiprocessors) for plan in plans.values()]
 
     def for_shape(self, shape: Shape) -> Schedule:
         if suits_decoding(self._spec, shape):
             return self.decode
-        cost, count = self._family.cost, self._multiprocessors
-        return min(self._plans, key=lambda s: cost(self._spec, self._plans[s], shape, count))
+        costs = [cost(shape) for cost in self._costs]
+        return self.prefills[costs.index(min(costs))]
 
 
 @lru_cache(maxsize=256)

@@ -35,14 +35,14 @@ def signature_of(arguments: Mapping[str, Any]) -> Signature | None:
         ):
             # One function reads every kind of array, since a call for each would take longer.
             kind = _kinds.get(type(x)) or _kind_of(type(x))
-            if kind is _TENSOR:
+            if kind is _VALUE:
+                settings += type(x), x
+            elif kind is _TENSOR:
                 if not x.is_cuda or x.is_neg() or (x.requires_grad and _needs_gradients()):
                     return None
                 address = handles[name] = x.data_ptr()
                 settings += x.dtype, x.get_device(), address % _ALIGNMENT
                 geometry += x.shape, x.stride()
-            elif kind is _VALUE:
-                settings += type(x), x
             elif kind is _CUPY:
                 memory = x.data
                 address = handles[name] = memory.ptr

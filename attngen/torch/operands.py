@@ -22,13 +22,14 @@ def checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, 
                 f"{name} is a nested tensor. Give its values and offsets to attngen.attention, "
                 "as packed sequences."
             )
-    device = query.device
-    if key.device != device or value.device != device:
+    # attngen itself refuses two GPUs, and comparing devices takes longer.
+    is_cuda = query.is_cuda and key.is_cuda and value.is_cuda
+    if not (is_cuda or query.device == key.device == value.device):
         raise InputError(
-            f"query, key and value must be on one device; found {device}, {key.device} and "
+            f"query, key and value must be on one device; found {query.device}, {key.device} and "
             f"{value.device}."
         )
-    kind = "cuda" if query.is_cuda else "cpu"
+    kind = "cuda" if is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         query, key, value = [x.to(dtype) if x.dtype in _DTYPES else x for x in (query, key, value)]

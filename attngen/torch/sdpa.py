@@ -36,7 +36,10 @@ def scaled_dot_product_attention(
         scale = _as_number(scale)
     is_plain = _is_plain(q, k, v, enable_gqa)
     if is_plain and attn_mask is None and not is_watched(q):
-        keywords = {"q_offset": 0, "causal": bool(is_causal), "scale": scale}
+        # Each keyword costs host time.
+        keywords: dict[str, Any] = {"q_offset": 0, "causal": True} if is_causal else {}
+        if scale is not None:
+            keywords["scale"] = scale
         return launch(q, k, v, keywords, operands.lies_by_token(q))[0]
     mask, from_end, out_shape = attn_mask, False, None
     if mask is not None and type(mask).__name__ == "CausalBias":

@@ -61,6 +61,16 @@ def test_new_lengths_are_not_planned_anew(target, layout, long_ways):
     assert len(long_ways) == len(set(long_ways)) <= 3
 
 
+def test_what_has_long_been_the_same_may_still_change(target, long_ways):
+    forget_replays()
+    for batch, q_len, kv_len in [*((1, 1, n) for n in range(1, 20)), (2, 1, 9), (1, 3, 9)]:
+        arrays = [
+            ag.to_device(normal(batch, 2, n, 8), target=target) for n in (q_len, *[kv_len] * 2)
+        ]
+        assert_close(ag.attention(*arrays, causal=True), *arrays, causal=True)
+    assert len(long_ways) == 1
+
+
 def test_new_batches_of_packed_queries_on_pages(target, long_ways):
     forget_replays()
     for counts, pages, size in (([2, 1], 4, 3), ([1, 1, 5], 9, 2), ([14], 7, 6)):
@@ -185,9 +195,9 @@ def test_decoding_is_chosen_by_the_call_and_never_compiled_late(target, long_way
 
 
 def test_bind_groups_are_reused_and_hold_no_dropped_array(monkeypatch):
+    (q, k, v), (out, *_) = resident("wgsl", 2, 3, 8), resident("wgsl", 2, 3, 8)
     made, real = [], webgpu_launch.bind_group
     monkeypatch.setattr(webgpu_launch, "bind_group", lambda *a: made.append(1) or real(*a))
-    (q, k, v), (out, *_) = resident("wgsl", 2, 3, 8), resident("wgsl", 2, 3, 8)
     for scale in (1, 2, 3):
         ag.attention(q, k, v, out=out, scale=scale)
     assert len(made) == 2

@@ -1,7 +1,7 @@
 """What every kernel family provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -98,9 +98,9 @@ class Family(ABC):
         """Schedules that beat the default at some shapes. Any that cannot run is passed over."""
         return iter(())
 
-    def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
+    def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
         """An estimate of the time, good only for choosing among the default and those."""
-        return 0
+        return lambda shape: 0
 
 
 def require(condition: object, reason: str) -> None:

@@ -127,26 +127,22 @@ class CudaMemory(ABC):
         with self.computing():
             self._gpu.faults.set_if(view.address, fault, self.stream)
 
-    def scratch(self, wanted: dict[str, int]) -> dict[str, tuple[Any, int]]:
-        """An array and its address for each role and size. Calls on a stream share them.
+    def scratch(self, role: str, nbytes: int) -> tuple[Any, int]:
+        """An array and its address. Calls on a stream share one for each role.
 
         A graph may be replayed on any stream, so a call that is being captured gets its own.
         """
-        stream, blocks = self.stream, {}
-        shares = stream != PER_THREAD_STREAM and not self.is_capturing
-        for role, nbytes in wanted.items():
-            key = (self.ordinal, stream, self.context.key, role)
-            size, block = _kept.get(key, _NOTHING) if shares else _NOTHING
-            if size < nbytes:
-                block = self.allocate((nbytes,), "uint8")
-            if (role == "zeroed_scratch" and nbytes) or (role == "counters" and size < nbytes):
-                cupy.cuda.runtime.memsetAsync(block[1], 0, nbytes, stream)
-            if shares and size < nbytes <= _KEPT_BYTES:
+        key = (self.ordinal, self.stream, self.context.key, role)
+        size, block = _NOTHING if self.is_capturing else _kept.get(key, _NOTHING)
+        if is_new := size < nbytes:
+            block = self.allocate((nbytes,), "uint8")
+            if nbytes <= _KEPT_BYTES and self.stream != PER_THREAD_STREAM and not self.is_capturing:
                 if len(_kept) >= _KEPT_BLOCKS:
                     _kept.clear()
                 _kept[key] = (nbytes, block)
-            blocks[role] = block
-        return blocks
+        if (is_new and role == "counters") or (role == "zeroed_scratch" and nbytes):
+            cupy.cuda.runtime.memsetAsync(block[1], 0, nbytes, self.stream)
+        return block
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> View:
         view = self.empty(shape, dtype)

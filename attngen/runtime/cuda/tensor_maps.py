@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -18,52 +18,60 @@ _MOST_KEPT = 1024
 
 @cache
 def _encoder() -> Any:
-    """Through ctypes, since cuda.bindings takes several times as long to convert the arguments."""
+    """cuda.bindings takes several times as long, as does ctypes if it has types to convert to."""
     found = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
-    address, number = ctypes.c_void_p, ctypes.c_int
-    kinds = (address, number, number, *[address] * 5, *[number] * 4)
-    return ctypes.CFUNCTYPE(number, *kinds)(int(checked(found[:2])))
+    encode = ctypes.PYFUNCTYPE(ctypes.c_int)(int(checked(found[:2])))
+    encode.argtypes = None  # type: ignore[assignment]
+    return encode
 
 
-class TensorMap:
-    """One argument of a pass. It lies at `address`."""
+class TensorMaps:
+    """Those of a program. Each is an argument of a pass, and lies at its entry of `addresses`."""
 
-    def __init__(self, binding: Record) -> None:
-        self._array, rank = binding["array"], len(binding["sizes"])
-        self.extents = (*binding["sizes"], *binding["byte_strides"])
-        self._encoded: dict[tuple[int, tuple[int, ...]], bytes] = {}
-        self._room = (ctypes.c_char * (_BYTES + _ALIGNMENT))()
-        start = -ctypes.addressof(self._room) % _ALIGNMENT
-        self.address = ctypes.addressof(self._room) + start
-        self._content = memoryview(self._room).cast("B")[start : start + _BYTES]
-        # The sizes and then the strides; the box and then the steps between its elements.
-        self._extents = (ctypes.c_uint64 * (2 * rank - 1))()
-        self._pack_extents = partial(struct.Struct(f"{2 * rank - 1}Q").pack_into, self._extents, 0)
-        self._box = (ctypes.c_uint32 * (2 * rank))(*binding["box"], *[1] * rank)
-        extents, box = ctypes.addressof(self._extents), ctypes.addressof(self._box)
-        kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * binding['element_bytes']}"
-        swizzle = f"CU_TENSOR_MAP_SWIZZLE_{binding['swizzle_bytes']}B"
-        self._before = (self.address, int(getattr(driver.CUtensorMapDataType, kind)), rank)
-        self._after = (
-            *(extents, extents + 8 * rank, box, box + 4 * rank),
-            int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(getattr(driver.CUtensorMapSwizzle, swizzle)),
-            int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
-            int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        )
+    def __init__(self, bindings: Sequence[Record]) -> None:
+        self._arrays = [binding["array"] for binding in bindings]
+        self.extents = tuple(x for b in bindings for x in (*b["sizes"], *b["byte_strides"]))
+        self._encoded: dict[tuple[int, ...], bytes] = {}
+        room = (ctypes.c_char * (_BYTES * len(bindings) + _ALIGNMENT))()
+        start = -ctypes.addressof(room) % _ALIGNMENT
+        self.addresses = [ctypes.addressof(room) + start + _BYTES * n for n in range(len(bindings))]
+        self._content = memoryview(room).cast("B")[start : start + _BYTES * len(bindings)]
+        # All that differs between calls: the arrays' addresses, and then their extents.
+        words = (ctypes.c_uint64 * (len(bindings) + len(self.extents)))()
+        self._pack = partial(struct.Struct(f"{len(words)}Q").pack_into, words, 0)
+        self._calls, sizes = [], 8 * len(bindings)
+        for n, binding in enumerate(bindings):
+            rank = len(binding["sizes"])
+            kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * binding['element_bytes']}"
+            swizzle = f"CU_TENSOR_MAP_SWIZZLE_{binding['swizzle_bytes']}B"
+            box = (ctypes.c_uint32 * (2 * rank))(*binding["box"], *[1] * rank)
+            arguments = (
+                ctypes.byref(room, start + _BYTES * n),
+                *(int(getattr(driver.CUtensorMapDataType, kind)), rank),
+                ctypes.c_void_p.from_buffer(words, 8 * n),
+                *(ctypes.byref(words, sizes), ctypes.byref(words, sizes + 8 * rank)),
+                *(ctypes.byref(box), ctypes.byref(box, 4 * rank)),
+                int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+                int(getattr(driver.CUtensorMapSwizzle, swizzle)),
+                int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+                int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            )
+            self._calls.append(partial(_encoder(), *arguments))
+            sizes += 8 * (2 * rank - 1)
 
     def point_at(self, handles: Mapping[str, int], extents: tuple[int, ...]) -> None:
         """`extents` are the values of the formulas of that name."""
-        key = (handles[self._array], extents)
+        key = tuple(map(handles.__getitem__, self._arrays)) + extents
         if known := self._encoded.get(key):
             self._content[:] = known
             return
-        self._pack_extents(*extents)
-        if status := _encoder()(*self._before, key[0], *self._after):
-            raise DeviceError(
-                f"No tensor map describes {self._array}, whose sizes and byte strides are "
-                f"{extents}: {driver.CUresult(status).name}."
-            )
+        self._pack(*key)
+        for encode in self._calls:
+            if status := encode():
+                raise DeviceError(
+                    f"No tensor maps describe {', '.join(self._arrays)}, whose sizes and byte "
+                    f"strides are {extents}: {driver.CUresult(status).name}."
+                )
         if len(self._encoded) >= _MOST_KEPT:
             self._encoded.clear()
-        self._encoded[key] = bytes(self._content)
+        self._encoded[key] = self._content.tobytes()

@@ -1,7 +1,7 @@
 """CUDA sm_90: warp-specialised wgmma, fed by TMA, on a persistent grid."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -10,7 +10,6 @@ from attngen.compiler.families.base import (
     Family,
     Plan,
     Tiling,
-    ceil_div,
     require,
     require_fit,
 )
@@ -69,20 +68,23 @@ class CudaWgmma(Family):
         if is_small and not _is_custom(spec) and any(lower(spec).mask is mask for mask in masks):
             yield Schedule(tile_q=192)
 
-    def cost(self, spec: Spec, plan: Plan, shape: Shape, multiprocessors: int) -> float:
-        def tile_cost(keys: float) -> float:
-            return _TILE_COST + keys / plan.tile_kv * (plan.tile_kv + _STEP_COST)
+    def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
+        tile_q, tile_kv, dim = plan.tile_q, plan.tile_kv, _head_size(spec)
+        rate = _ROW_COSTS.get(tile_q) or min(c for d, c in _TALL_COSTS.items() if dim <= d)
+        key_cost, is_causal = (tile_kv + _STEP_COST) / tile_kv, "q_idx" in lower(spec).mask.reads
 
-        dim = _head_size(spec)
-        rate = _ROW_COSTS.get(plan.tile_q) or min(c for d, c in _TALL_COSTS.items() if dim <= d)
-        q_tiles = ceil_div(shape.q_len, plan.tile_q)
-        waves = shape.batch * shape.heads * q_tiles / multiprocessors
-        longest = tile_cost(_padded(shape.kv_len, plan.tile_kv))
-        if "q_idx" not in lower(spec).mask.reads or not q_tiles:
-            return rate * math.ceil(waves) * longest
-        # As if causal. Long tiles go first, so the short ones even out the last wave.
-        mean = _mean_causal_keys(plan, shape, q_tiles)
-        return rate * max(longest, waves * tile_cost(mean))
+        def estimate(shape: Shape) -> float:
+            batch, heads, q_len, kv_len = shape
+            q_tiles = -(-q_len // tile_q)
+            waves = batch * heads * q_tiles / multiprocessors
+            longest = _TILE_COST + key_cost * (kv_len + -kv_len % tile_kv)
+            if not (is_causal and q_tiles):
+                return rate * math.ceil(waves) * longest
+            # Long tiles go first, so the short ones even out the last wave.
+            mean = _TILE_COST + key_cost * _mean_causal_keys(plan, shape, q_tiles)
+            return rate * max(longest, waves * mean)
+
+        return estimate
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require_spec(spec)
@@ -150,12 +152,8 @@ def _mean_causal_keys(plan: Plan, shape: Shape, q_tiles: int) -> float:
     if q_tiles > 16:
         padding = (plan.tile_kv - math.gcd(plan.tile_q, plan.tile_kv)) / 2
         return max(before + plan.tile_q * (q_tiles + 1) / 2, 0) + padding
-    ends = (before + min(i * plan.tile_q, shape.q_len) for i in range(1, q_tiles + 1))
-    return sum(_padded(max(end, 0), plan.tile_kv) for end in ends) / q_tiles
-
-
-def _padded(keys: int, tile_kv: int) -> int:
-    return ceil_div(keys, tile_kv) * tile_kv
+    ends = [*range(before + plan.tile_q, shape.kv_len, plan.tile_q), shape.kv_len]
+    return sum([end + -end % plan.tile_kv for end in ends if end > 0]) / q_tiles
 
 
 def _fragment_registers(spec: Spec, tile_kv: int) -> int:
