@@ -88,6 +88,12 @@ def test_every_variant_compiles(family, name):
     assert "registers" in report(family, **specs.ALL[name])
 
 
+@pytest.mark.parametrize("family", ARCHS)
+def test_the_smallest_heads_compile(family):
+    """Most of their constants are 1, and are folded away."""
+    assert "registers" in report(family, head_dim=8 if family.endswith("mma") else 1)
+
+
 @pytest.mark.parametrize("head_dim", [128, pytest.param(256, marks=pytest.mark.wide)])
 @pytest.mark.parametrize("capability", [86, 89, 100, 120])
 def test_other_chips(capability, head_dim):

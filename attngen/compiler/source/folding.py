@@ -49,6 +49,8 @@ def folded(code: str) -> str:
         code = _BRACKETS.sub(r"\1\2", _NO_TERM.sub("", _ZERO.sub("0", code)))
         words = words_of(code)
         for local in reversed(list(_LOCAL.finditer(code))):
+            if code.startswith("struct") and len(local[1]) == 2:
+                continue  # A member, which others may read.
             if words[local[3]] == 1 and not re.search(r", \w+ = |\+\+", local[4]):
                 code = code[: local.start()] + code[local.end() :]
             elif local[2] in (None, "int") and re.fullmatch(r"0|(?:p\.)?[a-z]\w*", local[4]):
