@@ -737,6 +737,9 @@ attention(const __grid_constant__ Params p) {
     }
   };
   read_pages();
+  check_lengths(p);
+  check_tile(p, tile, turn_of(p, share), p.heads / Q_HEADS_PER_KV * share.splits);
+
   const auto fill = [&](int stage) {
     if (ahead < tile.kv_len) {
       const unsigned k_tile = shared_address(memory) + stage * STAGE_BYTES;
@@ -759,8 +762,6 @@ attention(const __grid_constant__ Params p) {
   });
   commit_copies();
   fill(STAGES - 1);
-  check_lengths(p);
-  check_tile(p, tile, turn_of(p, share), p.heads / Q_HEADS_PER_KV * share.splits);
 
   const unsigned lane = threadIdx.x % 32;
   Tile heads[2];
