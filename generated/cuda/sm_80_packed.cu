@@ -117,15 +117,7 @@ DEVICE int sequence_start(const Params& p, const int* offsets, int b, int total)
   return b == 0 ? 0 : b > p.batch ? total : min(max(__ldg(offsets + b), 0), total);
 }
 
-DEVICE Tile locate(const Params& p, Work work) {
-  // Sequence s owns the slots from start(s) / TILE_Q + s on.
-  int s = 0;
-  for (int last = p.batch; s < last;) {
-    const int middle = (s + last + 1) / 2;
-    if (sequence_start(p, p.cu_seqlens_q, middle, p.q_len) / TILE_Q + middle <= work.slot)
-        s = middle;
-    else last = middle - 1;
-  }
+DEVICE Tile locate_in(const Params& p, Work work, int s) {
   const int q_start = sequence_start(p, p.cu_seqlens_q, s, p.q_len);
   const int out_rows = max(sequence_start(p, p.cu_seqlens_q, s + 1, p.q_len) - q_start, 0);
   const int q_rows = s < p.batch ? out_rows : 0;
@@ -145,6 +137,18 @@ DEVICE Tile locate(const Params& p, Work work) {
   tile.kv_start = kv_start;
   tile.kv_len = first_row < q_rows ? seen_keys : 0;
   return tile;
+}
+
+// Sequence s owns the slots from start(s) / TILE_Q + s on.
+DEVICE Tile locate(const Params& p, Work work) {
+  int s = 0;
+  for (int last = p.batch; s < last;) {
+    const int middle = (s + last + 1) / 2;
+    if (sequence_start(p, p.cu_seqlens_q, middle, p.q_len) / TILE_Q + middle <= work.slot)
+        s = middle;
+    else last = middle - 1;
+  }
+  return locate_in(p, work, s);
 }
 
 DEVICE const Element* q_row(const Params& p, const Tile& tile, int row) {

@@ -31,7 +31,7 @@ COMMON = [
 
 def report(family, **fields):
     spec = ag.Spec(**fields | {"dtype": DTYPES.get(family, "float32")})
-    if family == "wgmma" and "page_table" in spec.takes:
+    if family == "wgmma" and "page_table" in spec.takes and spec.rope and spec.rope.rotate == "qk":
         pytest.skip("left to the mma family")
     program = ag.emit(spec, arch=ARCHS[family], schedule=ag.Schedule(decode="decode" in family))
     assert program.manifest["schedule"]["family"] == family
@@ -73,7 +73,7 @@ def test_common_variants_do_not_spill(family, head_dim, name):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
-@pytest.mark.parametrize("name", [name for name in COMMON if name != "paged"])
+@pytest.mark.parametrize("name", COMMON)
 def test_defaults_for_other_shapes_do_not_spill(name, head_dim):
     spec = ag.Spec(**specs.ALL[name] | {"head_dim": head_dim, "dtype": "bfloat16"})
     for schedule in Defaults(spec, PRESETS["sm_90"], ag.Schedule(), 132).prefills[1:]:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from attngen.base import dtypes
 from attngen.base.errors import UnsupportedError
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, Shape
-from attngen.spec import Spec
+from attngen.spec import Spec, value_dim
 
 # What a family gets by building on the shared variant code in templates/*/lib.
 SHARED_FEATURES = frozenset(
@@ -17,6 +18,8 @@ SHARED_FEATURES = frozenset(
     | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
     | {"rope", "q_positions", "kv_positions", "rope_tables", "page_table"}
 )
+# Heads run together in groups whose K and V take about this much of the L2 cache.
+_CACHE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,16 @@ class Split:
     """A long sequence may get one more block for every so many keys."""
     filling_blocks: Formula
     """How many blocks keep the device busy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ragged:
+    """How a first pass shares out sequences by their lengths. See templates/cuda/lib/ragged."""
+
+    cached_keys: int
+    least_split_keys: int = 512
+    most_splits: int = 32
+    threads: int = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +78,7 @@ class Plan(Tiling):
     """For each array that is read through a tensor map, the rows of one copy."""
     split: Split | None = None
     """For decode kernels."""
+    ragged: Ragged | None = None
     details: Any = None
     """Whatever else the family's template needs."""
 
@@ -101,6 +115,10 @@ class Family(ABC):
     def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
         """An estimate of the time, good only for choosing among the default and those."""
         return lambda shape: 0
+
+
+def cached_keys(spec: Spec) -> int:
+    return _CACHE_BYTES // ((spec.head_dim + value_dim(spec)) * dtypes.itemsize(spec.dtype))
 
 
 def require(condition: object, reason: str) -> None:

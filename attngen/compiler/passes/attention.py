@@ -1,20 +1,18 @@
 """The launches of an attention kernel, with the scratch arrays and sizes that each brings."""
 
-from attngen.base import dtypes
-from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.families.base import Plan, cached_keys, ceil_div
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, results, scratch
 from attngen.compiler.passes.decode import cuda_decode, wgsl_decode
+from attngen.compiler.passes.ragged import scheduled
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_packed, traced_functions, value_dim
+from attngen.spec import Spec, is_packed, traced_functions
 from attngen.spec.rope import switch_position
 
 TILES_PER_WORD = 16
 # A block's keys. In WGSL each thread pays for a copy of the constants, so it gets more.
 PREPASS_KEYS = {"cuda": 32, "wgsl": 128}
-# Heads run together in groups whose K and V take about this much of the L2 cache.
-_CACHE_BYTES = 16 * 2**20
 
 
 def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
@@ -26,7 +24,9 @@ def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     )
     reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
     if plan.split is None:
-        return [*summary, *switch, *prepass, _attention(spec, plan, target, reads)]
+        attention = _attention(spec, plan, target, reads)
+        last = scheduled(spec, plan, plan.ragged, attention) if plan.ragged else [attention]
+        return [*summary, *switch, *prepass, *last]
     decode = cuda_decode if target == "cuda" else wgsl_decode
     return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]
 
@@ -53,8 +53,7 @@ def summary_columns(plan: Plan) -> int:
 
 
 def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> Pass:
-    key_bytes = (spec.head_dim + value_dim(spec)) * dtypes.itemsize(spec.dtype)
-    cached_kv_heads: Formula = ["max", 1, ["//", _CACHE_BYTES // key_bytes, ["max", "kv_len", 1]]]
+    cached_kv_heads: Formula = ["max", 1, ["//", cached_keys(spec), ["max", "kv_len", 1]]]
     counter = (scratch("work_counter", 1, role="counters"),) * plan.persistent
     return Pass(
         entry="attention",

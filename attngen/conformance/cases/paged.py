@@ -10,13 +10,16 @@ from attngen.conformance.asserts import (
     assert_refused,
     assert_reported,
     assert_sample,
+    assert_that,
     assert_verified,
+    normal,
     qkv,
 )
 from attngen.conformance.case import case
 from attngen.conformance.specs import PAGED, PAGES
 from attngen.conformance.subject import Refused, Subject
 from attngen.spec import variants
+from attngen.spec.rope import Rope
 
 
 @case(fields=PAGED)
@@ -75,8 +78,8 @@ def only_pages_in_use_must_exist(subject: Subject, hiding: dict[str, Any]) -> No
 
 @case(group=[1, 7, 16, 150])
 def groups_and_speculative_queries(subject: Subject, group: int) -> None:
-    if not subject.decodes:
-        raise Refused  # Prefill takes one head at a time.
+    if not (subject.decodes or subject.needs == ("wgmma",)):
+        raise Refused  # They take one head at a time.
     fields = dict(q_heads_per_kv=group, sinks=True, takes=(*PAGES, "q_lens", "lse"))
     kernel = subject.compile(**fields, causal=True, score_mod=variants.alibi(2 * group))
     for q_len in (1, 2, 5, 16, 17):
@@ -105,3 +108,30 @@ def very_different_lengths_in_one_batch(subject: Subject, window: tuple[int, int
     assert_sample(
         kernel, dict(kv_lens=[9001, 9100]), q_len=1, kv_len=9100, fill="probe", ragged=False
     )
+
+
+@case(
+    mix={
+        "causal": (1, dict(causal=True)),
+        "sinks": (4, dict(causal=True, sinks=np.arange(8.0), rope=Rope(style="half", rotate="q"))),
+        "window": (3, dict(window=(1100, 0), score_mod=variants.alibi(6))),
+        "gaps": (10, dict(mask_mod=variants.sink_window(sink_tokens=3, left=1200), q_offset="end")),
+    }
+)
+def chunks_among_decodes(subject: Subject, mix: tuple[int, dict[str, Any]]) -> None:
+    """Few heads leave a device so idle that long sequences are split."""
+    group, options = mix
+    q_lens, kv_lens = [1, 133, 0, 5, 40, 17, *[1] * 30], [2400, 1500, 9, 5, 1333, 0, *range(30)]
+    table = np.random.default_rng(0).integers(1, 30, (len(q_lens), 200))
+    q = normal(sum(q_lens) + 3, 2 * group, subject.head_dim, dtype=subject.dtype)
+    _, k, v = qkv(30, 12, 2, subject.head_dim, dtype=subject.dtype)
+    k[0] = v[0] = np.nan
+    table[np.arange(200) * 12 >= np.array(kv_lens)[:, None]] = 0
+    if "mask_mod" in options:
+        table[0, 1:99] = 0
+    options = options | dict(layout="bshd", cu_seqlens_q=np.cumsum([0, *q_lens]))
+    options |= dict(page_table=table, kv_lens=kv_lens)
+    out, lse = subject.attention_state(q, k, v, **options)
+    assert_close(out, q, k, v, lse=lse, **options)
+    again = subject.attention_state(q, k, v, **options).out
+    assert_that(out.tobytes() == again.tobytes(), "a second call gave other bits")

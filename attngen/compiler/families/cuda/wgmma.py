@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
-    SHARED_FEATURES,
     Family,
     Plan,
+    Ragged,
     Tiling,
+    cached_keys,
     require,
     require_fit,
 )
@@ -17,13 +18,15 @@ from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape
-from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec import Spec, is_packed, is_paged, value_dim
 
 # Registers a thread, (producer, consumer), for each number of consumer warpgroups.
 _REGISTERS = {1: (56, 256), 2: (40, 232), 3: (32, 160)}
 # What a consumer needs beside its fragments: softmax state, rows' terms, loop counters.
 _OVERHEAD_REGISTERS = 28
-_BARRIER_BYTES = 256
+# With a schedule, the producer's warps work out items and gather rows.
+_RAGGED_REGISTERS = {1: (56, 256), 2: (56, 224)}
+_BARRIER_BYTES, _ITEM_BYTES = 256, 256
 _MOST_STAGES = 4
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
@@ -40,7 +43,6 @@ class CudaWgmma(Family):
     target = "cuda"
     template = "cuda/wgmma.cu.jinja"
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
-    accepts = SHARED_FEATURES - {"page_table"}
     needs = ("wgmma",)
     k_rotations = ("prepass",)
 
@@ -56,11 +58,11 @@ class CudaWgmma(Family):
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
 
     def alternatives(self, spec: Spec) -> Iterator[Schedule]:
+        yield Schedule(tile_q=128)
         # Short tiles fill the device when there are few rows, and narrow ones pad short rows less.
-        yield from (Schedule(tile_q=64), Schedule(tile_q=128))
-        for tile_kv in (112, 80):
-            if _is_roomy(spec, tile_kv):
-                yield Schedule(tile_q=128, tile_kv=tile_kv)
+        if not _is_ragged(spec):
+            yield Schedule(tile_q=64)
+            yield from (Schedule(tile_q=128, tile_kv=n) for n in (112, 80) if _is_roomy(spec, n))
         # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
         plain = replace(spec, mask_mod=None, window=None)
         masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
@@ -97,7 +99,12 @@ class CudaWgmma(Family):
         require(
             consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
         )
-        producer_registers, consumer_registers = _REGISTERS[consumers]
+        is_ragged = _is_ragged(spec) and consumers in _RAGGED_REGISTERS
+        require(
+            not is_paged(spec) or (is_ragged and tile_kv <= 128), "pages take tiles of at most 128"
+        )
+        registers = _RAGGED_REGISTERS if is_ragged else _REGISTERS
+        producer_registers, consumer_registers = registers[consumers]
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
         require(
             needed <= consumer_registers,
@@ -105,7 +112,7 @@ class CudaWgmma(Family):
         )
         q_bytes = tile_bytes(tile_q, spec.head_dim)
         k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
-        beside_q = stages * (k_bytes + v_bytes) + _BARRIER_BYTES
+        beside_q = stages * (k_bytes + v_bytes) + _BARRIER_BYTES + _ITEM_BYTES * is_ragged
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
         threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
@@ -115,7 +122,9 @@ class CudaWgmma(Family):
             shared_bytes=shared_bytes,
             features=self.needs,
             persistent=True,
-            tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
+            tensor_map_rows=({} if is_ragged else {"q": tile_q})
+            | ({} if is_paged(spec) else {"k": tile_kv, "v": tile_kv}),
+            ragged=Ragged(cached_keys=cached_keys(spec)) if is_ragged else None,
             details=dict(
                 consumers=consumers,
                 producer_registers=producer_registers,
@@ -134,6 +143,10 @@ class CudaWgmma(Family):
 
 def _head_size(spec: Spec) -> int:
     return max(spec.head_dim, value_dim(spec))
+
+
+def _is_ragged(spec: Spec) -> bool:
+    return is_packed(spec) or is_paged(spec)
 
 
 def _is_custom(spec: Spec) -> bool:

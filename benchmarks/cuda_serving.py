@@ -1,0 +1,154 @@
+"""The batches that serving engines make, and packed sequences, against FlashAttention-4."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import attngen as ag
+from benchmarks.compare import Result, compare, flops_of
+from benchmarks.cuda_timing import normal, timer
+
+# Each sequence's new queries, and the keys before them.
+Mix = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int = 32
+    keys: int = 8
+    dim: int = 128
+    causal: bool = True
+
+
+def lengths(count: int, median: int, most: int) -> list[int]:
+    drawn = np.random.default_rng(count).lognormal(np.log(median), 0.9, count)
+    return drawn.astype(int).clip(1, most).tolist()
+
+
+def after(queries: int, count: int, median: int, most: int = 16_000) -> Mix:
+    return [(queries, keys) for keys in lengths(count, median, most)]
+
+
+def fresh(sizes: list[int]) -> Mix:
+    return [(size, 0) for size in sizes]
+
+
+SERVING: dict[str, Mix] = {
+    "4 chunks of 2,048 after 6,144": [(2048, 6144)] * 4,
+    "12 prompts of ~600": fresh(lengths(12, 600, 4096)),
+    "a chunk of 2,048, and 63 decodes after ~2,000": [(2048, 2048), *after(1, 63, 2000)],
+    "a chunk of 512, and 127 such decodes": [(512, 4096), *after(1, 127, 2000)],
+    "256 decodes after ~1,000": after(1, 256, 1000),
+    "1,024 decodes after ~100": after(1, 1024, 100, 512),
+    "32 drafts of 5 after ~3,000": after(5, 32, 3000),
+    "a turn of 40 after 32,768": [(40, 32768)],
+    "8 turns of 64 after 8,192": [(64, 8192)] * 8,
+}
+PACKED: dict[str, tuple[Mix, Heads]] = {
+    "40 of ~500": (fresh(lengths(40, 500, 8192)), Heads()),
+    "one of 16,384, and 400 of ~30": (fresh([16384, *lengths(400, 30, 128)]), Heads()),
+    "512 of ~40, 12 heads of 64": (fresh(lengths(512, 40, 512)), Heads(12, 12, 64, False)),
+    "256 of 64, 16 heads of 80": (fresh([64] * 256), Heads(16, 16, 80, False)),
+}
+
+
+class Batch:
+    """With no `page`, the keys are packed like the queries."""
+
+    def __init__(self, mix: Mix, heads: Heads, page: int | None) -> None:
+        self.mix, self.heads = mix, heads
+        self.q_lens, before = np.array(mix).T
+        self.kv_lens, self.q = (
+            self.q_lens + before,
+            normal(sum(self.q_lens), heads.queries, heads.dim),
+        )
+        self.options = {"cu_seqlens_q": _ints([0, *self.q_lens.cumsum()])}
+        if page is None:
+            self.options["cu_seqlens_kv"] = _ints([0, *self.kv_lens.cumsum()])
+            self.k, self.v = (normal(sum(self.kv_lens), heads.keys, heads.dim) for _ in "kv")
+            return
+        counts = -(-self.kv_lens // page)
+        table = np.zeros((len(mix), counts.max()), int)
+        is_used = np.arange(counts.max()) < counts[:, None]
+        table[is_used] = np.random.default_rng(0).permutation(counts.sum())
+        self.options |= {"page_table": _ints(table), "kv_lens": _ints(self.kv_lens)}
+        self.k, self.v = (normal(counts.sum(), page, heads.keys, heads.dim) for _ in "kv")
+
+    @property
+    def flops(self) -> int:
+        hidden = self.q_lens * (self.q_lens - 1) // 2 * self.heads.causal
+        pairs = int((self.q_lens * self.kv_lens - hidden).sum())
+        return flops_of(self.heads.queries * pairs, self.heads.dim)
+
+    def ours(self, **options: Any) -> Callable[[], Any]:
+        options |= dict(layout="bshd", causal=self.heads.causal, **self.options)
+        return self.checked(partial(ag.attention, self.q, self.k, self.v, **options))
+
+    def flash(self, splits: int) -> Callable[[], Any]:
+        from flash_attn.cute import flash_attn_varlen_func  # noqa: PLC0415
+
+        names = {"cu_seqlens_kv": "cu_seqlens_k", "kv_lens": "seqused_k"}
+        options: dict[str, Any] = {names.get(name, name): x for name, x in self.options.items()}
+        options |= dict(max_seqlen_q=int(self.q_lens.max()), max_seqlen_k=int(self.kv_lens.max()))
+        options |= dict(causal=self.heads.causal, num_splits=splits)
+        return self.checked(lambda: flash_attn_varlen_func(self.q, self.k, self.v, **options)[0])
+
+    def checked(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        """The last query of the first and of the last sequence, against the oracle."""
+        out, table = call(), self.options.get("page_table")
+        for b in (0, len(self.mix) - 1):
+            row, keys = self.q_lens[: b + 1].sum() - 1, self.kv_lens[b]
+            if table is None:
+                k, v = (x[self.kv_lens[:b].sum() :][:keys] for x in (self.k, self.v))
+            else:
+                k, v = (x[table[b]].flatten(0, 1)[:keys] for x in (self.k, self.v))
+            wanted = ag.reference(self.q[row, None, -1:], k[:, -1:], v[:, -1:], layout="bshd")
+            error = np.linalg.norm(out[row, -1].double().cpu().numpy() - wanted)
+            if not error < 0.01 * np.linalg.norm(wanted):
+                raise SystemExit("A side is wrong, so it is not timed.")
+        return call
+
+
+def serving() -> Iterator[Result]:
+    for name, mix in SERVING.items():
+        yield _against_flash(name, Batch(mix, Heads(), 16))
+
+
+def packed() -> Iterator[Result]:
+    for name, (mix, heads) in PACKED.items():
+        yield _against_flash(name, Batch(mix, heads, None))
+
+
+def drawn_batches() -> Iterator[tuple[str, Batch]]:
+    """No rule was fitted to these."""
+    rng = random.Random(0)
+    for dim, group, page in ((64, 1, 256), (64, 4, 1), (128, 7, 32), (128, 8, 4), (256, 2, 64)):
+        for _ in range(2):
+            chunks = [
+                (rng.choice((24, 200, 1500)), rng.randrange(8000)) for _ in range(rng.randrange(3))
+            ]
+            decodes = after(
+                rng.choice((1, 1, 3)), rng.choice((4, 40, 200)), rng.choice((300, 3000))
+            )
+            name = f"d{dim}, groups of {group}, pages of {page}: "
+            name += f"chunks {[size for size, _ in chunks]}, {len(decodes)} × {decodes[0][0]}"
+            yield name, Batch(chunks + decodes, Heads(4 * group, 4, dim), page)
+
+
+def drawn_mixes() -> Iterator[Result]:
+    return (_against_flash(name, batch) for name, batch in drawn_batches())
+
+
+def _against_flash(name: str, batch: Batch) -> Result:
+    """The peer counts at its better of no splits and its own choice of them."""
+    peers = [timer(batch.flash(splits)) for splits in (1, 0)]
+    return compare(name, batch.flops, timer(batch.ours()), min(peers, key=lambda peer: peer()))
+
+
+def _ints(values: Any) -> torch.Tensor:
+    return torch.tensor(np.array(values), dtype=torch.int32, device="cuda")
