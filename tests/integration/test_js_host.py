@@ -228,6 +228,10 @@ def test_a_subgroup_width_needs_both_the_adapters_word_and_the_probe(tmp_path):
     assert reason(matrices, **fixed) is None
     assert reason(matrices, **fixed | dict(subgroupMaxSize=8)) == "needs subgroups of exactly 4"
     assert reason(dict(matrix_size=16), **fixed) == "needs subgroup matrices of size 16"
+    apples = dict(matrix_size=8, matrix_type="f32")
+    assert reason(apples, **fixed) == "needs subgroup matrices of size 8 in f32"
+    square["componentType"] = "f32"
+    assert reason(apples, **fixed) is None
 
 
 def test_the_declarations(tmp_path):

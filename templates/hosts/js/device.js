@@ -129,8 +129,8 @@ async function survey(device, info) {
     "DeviceError");
   const { limits } = device;
   const configs = [...(info?.subgroupMatrixConfigs ?? [])];
-  const matrixSizes = configs
-    .filter((c) => c.componentType === "f16" && c.resultComponentType === "f32")
+  const matrixSizes = (type) => configs
+    .filter((c) => c.componentType === type && c.resultComponentType === "f32")
     .filter((c) => c.M === c.N && c.N === c.K)
     .map((c) => c.M);
   return {
@@ -168,7 +168,7 @@ function shortfalls({ manifest, sliced }, offer) {
     matrix
       ? !(offer.lanesAreExact && offer.lanes === lanes) && `subgroups of exactly ${lanes}`
       : lanes > offer.lanes && `subgroups of ${lanes}`,
-    matrix && offer.listsMatrices && !offer.matrixSizes.includes(matrix) &&
-      `subgroup matrices of size ${matrix}`,
+    matrix && offer.listsMatrices && !offer.matrixSizes(requires.matrix_type ?? "f16").includes(matrix) &&
+      `subgroup matrices of size ${matrix}${requires.matrix_type ? ` in ${requires.matrix_type}` : ""}`,
   ].filter(Boolean);
 }

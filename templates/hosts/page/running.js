@@ -16,7 +16,8 @@ function describeDevice(device, offer) {
   const { vendor, architecture, description } = device.adapterInfo ?? {};
   const lanes = Math.min(offer.lanes, 32);
   const matricesFit = offer.lanesAreExact && lanes === offer.lanes && offer.features.has(SUBGROUP_MATRIX);
-  const matrixSize = matricesFit && [16, 8].find((size) => offer.matrixSizes.includes(size));
+  const typesAt = (size) => ["f16", "f32"].filter((type) => offer.matrixSizes(type).includes(size));
+  const matrixSize = matricesFit && [16, 8].find((size) => typesAt(size).length);
   const usable = { "shader-f16": true, subgroups: lanes, [SUBGROUP_MATRIX]: matrixSize };
   return {
     name: description || [vendor, architecture].filter(Boolean).join(" ") || "unnamed",
@@ -29,7 +30,7 @@ function describeDevice(device, offer) {
       max_threads: offer.threads,
       subgroup_size: lanes,
       storage_buffers: offer.storageBuffers,
-      ...(matrixSize && { matrix_size: matrixSize }),
+      ...(matrixSize && { matrix_size: matrixSize, matrix_types: typesAt(matrixSize) }),
     },
   };
 }
