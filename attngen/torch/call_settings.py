@@ -93,9 +93,9 @@ def callable_for(text: str, device: Any) -> Callable[..., Any]:
     if record is None:
         return unwrap(getattr(sys.modules["attngen"], function))  # type: ignore[no-any-return]
     limit = record["limit"]
-    limit = limit and Arch(**limit | {"features": tuple(limit["features"])})
+    limit = limit and Arch(**limit | {k: tuple(v) for k, v in limit.items() if type(v) is list})
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        # The one preset that runs on a device of its own is found by its name.
+        # The presets that run on a device of their own are found by name.
         where, _ = place(
             None, record["target"], limit.name if limit and limit.matrix_size else None
         )
