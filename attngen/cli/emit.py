@@ -16,7 +16,7 @@ from attngen.hosts.destinations import read_destination
 from attngen.program import Program, checked_name, files_of, write_generated
 from attngen.program.schedule import chosen_fields
 
-_HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
+_HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
 
 
 @click.command()
@@ -29,7 +29,8 @@ _HOST_TARGETS = {"js": "wgsl", "cpp": "cuda"}
 )  # fmt: skip
 @click.option(
     "--host", type=click.Choice(list(_HOST_TARGETS)),
-    help="Also write an ES module and its test page, or a C++ header. Repeat --arch to bundle.",
+    help="Also write an ES module and its test page, a Rust file or a C++ header. Repeat --arch "
+    "to bundle.",
 )  # fmt: skip
 @click.option("--sliced", is_flag=True, help="The WGSL program that also runs very large calls.")
 @click.option("--contiguous", is_flag=True, help="For packed arrays only, with fewer parameters.")
@@ -138,13 +139,15 @@ def _host_files(
 ) -> dict[str, str]:
     # These bring in the oracle, which plain `emit` should not wait for.
     from attngen.cli.array_files import read_tables  # noqa: PLC0415
-    from attngen.hosts import cpp, javascript  # noqa: PLC0415
+    from attngen.hosts import cpp, javascript, rust  # noqa: PLC0415
     from attngen.hosts.page import html as page  # noqa: PLC0415
 
     spec = request.spec
     bundles = bundles_for(flags["kernel"], spec, destinations, request.placement["schedule"])
     if flags["host"] == "cpp":
         return {f"{name}.cuh": cpp.header_source(name, bundles)}
+    if flags["host"] == "rust":
+        return {f"{name}.rs": rust.file_source(bundles)}
     texts = {
         f"{name}.js": javascript.module_source(bundles),
         f"{name}.d.ts": javascript.declarations(bundles),

@@ -1,4 +1,4 @@
-"""The JS and C++ hosts against the test vectors, each around empty kernels and with no GPU."""
+"""The JS, Rust and C++ hosts against the test vectors, around empty kernels and with no GPU."""
 
 import json
 import shutil
@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from attngen.hosts import cpp, javascript
+from attngen.hosts import cpp, javascript, rust
 from attngen.hosts.arrays import callers_arrays
 from attngen.hosts.bundles import Bundle, Carried, Destination
 from attngen.program import Program
 from attngen.program.arch import PRESETS
-from tests.integration import cpp_programs
+from tests.integration import cpp_programs, rust_programs
 from tests.support import vectors
 
 
@@ -97,3 +97,33 @@ def test_cpp(tmp_path):
         assert [x["bytes"] for x in events if "allocated" in x] == list(
             filter(None, blocks.values())
         )
+
+
+@rust_programs.needs_rustc
+def test_rust(tmp_path):
+    kernels, calls = vectors.stored("wgsl"), []
+    for kernel in kernels:
+        programs = [
+            Carried(
+                f"{i} False", x["manifest"], Program(f"{i} True", x.get("sliced", x["manifest"]))
+            )
+            for i, x in enumerate(kernel["programs"])
+        ]
+        source = rust.file_source(bundles("portable", programs))
+        (tmp_path / f"{kernel['name']}.rs").write_text(source)
+        names = [array["name"] for array in callers_arrays(programs[0].manifest)]
+        for call in kernel["calls"]:
+            views = {name: call["arrays"].get(name, {}) | {"size": 2**50} for name in names}
+            calls.append(rust_programs.call_source(kernel["name"], views, call["sizes"]))
+    plans = rust_programs.plans(tmp_path, [kernel["name"] for kernel in kernels], calls)
+    for gives, plan in zip((x["gives"] for k in kernels for x in k["calls"]), plans, strict=True):
+        if "refusal" in gives:
+            assert_refuses(plan["refusal"], gives)
+            continue
+        assert plan["source"] == f"{gives['program']} {gives['sliced']}"
+        launches = [launch for submission in plan["submissions"] for launch in submission]
+        bound = {x[1]: x[3] for launch in launches for x in launch.pop("bindings")}
+        assert launches == gives["launches"]
+        reserved = {name: size for name, size, _ in plan["scratch"]}
+        for name, size in gives["scratch"].items():
+            assert reserved[name] == max(size + -size % 4, 64) >= bound.get(f"scratch {name}", 0)

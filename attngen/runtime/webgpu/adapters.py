@@ -13,7 +13,7 @@ import wgpu
 from attngen.base.errors import DeviceError
 from attngen.program.arch import Arch
 from attngen.runtime import forking
-from attngen.runtime.webgpu import cpu_driver, vendors
+from attngen.runtime.webgpu import cpu_driver, probes, vendors
 from attngen.runtime.webgpu.dawn import start_dawn
 from attngen.runtime.webgpu.dawn_link import DAWN
 from attngen.runtime.webgpu.device import WebGpuDevice
@@ -26,33 +26,6 @@ _LIMITS = {
     "max_threads": "max-compute-invocations-per-workgroup",
     "storage_buffers": "max-storage-buffers-per-shader-stage",
 }
-_COUNT = 100_000
-
-_COUNTING = """
-@group(0) @binding(0) var<storage, read_write> cells: array<u32>;
-
-@compute @workgroup_size(1)
-fn main() {
-  var state = 0u;
-  var count = 0u;
-  for (; count < cells[0]; count++) { state = state * 1664525u + 1013904223u; }
-  cells[1] = count;
-  cells[2] = state;
-}
-"""
-_LANE_WIDTH = """
-@group(0) @binding(0) var<storage, read_write> widths: array<u32>;
-
-@compute @workgroup_size(128)
-fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) size: u32) {
-  var width = 1u;
-  for (var distance = 1u; distance < size; distance *= 2u) {
-    let partner = subgroupShuffleXor(thread, distance);
-    if (width == distance && partner == (thread ^ distance)) { width *= 2u; }
-  }
-  widths[thread] = width;
-}
-"""
 
 _opening = threading.Lock()
 
@@ -149,16 +122,16 @@ def _arch_of(limits: Mapping[str, int], **offers: Any) -> Arch:
 
 def _check_loops(device: WebGpuDevice) -> None:
     """Old releases of Mesa's llvmpipe end every loop after 65,535 rounds, without a word."""
-    cells = device.upload(np.array([_COUNT, 0, 0], np.uint32))
-    device.run_utility(_COUNTING, [cells])
-    if (reached := device.download(cells)[1]) != _COUNT:
-        raise DeviceError(f"it ends loops early (counted to {reached} of {_COUNT}).")
+    cells = device.upload(np.array([probes.COUNT, 0, 0], np.uint32))
+    device.run_utility(probes.COUNTING, [cells])
+    if (reached := device.download(cells)[1]) != probes.COUNT:
+        raise DeviceError(f"it ends loops early (counted to {reached} of {probes.COUNT}).")
 
 
 def _lane_width(device: WebGpuDevice) -> int:
     """How many consecutive invocations can shuffle. wgpu reports 4 to 128 for every adapter."""
     widths = device.empty((128,), "uint32")
-    device.run_utility(_LANE_WIDTH, [widths])
+    device.run_utility(probes.LANE_WIDTH, [widths])
     width = int(device.download(widths).min())
     # Intel's compiler picks 8, 16 or 32 lanes anew for each shader, and AMD's 32 or 64.
     return min(width, 8 if vendors.is_intel(device.handle.adapter.info) else 32)
