@@ -10,7 +10,7 @@ from attngen.compiler.programs.append import build_append_program
 from attngen.compiler.programs.attention import build_program
 from attngen.compiler.programs.merge import build_merge_program
 from attngen.program import Program
-from attngen.program.arch import PORTABLE, Arch
+from attngen.program.arch import MOBILE, PORTABLE, PRESETS, Arch
 from attngen.program.schedule import Schedule, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, is_packed, is_paged
 from attngen.spec.operands import APPEND_TAKES
@@ -79,10 +79,13 @@ def bundles_for(
     kernel: str, spec: Spec, destinations: Sequence[Destination], wanted: Schedule
 ) -> list[Bundle]:
     """Best first. Those of WGSL end with one that any device runs."""
-    ranked = sorted(destinations, key=_rank, reverse=True)
-    bundles = [_bundle(kernel, spec, destination, wanted) for destination in ranked]
-    if ranked[0].arch.target == "wgsl" and all(each.arch != PORTABLE for each in ranked):
-        bundles.append(_portable_bundle(kernel, spec, wanted, bundles[0]))
+    given = [destination.arch for destination in destinations]
+    bundles = [_bundle(kernel, spec, destination, wanted) for destination in destinations]
+    if given[0].target == "wgsl" and _leaves_out_narrow_subgroups(bundles):
+        bundles.append(_fallback(kernel, spec, MOBILE, wanted, bundles[0]))
+    bundles.sort(key=_rank, reverse=True)
+    if given[0].target == "wgsl" and PORTABLE not in given:
+        bundles.append(_fallback(kernel, spec, PORTABLE, wanted, bundles[0]))
     return bundles
 
 
@@ -104,19 +107,31 @@ def _bundle(kernel: str, spec: Spec, destination: Destination, wanted: Schedule)
     return Bundle(destination, [carried(kernel, spec, destination, x) for x in schedules])
 
 
-def _portable_bundle(kernel: str, spec: Spec, wanted: Schedule, best: Bundle) -> Bundle:
+def _leaves_out_narrow_subgroups(bundles: list[Bundle]) -> bool:
+    """Whether the presets that use subgroups all need more lanes than laptops and phones have."""
+    widths = [
+        max(program.manifest["requires"]["subgroup_size"] for program in bundle.programs)
+        for bundle in bundles
+        if bundle.destination.name in PRESETS
+    ]
+    return min(filter(None, widths), default=0) > MOBILE.subgroup_size
+
+
+def _fallback(kernel: str, spec: Spec, arch: Arch, wanted: Schedule, best: Bundle) -> Bundle:
     """The user's schedule was meant for another arch, so this one may have its own."""
-    portable = Destination(PORTABLE.name, PORTABLE)
+    destination = Destination(arch.name, arch)
     with contextlib.suppress(UnsupportedError):
-        return _bundle(kernel, spec, portable, wanted)
+        return _bundle(kernel, spec, destination, wanted)
     decodes = best.programs[-1].manifest["schedule"].get("decode", False)
-    return _bundle(kernel, spec, portable, Schedule(decode=decodes))
+    return _bundle(kernel, spec, destination, Schedule(decode=decodes))
 
 
-def _rank(destination: Destination) -> tuple[object, ...]:
+def _rank(bundle: Bundle) -> tuple[object, ...]:
     """A preset goes before the like of it that was tuned on some other device."""
-    arch = destination.arch
-    features = (bool(arch.matrix_size), "subgroups" in arch.features, len(arch.features))
+    destination, arch = bundle.destination, bundle.destination.arch
+    # By its programs, since one arch's matrices take specs that another's do not.
+    has_matrices = any("matrix_size" in x.manifest["requires"] for x in bundle.programs)
+    features = (has_matrices, "subgroups" in arch.features, len(arch.features))
     return (*features, arch.subgroup_size, destination.home is None, arch.shared_bytes)
 
 

@@ -12,6 +12,10 @@ from attngen.base.errors import InputError
 TARGETS = ("wgsl", "cuda")
 DEVICE_FILE_VERSION = 1
 
+MATRIX_TYPES = ("f16", "f32")
+# Floats of Q and output in a thread. More than this spills on most GPUs.
+REGISTER_BUDGET = 128
+
 ArchChoice = str | os.PathLike[str] | None
 
 
@@ -26,21 +30,30 @@ class Arch:
     storage_buffers: int = 0
     matrix_size: int = 0
     """The rows and columns of a subgroup matrix."""
+    matrix_types: tuple[str, ...] = ("f16",)
+    """What matrices of that size can multiply. Their sums are always f32."""
+    registers: int = REGISTER_BUDGET
+    """The floats of Q and output that a WGSL thread should hold."""
 
     def within(self, limit: "Arch") -> "Arch":
         """What both this and `limit` offer."""
+        types = tuple(name for name in limit.matrix_types if name in self.matrix_types)
+        usable = [name for name in self.features if types or name != SUBGROUP_MATRIX]
         return replace(
             limit,
-            features=tuple(name for name in limit.features if name in self.features),
+            features=tuple(name for name in limit.features if name in usable),
+            matrix_types=types or limit.matrix_types,
+            registers=min(self.registers, limit.registers),
             **{name: min(getattr(self, name), getattr(limit, name)) for name in _LIMITS},
         )
 
     def to_dict(self) -> dict[str, Any]:
         """Stored tuning results are found by this, so a field that is new must not alter it."""
-        return {k: v for k, v in asdict(self).items() if k != "matrix_size" or v}
+        return {k: v for k, v in asdict(self).items() if v != _LATER_FIELDS.get(k)}
 
 
 _LIMITS = ("shared_bytes", "max_threads", "subgroup_size", "storage_buffers", "matrix_size")
+_LATER_FIELDS = {"matrix_size": 0, "matrix_types": ("f16",), "registers": REGISTER_BUDGET}
 SUBGROUP_MATRIX = "chromium-experimental-subgroup-matrix"
 
 
@@ -66,6 +79,8 @@ def cuda_arch(capability: int, shared_bytes: int) -> Arch:
 PORTABLE = Arch(
     name="portable", target="wgsl", shared_bytes=16384, max_threads=256, storage_buffers=8
 )
+# Without shader-f16, which some phones lack, and which only spares a conversion.
+MOBILE = replace(PORTABLE, name="mobile", features=("subgroups",), subgroup_size=8, registers=64)
 _DESKTOP = replace(
     PORTABLE,
     name="desktop",
@@ -80,10 +95,14 @@ _DAWN_MATRIX = replace(
     shared_bytes=49152,
     matrix_size=16,
 )
+_APPLE_MATRIX = replace(
+    _DAWN_MATRIX, name="apple-matrix", shared_bytes=32768, matrix_size=8, matrix_types=("f32",)
+)
+_WGSL = (PORTABLE, MOBILE, _DESKTOP, _DAWN_MATRIX, _APPLE_MATRIX)
 # The KiB of shared memory that a block may have.
 _CHIPS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 _CUDA = [cuda_arch(sm, 1024 * kib) for sm, kib in _CHIPS.items()]
-PRESETS = {arch.name: arch for arch in (PORTABLE, _DESKTOP, _DAWN_MATRIX, *_CUDA)}
+PRESETS = {arch.name: arch for arch in (*_WGSL, *_CUDA)}
 _DEFAULTS = {"wgsl": "portable", "cuda": "sm_80"}
 
 
@@ -147,10 +166,14 @@ def read_arch(value: object) -> Arch:
             raise InputError(
                 f"arch {name} must be 0 or a power of two up to 128; found {limits[name]}."
             )
+    types = checks.listed("arch matrix_types", record.get("matrix_types", ["f16"]))
+    registers = record.get("registers", REGISTER_BUDGET)
     return Arch(
         # The name reaches emitted comments, so it is never taken from a file.
         name="DEVICE.json",
         target=checks.one_of("arch target", record["target"], TARGETS),
         features=tuple(map(_feature, features)),
+        matrix_types=tuple(checks.one_of("Each of matrix_types", x, MATRIX_TYPES) for x in types),
+        registers=checks.integer("arch registers", registers, 16, REGISTER_BUDGET),
         **limits,
     )

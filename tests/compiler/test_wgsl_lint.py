@@ -17,7 +17,6 @@ from attngen.program.arch import PRESETS
 from tests.support.wgsl_lint import complaints
 
 ROOT = Path(__file__).parents[2]
-ARCHS = [arch for arch in PRESETS.values() if arch.target == "wgsl"]
 DECLARATIONS = """
 alias Rows = vec4f;
 alias Same = Rows;
@@ -68,21 +67,31 @@ def test_the_lint_passes_sound_forms():
 
 
 @pytest.mark.parametrize(
-    "family", [f for f in FAMILIES if f.target == "wgsl"], ids=lambda f: f.name
+    ("family", "arch"),
+    [
+        *(
+            (f.name, "desktop" if f.needs else "portable")
+            for f in FAMILIES
+            if f.target == "wgsl" and f.name != "matrix"
+        ),
+        ("matrix", "dawn-matrix"),
+        ("matrix", "apple-matrix"),
+    ],
 )
-def test_attention(family):
-    arch = next(arch for arch in ARCHS if set(family.needs) <= set(arch.features))
-    dtypes = ["float16"] if family.name == "matrix" else KERNEL_DTYPES
+def test_attention(family, arch):
+    dtypes = ["float16"] if arch == "dawn-matrix" else KERNEL_DTYPES
     # Each variant takes the next type and size, unless it has a size of its own.
     forms = cycle(product(dtypes, (64, 7, 10)))
     for (name, fields), (dtype, dim) in zip(specs.ALL.items(), forms, strict=False):
         dim += dim % 2 * ("rope" in fields)
         spec = ag.Spec(**{"head_dim": dim} | fields | {"dtype": dtype})
-        program = ag.emit(spec, arch=arch.name, schedule=ag.Schedule(family=family.name))
+        program = ag.emit(spec, arch=arch, schedule=ag.Schedule(family=family))
         assert complaints(program.source) == [], (name, dtype, dim)
 
 
-@pytest.mark.parametrize("arch", ARCHS[:2], ids=lambda arch: arch.name)
+@pytest.mark.parametrize(
+    "arch", [PRESETS["portable"], PRESETS["desktop"]], ids=lambda arch: arch.name
+)
 def test_append_and_merge(arch):
     everything = ("kv_lens", "page_table", "cu_seqlens_q", "q_lens", "q_positions")
     for dtype, dim in product(KERNEL_DTYPES, (64, 6)):

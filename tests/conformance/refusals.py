@@ -42,10 +42,10 @@ class OnPaper(Subject):
 
 
 def limits_of(name):
-    """On the least and the most capable of the presets that offer the family."""
+    """On the least and the most capable of the presets that offer the family, and can run here."""
     subject = SUBJECTS[name]
     presets = sorted(
-        (p for p in PRESETS.values() if p.target == subject.target),
+        (p for p in PRESETS.values() if p.target == subject.target and p.name != "apple-matrix"),
         key=lambda preset: preset.shared_bytes,
     )
     able = [preset for preset in presets if set(subject.needs) <= set(preset.features)]

@@ -78,6 +78,7 @@ def test_a_damaged_source_is_refused_with_its_cause(saved):
     ("change", "message"),
     [
         (dict(matrix_size=8), "needs subgroup matrices of 16 by 16;"),
+        (dict(matrix_types=("f32",)), "needs subgroup matrices of f16;"),
         (dict(subgroup_size=16), "needs subgroups of exactly 32;"),
         (dict(shared_bytes=1024), r"needs \d+ bytes of workgroup memory;"),
     ],

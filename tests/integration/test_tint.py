@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +54,16 @@ def test_variants_on_matrices_of_16():
     }
     assert {program.manifest["schedule"]["family"] for program in programs.values()} == {"matrix"}
     assert complaints({name: program.source for name, program in programs.items()}) == {}
+
+
+def test_variants_on_matrices_of_float32_and_on_narrow_subgroups():
+    sources, forms = {}, cycle(product(KERNEL_DTYPES, (128, 22)))
+    for (name, fields), (dtype, dim) in zip(specs.ALL.items(), forms, strict=False):
+        spec = ag.Spec(**{"head_dim": dim} | fields | {"dtype": dtype})
+        for arch, family in (("apple-matrix", "matrix"), ("mobile", "subgroup")):
+            program = ag.emit(spec, arch=arch, schedule=ag.Schedule(family=family))
+            sources[f"{name}, {arch}, {dtype}, {dim}"] = program.source
+    assert complaints(sources) == {}
 
 
 def test_append_and_merge():

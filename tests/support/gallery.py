@@ -28,6 +28,8 @@ KERNELS = {
     "desktop_streaming": (variants.streaming, "desktop"),
     "desktop_alibi": (variants.alibi, "desktop"),
     "dawn_matrix_llama": (replace(LLAMA, dtype="float16"), "dawn-matrix"),
+    "apple_matrix_llama": (LLAMA, "apple-matrix"),
+    "mobile_llama": (LLAMA, "mobile"),
     "sm_75_vit": (VIT, "sm_75"),
     "sm_80_float32": (ag.Spec(causal=True), "sm_80"),
     "sm_80_llama": (LLAMA, "sm_80"),

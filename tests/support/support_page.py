@@ -49,9 +49,14 @@ def arch_row(arch):
     return [f"`{arch.name}`", *("`{}`, `{}`".format(*pair) for pair in pairs)]
 
 
-def family_row(family):
+def family_rows(family):
+    """For the first preset that offers it. Each kind of matrix has limits of its own."""
     archs = [arch for arch in PRESETS.values() if arch.target == family.target]
-    arch = next(arch for arch in archs if set(family.needs) <= set(arch.features))
+    able = [arch for arch in archs if set(family.needs) <= set(arch.features)]
+    return [family_row(family, arch) for arch in (able if able[0].matrix_size else able[:1])]
+
+
+def family_row(family, arch):
     types = [dtype for dtype in KERNEL_DTYPES if chosen(arch, dtype, family=family.name)]
     dims = [n for n in range(1, 513) if chosen(arch, types[0], family=family.name, head_dim=n)]
     assert dims == list(range(dims[0], dims[-1] + 1, dims[0]))
@@ -65,7 +70,8 @@ def page():
     return PAGE.format(
         archs=table(["`arch`", *KERNEL_DTYPES], map(arch_row, PRESETS.values())),
         families=table(
-            ["Family", "From", "Types", "Head sizes", "Refuses"], map(family_row, FAMILIES)
+            ["Family", "From", "Types", "Head sizes", "Refuses"],
+            [row for family in FAMILIES for row in family_rows(family)],
         ),
     )
 

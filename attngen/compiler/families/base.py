@@ -71,6 +71,7 @@ class Plan(Tiling):
     """Those of the arch's features that the kernel uses."""
     subgroup_size: int = 0
     matrix_size: int = 0
+    matrix_type: str = "f16"
     fast_tanh: bool = False
     persistent: bool = False
     """Whether one block a multiprocessor draws tiles from a counter."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from attngen.compiler.families.base import Split, Tiling, ceil_div, require
 from attngen.compiler.families.teams import Teams, patches
+from attngen.program.arch import REGISTER_BUDGET
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec
@@ -12,8 +13,6 @@ MOST_QUERIES = 16
 DECODE_TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
     tile_kv=(32, 64, 128), threads=(64, 128, 256), lanes=(4, 8, 16, 32)
 )
-# Floats of Q and output in a thread. Few enough for many threads to have loads in flight.
-_EASY_REGISTERS, _MOST_REGISTERS = 64, 128
 _MOST_TEAMS = 16
 
 
@@ -47,28 +46,33 @@ def split_of(
     )
 
 
-def decode_team_schedules(spec: Spec, wanted: Schedule, reach: int) -> Iterator[Schedule]:
+def decode_team_schedules(
+    spec: Spec, wanted: Schedule, reach: int, budget: int = REGISTER_BUDGET
+) -> Iterator[Schedule]:
     """The fewest lanes that leave registers to spare, or else the most that there are."""
     choices = [lanes for lanes in (1, 2, 4, 8, 16, 32) if min(reach, 4) <= lanes <= reach]
-    easy = [lanes for lanes in choices if _registers(spec, lanes, 4) <= _EASY_REGISTERS]
+    # Few enough for many threads to have loads in flight.
+    easy = [lanes for lanes in choices if _registers(spec, lanes, 4) <= budget // 2]
     lanes = wanted.lanes or (easy[0] if easy else choices[-1])
     for most_threads in (128, 64, 32):
         threads = wanted.threads or max(min(most_threads, _MOST_TEAMS * lanes), 32)
         teams = max(threads // lanes, 1)
-        tile_q = queries_in(teams * _team_rows(spec, lanes), spec)
+        tile_q = queries_in(teams * _team_rows(spec, lanes, budget), spec)
         yield Schedule(tile_q=tile_q, tile_kv=64, threads=threads, lanes=lanes)
 
 
-def decode_teams(spec: Spec, tiling: Tiling, reach: int, *, longest_step: int) -> Teams:
+def decode_teams(
+    spec: Spec, tiling: Tiling, reach: int, *, longest_step: int, budget: int = REGISTER_BUDGET
+) -> Teams:
     lanes, threads, tile_kv = tiling.lanes, tiling.threads, tiling.tile_kv
     require(
         lanes.bit_count() == 1 and lanes <= reach, f"lanes must be a power of two up to {reach}"
     )
     require(threads % lanes == 0, "threads must be a multiple of lanes")
     # A step holds all its keys and values in registers.
-    longest = max(min(longest_step, 8 * longest_step // sum(patches(spec, lanes))), 1)
+    longest = max(min(longest_step, budget // 16 * longest_step // sum(patches(spec, lanes))), 1)
     step_keys = max(keys for keys in range(1, longest + 1) if tile_kv % keys == 0)
-    return Teams(lanes, _team_rows(spec, lanes), *patches(spec, lanes), 1, step_keys)
+    return Teams(lanes, _team_rows(spec, lanes, budget), *patches(spec, lanes), 1, step_keys)
 
 
 def team_split(spec: Spec, tiling: Tiling, teams: Teams, filling_blocks: Formula) -> Split:
@@ -83,8 +87,8 @@ def team_split(spec: Spec, tiling: Tiling, teams: Teams, filling_blocks: Formula
     )
 
 
-def _team_rows(spec: Spec, lanes: int) -> int:
-    fitting = (n for n in (4, 2) if n <= lanes and _registers(spec, lanes, n) <= _MOST_REGISTERS)
+def _team_rows(spec: Spec, lanes: int, budget: int) -> int:
+    fitting = (n for n in (4, 2) if n <= lanes and _registers(spec, lanes, n) <= budget)
     return next(fitting, 1)
 
 

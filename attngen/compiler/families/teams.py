@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from attngen.compiler.families.base import Tiling, ceil_div, require
+from attngen.program.arch import REGISTER_BUDGET
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
@@ -20,10 +21,8 @@ TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
 )
 _LANES = (1, 2, 4, 8, 16, 32)
 _ROWS = (4, 2, 1)
-# Floats of Q and output in a thread. More than this spills on most GPUs.
-_REGISTER_BUDGET = 128
-# Four-element vectors of the next tile that a thread holds while it works on this one.
-_PREFETCH_BUDGET = 8
+# For every so many floats of its budget, a thread holds a four-element vector of the next tile.
+_REGISTERS_A_PREFETCH = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,13 @@ def arrange(spec: Spec, tiling: Tiling, *, reach: int, longest_step: int) -> Tea
 
 
 def team_schedules(
-    spec: Spec, wanted: Schedule, *, reach: int, threads: int, best_rows: int = 4
+    spec: Spec,
+    wanted: Schedule,
+    *,
+    reach: int,
+    threads: int,
+    best_rows: int = 4,
+    budget: int = REGISTER_BUDGET,
 ) -> Iterator[Schedule]:
     """Schedules with `best_rows` rows to a thread, and the fewest lanes that fit in registers."""
 
@@ -71,14 +76,14 @@ def team_schedules(
         lanes, rows = shape
         registers = 4 * rows * sum(patches(spec, lanes))
         idle_lanes = lanes > ceil_div(max(spec.head_dim, value_dim(spec)), 4)
-        return max(registers - _REGISTER_BUDGET, 0), idle_lanes, abs(rows - best_rows), lanes
+        return max(registers - budget, 0), idle_lanes, abs(rows - best_rows), lanes
 
     choices = [wanted.lanes] if wanted.lanes else [lanes for lanes in _LANES if lanes <= reach]
     shapes = [(lanes, rows) for lanes in choices for rows in _ROWS if rows <= lanes]
     for lanes, rows in sorted(shapes, key=cost):
         tile_q = wanted.tile_q or max((wanted.threads or threads) * rows // lanes, 1)
         count = wanted.threads or min(max(tile_q * lanes // rows, 1), 4096)
-        most_keys = _PREFETCH_BUDGET * count // (sum(patches(spec, lanes)) * lanes)
+        most_keys = budget // _REGISTERS_A_PREFETCH * count // (sum(patches(spec, lanes)) * lanes)
         for tile_kv in (32, 16, 8, 4, 2, 1):
             if tile_kv <= max(most_keys, 4):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=count, lanes=lanes)

@@ -30,6 +30,7 @@ def build_program(
             "shared_bytes": plan.shared_bytes,
             "subgroup_size": plan.subgroup_size,
             **({"matrix_size": plan.matrix_size} if plan.matrix_size else {}),
+            **({"matrix_type": plan.matrix_type} if plan.matrix_type != "f16" else {}),
         },
     }
     arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)

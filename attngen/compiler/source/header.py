@@ -63,7 +63,10 @@ def launch_lines(manifest: Record) -> list[str]:
         )
     lanes, matrix = manifest["requires"]["subgroup_size"], manifest["requires"].get("matrix_size")
     if matrix:
-        lines.append(f"It needs {matrix} x {matrix} matrices, on subgroups of exactly {lanes}.")
+        kind = " of f32" * ("matrix_type" in manifest["requires"])
+        lines.append(
+            f"It needs {matrix} x {matrix} matrices{kind}, on subgroups of exactly {lanes}."
+        )
     elif lanes:
         lines.append(f"Subgroups must hold {lanes} or more consecutive invocations.")
     return lines

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from attngen.base.errors import DeviceError
-from attngen.program.arch import SUBGROUP_MATRIX
+from attngen.program.arch import MATRIX_TYPES, SUBGROUP_MATRIX
 from attngen.runtime.webgpu import cpu_driver
 from attngen.runtime.webgpu.dawn_link import DAWN, DEVICE, QUEUE, Link, Remote
 
@@ -40,12 +40,16 @@ class DawnHandle(Remote):
         fewest, most = self.link.adapter["lanes"]
         offered = self.link.adapter["matrices"]
         # A matrix kernel is laid out for one lane count.
-        sizes = [n for n in (16, 8) if ["f16", "f32", n, n, n] in offered and fewest == most <= 32]
+        types = {
+            n: tuple(x for x in MATRIX_TYPES if [x, "f32", n, n, n] in offered) for n in (16, 8)
+        }
+        sizes = [n for n in types if types[n] and fewest == most <= 32]
         features = ("shader-f16", "subgroups", *[SUBGROUP_MATRIX] * bool(sizes))
         return {
             "features": tuple(name for name in features if name in self.features),
             "subgroup_size": min(fewest, 32) * ("subgroups" in self.features),
             "matrix_size": max(sizes, default=0),
+            **({"matrix_types": types[max(sizes)]} if sizes else {}),
         }
 
 

@@ -97,6 +97,8 @@ class WebGpuDevice:
         # Matrix kernels are laid out for one size of matrix and of subgroup.
         if matrix and matrix != self.arch.matrix_size:
             missing.append(f"subgroup matrices of {matrix} by {matrix}")
+        if matrix and (kind := requires.get("matrix_type", "f16")) not in self.arch.matrix_types:
+            missing.append(f"subgroup matrices of {kind}")
         if matrix and lanes != self.arch.subgroup_size:
             missing.append(f"subgroups of exactly {lanes}")
         elif lanes > self.arch.subgroup_size:

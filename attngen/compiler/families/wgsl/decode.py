@@ -31,10 +31,10 @@ class WgslDecode(WgslTeams):
     most_lanes = 32
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        return decode_team_schedules(spec, wanted, self.reach(arch))
+        return decode_team_schedules(spec, wanted, self.reach(arch), arch.registers)
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
-        teams = decode_teams(spec, tiling, self.reach(arch), longest_step=4)
+        teams = decode_teams(spec, tiling, self.reach(arch), longest_step=4, budget=arch.registers)
         threads, uses_memory = tiling.threads, self.exchange(teams) == "memory"
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * uses_memory
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from attngen.compiler.families.base import Family, Plan, Tiling, ceil_div, require, require_fit
-from attngen.compiler.families.wgsl.storage import alignments
-from attngen.program.arch import SUBGROUP_MATRIX, Arch
+from attngen.compiler.families.wgsl.storage import alignments, storage_of
+from attngen.program.arch import PORTABLE, SUBGROUP_MATRIX, Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
@@ -27,7 +27,7 @@ class WgslMatrix(Family):
     target = "wgsl"
     template = "wgsl/matrix.wgsl.jinja"
     summary = "subgroup matrices, an experimental extension of Dawn's"
-    needs = ("shader-f16", "subgroups", SUBGROUP_MATRIX)
+    needs = ("subgroups", SUBGROUP_MATRIX)
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         size, lanes = arch.matrix_size or 1, arch.subgroup_size or 1
@@ -42,7 +42,7 @@ class WgslMatrix(Family):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         size, lanes, dims = arch.matrix_size, arch.subgroup_size, (spec.head_dim, value_dim(spec))
-        require(spec.dtype == "float16", "takes only float16")
+        matrix_type = _matrix_type(spec, arch)
         require(max(dims) <= _LARGEST_HEAD, f"takes only head sizes up to {_LARGEST_HEAD}")
         require(
             size in (8, 16) and lanes in (size, 2 * size, 4 * size),
@@ -61,9 +61,11 @@ class WgslMatrix(Family):
 
         blocks = [ceil_div(dim, size) for dim in dims]
         quads = [count * size // 4 for count in blocks]
-        # A quad of scores has 16 bytes, and the others 8.
-        shared_bytes = 8 * tile_kv * sum(count + _PADDING for count in quads)
-        shared_bytes += 24 * tile_q * (tile_kv // 4 + _PADDING) + 16 * ceil_div(subgroups, 4)
+        # A quad of scores has 16 bytes. Those of keys, values and weights have the matrices' type.
+        quad_bytes = 8 if matrix_type == "f16" else 16
+        shared_bytes = quad_bytes * tile_kv * sum(count + _PADDING for count in quads)
+        shared_bytes += (16 + quad_bytes) * tile_q * (tile_kv // 4 + _PADDING)
+        shared_bytes += 16 * ceil_div(subgroups, 4)
         require_fit(arch, threads, shared_bytes)
         fetches = [ceil_div(tile_kv * count, threads) for count in quads]
         require(
@@ -73,9 +75,10 @@ class WgslMatrix(Family):
             **vars(tiling),
             shared_bytes=shared_bytes,
             alignments=alignments(spec),
-            features=self.needs,
+            features=("shader-f16",) * (matrix_type == "f16") + self.needs,
             subgroup_size=lanes,
             matrix_size=size,
+            matrix_type=matrix_type,
             details=dict(
                 strips=strips,  # Matrices of query rows in a subgroup.
                 k_blocks=blocks[0],
@@ -86,6 +89,14 @@ class WgslMatrix(Family):
                 k_fetches=fetches[0],
                 v_fetches=fetches[1],
                 # Bits are only moved, so nothing waits for a load until its tile is staged.
-                storage="f16_bits",
+                storage=storage_of(spec.dtype, PORTABLE),
             ),
         )
+
+
+def _matrix_type(spec: Spec, arch: Arch) -> str:
+    """Any type widens to f32 exactly, so Apple's matrices, which sum f16 in f16, still serve."""
+    if spec.dtype == "float16" and "f16" in arch.matrix_types and "shader-f16" in arch.features:
+        return "f16"
+    require("f32" in arch.matrix_types, f"has no matrices for {spec.dtype} on {arch.name}")
+    return "f32"

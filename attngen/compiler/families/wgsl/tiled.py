@@ -8,7 +8,7 @@ from attngen.base import dtypes
 from attngen.compiler.families.base import Family, Plan, Tiling, ceil_div, require, require_fit
 from attngen.compiler.families.teams import TEAM_KNOBS, Teams, arrange, team_schedules
 from attngen.compiler.families.wgsl.storage import alignments, storage_of
-from attngen.program.arch import Arch
+from attngen.program.arch import REGISTER_BUDGET, Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
@@ -48,7 +48,8 @@ class WgslTeams(Family):
 
 class WgslTiled(WgslTeams):
     name = "tiled"
-    knobs: ClassVar = TEAM_KNOBS
+    # At large heads, only a few rows to a tile leave a thread few registers to hold.
+    knobs: ClassVar = TEAM_KNOBS | {"tile_q": (8, 16, *TEAM_KNOBS["tile_q"])}
     template = "wgsl/tiled.wgsl.jinja"
     summary = "register-blocked tiles"
     most_lanes = 64
@@ -56,9 +57,16 @@ class WgslTiled(WgslTeams):
     best_rows = 2
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        threads = min(_THREADS, max(arch.max_threads, 1))
+        # With fewer registers each, more threads keep a tile as large.
+        most = _THREADS if arch.registers == REGISTER_BUDGET else 2 * _THREADS
+        threads = min(most, max(arch.max_threads, 1))
         schedules = team_schedules(
-            spec, wanted, reach=self.reach(arch), threads=threads, best_rows=self.best_rows
+            spec,
+            wanted,
+            reach=self.reach(arch),
+            threads=threads,
+            best_rows=self.best_rows,
+            budget=arch.registers,
         )
         for schedule in schedules:
             # A smaller tile beats a large one that has to give up float32 staging.
