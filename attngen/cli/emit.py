@@ -12,9 +12,9 @@ from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_fro
 from attngen.dispatch.devices import place
 from attngen.dispatch.schedules import tuned_schedules, winner_for
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
-from attngen.hosts.destinations import read_destination
+from attngen.hosts.destinations import one_for_each_device, read_destination
 from attngen.program import Program, checked_name, files_of, write_generated
-from attngen.program.schedule import chosen_fields
+from attngen.program.schedule import chosen_fields, leaves_kind_open
 
 _HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
 
@@ -105,10 +105,10 @@ def _destinations(
     request: Request, archs: list[str | None], flags: dict[str, Any]
 ) -> list[Destination]:
     found = [read_destination(choice, flags["target"], request.spec) for choice in archs]
-    for destination in found:
-        if destination.home and not destination.winners and flags["kernel"] == "attention":
-            message = "holds no tuning for this spec, so it only describes the device."
-            click.echo(f"{destination.name} {message}", err=True)
+    if flags["kernel"] == "attention":
+        found = one_for_each_device(found)
+        for destination in found:
+            _note_missing_tuning(destination, request, flags)
     if not flags["tuned"]:
         return found
     if chosen := chosen_fields(request.placement["schedule"]):
@@ -123,6 +123,21 @@ def _destinations(
         )
     winners = {bool(schedule.decode): Winner(site.arch, schedule)}
     return [Destination(site.arch.name, site.arch, winners)]
+
+
+def _note_missing_tuning(destination: Destination, request: Request, flags: dict[str, Any]) -> None:
+    wanted, tried = request.placement["schedule"], {*destination.winners, *destination.failures}
+    needed = {False, True} if flags["host"] and leaves_kind_open(wanted) else {bool(wanted.decode)}
+    if destination.home and not tried:
+        message = "holds no tuning for this spec, so it only describes the device."
+    elif destination.home and needed - tried and chosen_fields(wanted).keys() <= {"decode"}:
+        kind = "prefill" if True in tried else "decode"
+        message = (
+            f"holds no {kind} kernel, so that one is a default which its page has not checked."
+        )
+    else:
+        return
+    click.echo(f"{destination.name} {message}", err=True)
 
 
 def _program(request: Request, destinations: list[Destination], flags: dict[str, Any]) -> Program:

@@ -37,6 +37,8 @@ class Destination:
     """By whether they decode."""
     home: Mapping[str, str] | None = None
     """The vendor and architecture of the WebGPU adapter that it describes."""
+    failures: frozenset[bool] = frozenset()
+    """The kinds of kernel, by whether they decode, of which the page tried some and none passed."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +65,14 @@ def program_for(
     if kernel == "merge":
         types, sliced = (spec.dtype, spec.dtype, spec.dtype), form.get("sliced", False)
         return build_merge_program(destination.arch, *types, layout=spec.layout, sliced=sliced)
+    if bool(wanted.decode) in destination.failures and leaves_kind_open(
+        replace(wanted, decode=None)
+    ):
+        raise InputError(
+            f"No {'decode' if wanted.decode else 'prefill'} kernel passed the page's checks on the "
+            f"device of {destination.name}, so there is none to choose for it. Leave that --arch "
+            "out, or name a schedule with its flags and check that one's page."
+        )
     winner = destination.winners.get(bool(wanted.decode))
     if winner and chosen_fields(wanted).keys() <= {"decode"}:
         return build_program(spec, winner.arch, winner.schedule, **form)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 
 from attngen.base import checks, files
@@ -40,11 +42,36 @@ def read_destination(choice: str | None, target: str | None, spec: Spec) -> Dest
         checks.format_version("tuning", tuning["version"], PAGE_TUNING_VERSION)
         adapter = checks.record("adapter", tuning["adapter"], needs=_HOME_KEYS)
         home = {key: checks.text(key, adapter[key]) for key in _HOME_KEYS}
-        records = checks.listed("winners", tuning["winners"])
-        winners = [_winner(x, spec) for x in records if tuning["spec"] == spec_digest(spec)]
+        records = {key: checks.listed(key, tuning.get(key, [])) for key in ("winners", "trials")}
+        if tuning["spec"] != spec_digest(spec):
+            return Destination(path.name, arch, home=home)
+        winners = {
+            bool(w.schedule.decode): w for w in (_winner(x, spec) for x in records["winners"])
+        }
+        tried = frozenset(map(_decodes, records["trials"]))
     except Error as error:
         raise InputError(f"The tuning in {choice} cannot be used: {error}") from error
-    return Destination(path.name, arch, {bool(w.schedule.decode): w for w in winners}, home)
+    return Destination(path.name, arch, winners, home, tried.difference(winners))
+
+
+def one_for_each_device(destinations: Sequence[Destination]) -> list[Destination]:
+    """A module uses the first that it has for an adapter, so no other may hide a tuned one."""
+    tuned = [each for each in destinations if each.winners or each.failures]
+    for first, second in combinations(tuned, 2):
+        if first.home and first.home == second.home:
+            raise InputError(
+                f"{first.name} and {second.name} both tune this spec for the adapter "
+                f"{checks.shown(' '.join(first.home.values()))}, and a module would use only one. "
+                "Pass the later result alone: its page tried the earlier one's winners too, if it "
+                "was emitted with them."
+            )
+    homes = [each.home for each in tuned]
+    return [each for each in destinations if each in tuned or each.home not in homes]
+
+
+def _decodes(trial: object) -> bool:
+    schedule = checks.record("trial", trial, needs=["schedule"])["schedule"]
+    return bool(checks.record("schedule", schedule).get("decode"))
 
 
 def _winner(value: object, spec: Spec) -> Winner:

@@ -103,6 +103,7 @@ def test_a_stored_result_of_the_page_tunes_its_own_spec(tmp_path):
         (dict(adapter=None), "lacks 'adapter'"),
         (dict(winners=[{"schedule": {}}]), "lacks 'arch'"),
         (dict(winners=3), "must be a list"),
+        (dict(trials=[{}]), "lacks 'schedule'"),
     ],
 )
 def test_damaged_tuning_is_refused(tmp_path, change, message):
