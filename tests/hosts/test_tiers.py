@@ -16,8 +16,7 @@ from tests.support.backends import assert_sample, require
 
 
 def registers(spec, arch, schedule):
-    teams = choose(spec, arch, schedule)[1].details["teams"]
-    return 4 * teams.rows * (teams.k_patches + teams.v_patches)
+    return choose(spec, arch, schedule)[1].details["teams"].registers
 
 
 def bundled(*archs, kernel="attention", schedule=None, **fields):

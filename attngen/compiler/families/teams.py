@@ -39,6 +39,11 @@ class Teams:
     """Keys in one unrolled softmax step."""
 
     @property
+    def registers(self) -> int:
+        """Floats of Q and output in a thread."""
+        return 4 * self.rows * (self.k_patches + self.v_patches)
+
+    @property
     def vectors_per_key(self) -> int:
         return (self.k_patches + self.v_patches) * self.lanes
 

@@ -18,13 +18,15 @@ from attngen.oracle.tile_map import KINDS, tile_map
 from attngen.oracle.tolerance import expect
 from attngen.program import Record
 from attngen.program.schedule import Shape
-from attngen.spec import Spec
+from attngen.spec import Spec, traced_functions
 
 _PERIOD = 4093
 # Compared elements in a case. The probe's results compress well, and each shows one key.
 _MOST_COMPARED = {"normal": 2**14, "sharp": 2**14, "probe": 2**17}
 _PAGE_SIZE = 16
 _PICTURE, _LONGEST_PICTURED = (256, 256), 8192
+# A call's own values of these decide which pairs it hides.
+_HIDING_ARRAYS = ("mask", "q_lens", "kv_lens", "cu_seqlens_q", "cu_seqlens_kv")
 
 Tables = Mapping[str, Any] | None
 
@@ -51,12 +53,18 @@ def timing_case(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> R
 
 
 def mask_picture(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> Record:
-    lengths = (min(length, _LONGEST_PICTURED) for length in (shape.q_len, shape.kv_len))
+    lengths = [min(length, _LONGEST_PICTURED) for length in (shape.q_len, shape.kv_len)]
     sample = _whole_sample(spec, inputs, Shape(1, spec.q_heads_per_kv, *lengths))
     tile = (manifest["schedule"]["tile_q"], manifest["schedule"]["tile_kv"])
     found = tile_map(spec, host_call(spec, manifest, sample).call, tile, _PICTURE)
+    function = traced_functions(spec).get("mask_mod")
     return {
         "lengths": found.lengths,
+        "shortened_from": max(shape[2:]) > _LONGEST_PICTURED and shape[2:],
+        "stand_ins": [name for name in _HIDING_ARRAYS if name in spec.takes],
+        "random_tables": [
+            x for x in (function.tables if function else ()) if x not in (inputs or ())
+        ],
         "family": manifest["schedule"]["family"],
         "tile": tile,
         "cells": found.shares.shape,

@@ -13,12 +13,13 @@ from attngen.hosts.destinations import PAGE_TUNING_VERSION, spec_digest
 from attngen.hosts.javascript import literal
 from attngen.hosts.page.cases import Tables, check_cases, mask_picture, timing_case
 from attngen.program import Program, Record
-from attngen.program.arch import DEVICE_FILE_VERSION, PRESETS, Arch
+from attngen.program.arch import DEVICE_FILE_VERSION, MOBILE, PRESETS, Arch
 from attngen.program.schedule import K_ROTATIONS, Schedule, Shape
 from attngen.spec import Spec, spec_record
 
 # For each arch and each of prefill and decode.
 _MOST_NEIGHBOURS = 6
+_FEWER_REGISTERS = (64, 32)
 
 
 def page_source(
@@ -84,18 +85,23 @@ class _Candidates:
         # Most visitors' devices offer more than `portable`, and should be tuned for that.
         if len(bundles) == 1:
             for _, _, schedule in list(self._centres):
-                self._add_default("desktop", PRESETS["desktop"], schedule)
+                desktop = self._add_default("desktop", PRESETS["desktop"], schedule)
+                if desktop.manifest["requires"]["subgroup_size"] > MOBILE.subgroup_size:
+                    self._add_default(MOBILE.name, MOBILE, schedule)
         for label, arch, centre in self._centres:
+            for lighter in _with_fewer_registers(self._spec, arch, centre):
+                self._add(label, lighter, self._built(lighter, _open(centre)), is_neighbour=True)
             for schedule in _neighbours(self._spec, arch, centre)[:_MOST_NEIGHBOURS]:
                 self._add(label, arch, self._built(arch, schedule), is_neighbour=True)
 
     def _built(self, arch: Arch, schedule: Schedule) -> Program:
         return carried("attention", self._spec, Destination(arch.name, arch), schedule)
 
-    def _add_default(self, label: str, arch: Arch, like: Schedule) -> None:
+    def _add_default(self, label: str, arch: Arch, like: Schedule) -> Program:
         default = schedule_of(*choose(self._spec, arch, Schedule(decode=like.decode)))
         self._centres.append((label, arch, default))
-        self._add(label, arch, self._built(arch, default))
+        self._add(label, arch, program := self._built(arch, default))
+        return program
 
     def _add(self, label: str, arch: Arch, program: Program, *, is_neighbour: bool = False) -> int:
         if (code := code_of(program)) not in self._indices:
@@ -105,11 +111,33 @@ class _Candidates:
         return self._indices[code]
 
 
+def _open(schedule: Schedule) -> Schedule:
+    """With its numbers left to the family."""
+    return Schedule(family=schedule.family, k_rotation=schedule.k_rotation)
+
+
+def _with_fewer_registers(spec: Spec, arch: Arch, centre: Schedule) -> Iterator[Arch]:
+    """A GPU that spills gains nothing from one step of one knob, and much from these."""
+    held = _floats_held(spec, arch, centre)
+    for registers in (count for count in _FEWER_REGISTERS if count < held):
+        lighter = replace(arch, name="DEVICE.json", registers=registers)
+        with contextlib.suppress(UnsupportedError):
+            if (fewer := _floats_held(spec, lighter, _open(centre))) < held:
+                held = fewer
+                yield lighter
+
+
+def _floats_held(spec: Spec, arch: Arch, schedule: Schedule) -> int:
+    """Of Q and output, in a thread. Matrices do not count: their layout is the driver's."""
+    teams = choose(spec, arch, schedule)[1].details.get("teams")
+    return teams.registers if teams else 0
+
+
 def _neighbours(spec: Spec, arch: Arch, centre: Schedule) -> list[Schedule]:
     """One knob turned by one step. Where the others cannot stay, the family chooses them."""
     found: dict[Schedule, None] = {centre: None}
     for change in _changes(spec, arch, centre):
-        for base in (centre, Schedule(family=centre.family, k_rotation=centre.k_rotation)):
+        for base in (centre, _open(centre)):
             with contextlib.suppress(UnsupportedError):
                 found[schedule_of(*choose(spec, arch, replace(base, **change)))] = None
                 break

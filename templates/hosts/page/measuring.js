@@ -15,7 +15,7 @@ async function unpacked(text) {
 async function uploaded(device, { shape, dtype, pattern }) {
   const size = roundUp(product(shape) * ITEM_BYTES[dtype], 4);
   demand(size <= device.limits.maxBufferSize, () =>
-    `An array of ${size} bytes is too large for this device. Emit the page for a smaller shape.`);
+    `An array of ${count(size)} bytes is too large for this device.`, "UnsupportedError");
   const [content, period] = [new Uint8Array(size), new Uint8Array(await unpacked(pattern))];
   content.set(period);
   for (let filled = period.length; filled && filled < size; filled *= 2) {

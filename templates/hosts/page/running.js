@@ -1,155 +1,188 @@
-// ---- The run, and its result ----
+// ---- The run ----
 
-const KERNEL_FEATURES = ["shader-f16", "subgroups", SUBGROUP_MATRIX];
-// A smaller gain over the schedule in use is noise.
-const WORTHWHILE = 1.02;
+const CPU_ADAPTERS = /swiftshader|llvmpipe|lavapipe|basic render|\bwarp\b/i;
 
-async function findAdapter() {
-  demand(navigator.gpu, () => "This browser has no WebGPU, or the page is not on https or localhost.");
-  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
-  demand(adapter, () => "This browser offers no WebGPU adapter.");
-  return adapter;
+// Why there is no adapter, and what to do about it.
+function showNoWebGpu() {
+  const without = "Or run “attngen verify” with the same spec, which needs no browser.";
+  const [cause, ...advice] = !isSecureContext ? [
+    "Browsers offer WebGPU only to a secure page.",
+    "Open this file from the disk, or serve it over https or from localhost.",
+  ] : !navigator.gpu ? [
+    "This browser has no WebGPU.",
+    "Open this page in Chrome or Edge 113, Safari 26 or Firefox 141, or a later one. On Android, use Chrome 121 or later.",
+    without,
+  ] : [
+    "This browser has WebGPU, but offers no adapter.",
+    "Turn on graphics acceleration in its settings, update the GPU's driver, and restart it.",
+    "On Linux, Chrome may need the flags --enable-unsafe-webgpu --enable-features=Vulkan.",
+    without,
+  ];
+  showStatus("unavailable", "The kernels cannot run here", `${cause} The mask and the source below need none.`, advice);
 }
 
-// An entry of a device file.
-function describeDevice(device, offer) {
-  const { vendor, architecture, description } = device.adapterInfo ?? {};
-  const lanes = Math.min(offer.lanes, 32);
-  const matricesFit = offer.lanesAreExact && lanes === offer.lanes && offer.features.has(SUBGROUP_MATRIX);
-  const typesAt = (size) => ["f16", "f32"].filter((type) => offer.matrixSizes(type).includes(size));
-  const matrixSize = matricesFit && [16, 8].find((size) => typesAt(size).length);
-  const usable = { "shader-f16": true, subgroups: lanes, [SUBGROUP_MATRIX]: matrixSize };
-  return {
-    name: description || [vendor, architecture].filter(Boolean).join(" ") || "unnamed",
-    driver: navigator.userAgent,
-    arch: {
-      name: "DEVICE.json",
-      target: "wgsl",
-      features: KERNEL_FEATURES.filter((name) => offer.features.has(name) && usable[name]),
-      shared_bytes: offer.sharedBytes,
-      max_threads: offer.threads,
-      subgroup_size: lanes,
-      storage_buffers: offer.storageBuffers,
-      ...(matrixSize && { matrix_size: matrixSize, matrix_types: typesAt(matrixSize) }),
-    },
+// A device, with all that dies with it. Null if there is no adapter.
+async function openSession() {
+  const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) return null;
+  const device = await adapter.requestDevice(descriptorFor(adapter, [...KERNEL_FEATURES, "timestamp-query"]));
+  const { isFallbackAdapter = adapter.isFallbackAdapter, architecture, description } = adapter.info ?? {};
+  const offer = await offerOf(device, adapter.info);
+  const session = {
+    device,
+    offer,
+    described: describeDevice(device, offer),
+    isCpu: isFallbackAdapter || CPU_ADAPTERS.test(`${architecture} ${description}`),
+    workloads: {},
   };
+  session.lost = device.lost.then(({ message }) => (session.loss = message.trim() || "No reason was given."));
+  return session;
 }
 
-// Only a kernel that passes every check is timed.
-async function runTrial(device, trial, checks, workload) {
+// By the module's own code, so that a shader which does not compile is passed over here too.
+async function markInUse({ device, described }, { bundles, candidates }) {
+  // Two files may have one name, so a bundle's `arch` also holds its kernels.
+  const named = bundles.map(({ arch, home, candidates: places }) => {
+    const programs = places.map((place) => candidates[place]);
+    return { arch: { programs, toString: () => arch }, home, programs };
+  });
+  try {
+    const kernel = await loadBest(device, named);
+    kernel.destroy();
+    kernel.arch.programs.forEach((trial) => (trial.isInUse = true));
+    showDevice(described, kernel.arch, kernel.passedOver);
+  } catch ({ message }) {
+    showDevice(described, `nothing. ${message}`);
+  }
+}
+
+// Throws what `work` does, or else the first error that it caused on the device.
+async function watched(device, work) {
   device.pushErrorScope("validation");
   device.pushErrorScope("out-of-memory");
+  const [{ value, reason }] = await Promise.allSettled([work()]);
+  const [memory, validation] = [await device.popErrorScope(), await device.popErrorScope()];
+  if (memory) throw failure("UnsupportedError", "The device ran out of memory.");
+  if (reason ?? validation) throw reason ?? failure("DeviceError", validation.message);
+  return value;
+}
+
+// Only a kernel that passes every check is timed. A shape that is too large is no fault of its own.
+async function runTrial({ device, workloads }, trial, { checks, timings }) {
+  const kernel = await watched(device, () => loadPrograms(device, [trial]));
   try {
-    const kernel = await loadPrograms(device, [trial]);
-    const results = [];
-    for (const check of checks) results.push(await runCheck(device, kernel, check));
-    Object.assign(trial, { checks: results, ok: results.every(({ ok }) => ok) });
-    if (trial.ok) trial.ms = await runTiming(device, kernel, workload.buffers, workload.sizes);
+    trial.checks = [];
+    for (const check of checks) trial.checks.push(await watched(device, () => runCheck(device, kernel, check)));
+    if (!trial.checks.every(({ ok }) => ok)) return { ok: false };
+    const { arrays, sizes } = timings[trial.kind];
+    workloads[trial.kind] ??= watched(device, () => uploadedAll(device, arrays));
+    return await workloads[trial.kind]
+      .then((buffers) => watched(device, () => runTiming(device, kernel, buffers, sizes)))
+      .then((ms) => ({ ok: true, ms }), (error) => {
+        if (error.name === "DeviceError" || error instanceof DOMException) throw error;
+        return { ok: true, untimed: error.message.replace(/\.?$/, ".") };
+      });
+  } finally {
     kernel.destroy();
-  } catch (error) {
-    trial.error = error.message;
-  }
-  for (const error of [await device.popErrorScope(), await device.popErrorScope()]) {
-    trial.error ??= error?.message;
-  }
-  if (trial.error) Object.assign(trial, { ok: false, ms: undefined });
-}
-
-function winnerOf(trials) {
-  const cost = (trial) => trial.ms / (trial.isInUse ? WORTHWHILE : 1);
-  return trials.filter((trial) => trial.ok).sort((a, b) => cost(a) - cost(b))[0];
-}
-
-function resultOf(data, device, described, trials) {
-  const { vendor = "", architecture = "" } = device.adapterInfo ?? {};
-  const record = ({ arch, manifest, ok, ms, kind }) =>
-    ({ arch, schedule: manifest.schedule, ok, ms, shape: data.timings[kind].shape });
-  const winners = Object.keys(data.timings).map((kind) =>
-    winnerOf(trials.filter((trial) => trial.kind === kind)));
-  return {
-    version: data.versions.device,
-    devices: [described],
-    tuning: {
-      version: data.versions.tuning,
-      spec: data.digest,
-      adapter: { vendor, architecture },
-      winners: winners.filter(Boolean).map(record),
-      trials: trials.map(record),
-    },
-  };
-}
-
-function download(result) {
-  const file = new Blob([`${JSON.stringify(result, null, 2)}\n`], { type: "application/json" });
-  Object.assign(element("a"), { href: URL.createObjectURL(file), download: "device.json" }).click();
-}
-
-function showVerdict(trials, checks, described) {
-  const failed = trials.filter((trial) => !trial.ok);
-  if (failed.length) {
-    const used = failed.some((trial) => trial.isInUse);
-    showStatus("failed", `${failed.length} of ${trials.length} kernels failed on this device`, used
-      ? "The module would use one of them. A result picks only among those that passed."
-      : "The module uses none of them here, and the result will not pick one.");
-  } else {
-    const subject = trials.length > 1 ? `All ${trials.length} kernels agree` : "The kernel agrees";
-    showStatus("passed", `${subject} with the oracle`,
-      `${checks.length} cases each, against float64 results, on ${described.name}.`);
   }
 }
 
-// Bundled and default schedules run at once, and their neighbours when the visitor asks.
-async function runAll(data) {
-  const trials = data.candidates;
-  const adapter = await findAdapter();
-  const features = [...KERNEL_FEATURES, "timestamp-query"];
-  const device = await adapter.requestDevice(descriptorFor(adapter, features));
-  const offer = await offerOf(device, adapter.info);
-  for (const trial of trials) trial.lacks = shortfalls(trial, offer).join(", ");
-  const bundle = inOrderFor(device, data.bundles).find(({ candidates }) =>
-    candidates.every((index) => !trials[index].lacks));
-  bundle?.candidates.forEach((index) => (trials[index].isInUse = true));
-  const described = describeDevice(device, offer);
-  showDevice(described, bundle?.arch);
-  demand(bundle, () => "This device can run none of the module's bundles.");
+// What fails because of a loss may be reported just before it.
+async function outcomeOf(session, trial, data) {
+  const running = runTrial(session, trial, data).catch(async ({ message }) => {
+    await new Promise((resolve) => setTimeout(resolve, 100));
+    return { ok: false, error: message };
+  });
+  const outcome = await Promise.race([running, session.lost]);
+  return session.loss ? { ok: false, lostDevice: true, error: `The device was lost: ${session.loss}` } : outcome;
+}
 
-  const workloads = {};
-  for (const [kind, { arrays, sizes }] of Object.entries(data.timings)) {
-    workloads[kind] = { buffers: await uploadedAll(device, arrays), sizes };
+class Run {
+  #data;
+  #session;
+  #waiting = [];
+  #done = [];
+
+  constructor(data, session) {
+    [this.#data, this.#session] = [data, session];
   }
-  const done = [];
-  const lost = device.lost.then(({ message }) => failure("DeviceError", `The device was lost: ${message}`));
-  async function run(queue) {
-    queue.forEach((trial) => (trial.isListed = true));
-    for (const [number, trial] of queue.entries()) {
-      showStatus("running", `Checking and timing kernel ${number + 1} of ${queue.length}`,
-        "Keep this tab in front, and the GPU otherwise idle.");
-      byId("progress").value = number / queue.length;
-      showTables(trials, data.timings);
-      const loss = await Promise.race([runTrial(device, trial, data.checks, workloads[trial.kind]), lost]);
-      if (loss) throw loss;
-      done.push(trial);
+
+  // Bundled and default schedules run at once, and their neighbours when the visitor asks.
+  async start() {
+    const { candidates } = this.#data;
+    for (const trial of candidates) trial.lacks = shortfalls(trial, this.#session.offer).join(", ");
+    byId("cpu").hidden = !this.#session.isCpu;
+    showStatus("running", "Compiling the module's kernels");
+    await markInUse(this.#session, this.#data);
+    offerSources(candidates.filter((trial) => trial.is_neighbour && trial.lacks), candidates);
+    const first = candidates.filter((trial) => !trial.is_neighbour && !trial.lacks);
+    await this.#run([...first.filter((trial) => trial.isInUse), ...first.filter((trial) => !trial.isInUse)]);
+  }
+
+  async #run(more = []) {
+    const [data, waiting, done] = [this.#data, this.#waiting, this.#done];
+    more.forEach((trial) => (trial.isQueued = true));
+    waiting.push(...more);
+    offerSources(more.filter((trial) => trial.is_neighbour), data.candidates);
+    showButton("resume");
+    byId("tune").disabled = byId("download").disabled = true;
+    if (this.#session.loss && waiting.length) await this.#reopen();
+    for (const total = waiting.length; waiting.length && !this.#session.loss;) {
+      const number = total - waiting.length;
+      const text = `Checking and timing kernel ${number + 1} of ${total}`;
+      showStatus("running", text, "Keep this tab in front, and the GPU otherwise idle.");
+      byId("gain").textContent = `${text}. The result can be downloaded once all have run.`;
+      byId("progress").value = number / total;
+      showTables(data.candidates, data.timings);
+      done.push(Object.assign(waiting[0], await outcomeOf(this.#session, waiting[0], data)));
+      waiting.shift();
     }
-    showTables(trials, data.timings);
-    showTrial(done.find((trial) => !trial.ok) ?? done.findLast((trial) => trial.isInUse));
-    showVerdict(done, data.checks, described);
+    showTables(data.candidates, data.timings);
+    select(done.find((trial) => !trial.ok) ?? done.find((trial) => trial.isInUse && trial.kind === "prefill") ?? done[0], false);
+    if (waiting.length) this.#pause("The device was lost", this.#session.loss);
+    else this.#finish();
   }
 
-  const runnable = trials.filter((trial) => !trial.lacks);
-  await run(runnable.filter((trial) => !trial.is_neighbour));
-  byId("download").disabled = false;
-  byId("download").onclick = () => download(resultOf(data, device, described, done));
+  async #reopen() {
+    showStatus("running", "Opening the device again");
+    const session = await openSession().catch(() => null);
+    // Times from two adapters could not be compared.
+    if (session?.described.name === this.#session.described.name) this.#session = session;
+    else this.#session.loss = "The browser did not give it back. If that lasts, restart the browser.";
+  }
 
-  const rivals = runnable.filter((trial) => trial.is_neighbour);
-  const tune = byId("tune");
-  Object.assign(tune, { hidden: !rivals.length, textContent: `Try ${rivals.length} more schedules` });
-  await new Promise((resolve) => (tune.onclick = resolve));
-  tune.hidden = true;
-  await run(rivals);
+  #pause(verdict, reason) {
+    const passed = this.#done.filter((trial) => trial.ok).length;
+    showStatus("stopped", verdict, `${reason.replace(/\.?$/, ".")} So far ${passed} of ${counted(this.#done.length, "kernel")} passed, as shown below.`, [
+      "The kernel that was running counts as failed, and a result will not pick it.",
+      "If the device is lost each time, emit the page with a smaller --q-len or --kv-len.",
+    ]);
+    byId("gain").textContent = "The result can be downloaded once the run is complete.";
+    showButton("resume", `Go on with the other ${this.#waiting.length}`, () => this.#run().catch(showFault));
+  }
+
+  #finish() {
+    const [data, done] = [this.#data, this.#done];
+    showVerdict(done, data, this.#session);
+    const isUntimed = ({ kind }) => done.some((trial) => trial.kind === kind && trial.untimed);
+    const rivals = data.candidates.filter((trial) => !trial.isQueued && !trial.lacks && !isUntimed(trial));
+    showButton("tune", rivals.length && `Try ${counted(rivals.length, "more schedule")}`, () => this.#run(rivals).catch(showFault));
+    byId("download").onclick = () => download(resultOf(data, this.#session, done));
+    byId("tune").disabled = byId("download").disabled = false;
+    byId("tuning").hidden = !done.length;
+  }
+}
+
+function showFault({ message }) {
+  showStatus("stopped", "The kernels could not be checked", message,
+    ["Reload the page to try again, or open it in another browser."]);
 }
 
 const data = JSON.parse(byId("data").textContent);
+data.candidates.forEach((trial, index) => (trial.index = index));
 showSpec(data);
-showTrial(data.candidates[data.bundles[0].candidates.at(-1)]);
+offerSources(data.candidates.filter((trial) => !trial.is_neighbour), data.candidates);
+select(data.candidates[data.bundles[0].candidates.at(-1)], false);
+byId("copy").onclick = copySource;
 showMask(data.mask);
-runAll(data).catch((error) => showStatus("stopped", "The kernels could not be checked", error.message));
+openSession().then((session) => (session ? new Run(data, session).start() : showNoWebGpu())).catch(showFault);

@@ -3,12 +3,9 @@
 const byId = (id) => document.getElementById(id);
 const percent = (share) => (share === Infinity ? "∞" : `${Math.ceil(100 * share)}%`);
 const count = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-const KNOBS = ["tile_q", "tile_kv", "threads", "lanes", "k_rotation"];
 const KEYWORDS = /\b(?:alias|break|const|continue|else|enable|fn|for|if|let|loop|return|struct|var|while)\b/;
-// For skipped, partial and full tiles: the colour of hidden pairs, and of visible ones.
-const HIDDEN_COLOURS = [[255, 255, 255], [253, 230, 190], [190, 215, 240]];
-const VISIBLE_COLOURS = [[0, 0, 0], [225, 130, 20], [35, 100, 175]];
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), className && { className });
@@ -35,114 +32,89 @@ function showSpec({ name, spec }) {
   byId("spec").append(...traits.filter(Boolean).map((trait) => element("li", "", trait)));
 }
 
-function showStatus(state, verdict, detail = "") {
+function showStatus(state, verdict, detail = "", advice = []) {
   document.body.dataset.state = state;
   byId("verdict").textContent = verdict;
   byId("detail").textContent = detail;
+  byId("advice").replaceChildren(...advice.map((step) => element("li", "", step)));
 }
 
-function showDevice({ name, arch }, inUse) {
-  const facts = {
-    Adapter: name,
-    "The module picks": inUse ?? "nothing",
-    Features: arch.features.join(", ") || "none",
-    Subgroups: arch.subgroup_size ? `${arch.subgroup_size} lanes` : "none",
-    "Workgroup memory": `${arch.shared_bytes / 1024} KiB`,
-    "Workgroup size": `up to ${count(arch.max_threads)}`,
-    "Storage buffers": `${arch.storage_buffers}`,
-  };
-  byId("device").replaceChildren(...Object.entries(facts).flatMap(([term, value]) =>
+function showButton(id, text, onclick) {
+  Object.assign(byId(id), { hidden: !text, textContent: text || "", onclick });
+}
+
+// `passedOver` is the module's own account of each better bundle.
+function showDevice({ name, arch }, picked, passedOver = []) {
+  const facts = [
+    ["Adapter", name],
+    ["The module picks", `${picked}`],
+    ...passedOver.map(({ arch, reason }) => [`Not ${arch}`, reason.split("\n")[0]]),
+    ["Features", arch.features.join(", ") || "none"],
+    ["Subgroups", arch.subgroup_size ? `${arch.subgroup_size} lanes` : "none"],
+    ["Workgroup memory", `${arch.shared_bytes / 1024} KiB`],
+    ["Workgroup size", `up to ${count(arch.max_threads)}`],
+    ["Storage buffers", `${arch.storage_buffers}`],
+  ];
+  byId("about-device").hidden = false;
+  byId("device").replaceChildren(...facts.flatMap(([term, value]) =>
     [element("dt", "", term), element("dd", "", value)]));
 }
 
-function outcomeCell({ lacks, error, checks, ok }) {
-  if (lacks) return element("td", "lacking", `needs ${lacks}`);
-  if (error) return element("td", "bad", "✗ did not run");
-  if (!checks) return element("td", "quiet", "…");
-  const worst = `${percent(Math.max(...checks.map(({ share }) => share)))} of tolerance`;
-  return element("td", ok ? "good" : "bad", ok ? `✓ ${worst}` : `✗ wrong: ${worst}`);
+function scheduleText({ manifest: { schedule }, arch: { registers } }) {
+  const { tile_q: rows, tile_kv: keys, threads, lanes, k_rotation: rotation } = schedule;
+  return [
+    `tile ${rows}\u00a0×\u00a0${keys}`,
+    `${threads}\u00a0threads`,
+    lanes && counted(lanes, "lane").replace(" ", "\u00a0"),
+    registers && `register\u00a0budget\u00a0${registers}`,
+    rotation && `RoPE\u00a0${rotation}`,
+  ].filter(Boolean).join(", ");
 }
 
-function trialRow(trial, knobs, best) {
-  const { schedule } = trial.manifest;
-  const bar = trial.ms && element("span", "bar");
-  if (bar) bar.style.width = `${(6 * best.ms) / trial.ms}rem`;
-  const tags = [trial.isInUse && "in use", trial === best && "fastest"].filter(Boolean);
-  const row = element("tr", trial.lacks ? "lacking" : "",
-    element("td", "", trial.label),
-    element("td", "", schedule.family),
-    ...knobs.map((knob) => element("td", "number", `${schedule[knob] ?? ""}`)),
-    outcomeCell(trial),
-    element("td", "number", trial.ms && `${Number(trial.ms.toPrecision(3))}`),
-    element("td", "", bar, ...tags.map((tag) => element("span", "tag", tag))));
-  row.tabIndex = 0;
-  row.onclick = row.onfocus = () => {
-    document.querySelectorAll("tbody tr").forEach((other) => (other.ariaCurrent = other === row));
-    showTrial(trial);
-  };
-  return row;
+// The kernel whose checks and source are shown. Once the visitor has chosen one, it stays.
+const selection = { trial: null, isVisitors: false };
+
+function select(trial, isVisitors) {
+  if (!trial || (selection.isVisitors && !isVisitors)) return;
+  if (trial !== selection.trial) showSource(trial.source);
+  Object.assign(selection, { trial, isVisitors });
+  showSelection();
 }
 
-function trialTable(trials, best) {
-  const knobs = KNOBS.filter((knob) => trials.some(({ manifest }) => knob in manifest.schedule));
-  const heads = ["arch", "family", ...knobs, "against the oracle", "ms", "speed"].map((title) =>
-    element("th", [...knobs, "ms"].includes(title) ? "number" : "", title));
-  const rows = trials.map((trial) => trialRow(trial, knobs, best));
-  return element("div", "scroll", element("table", "",
-    element("thead", "", element("tr", "", ...heads)), element("tbody", "", ...rows)));
-}
-
-function showTables(trials, timings) {
-  byId("tables").replaceChildren(...Object.entries(timings).map(([kind, { shape }]) => {
-    const all = trials.filter((trial) => trial.kind === kind);
-    const lacking = all.filter((trial) => trial.lacks);
-    const ranked = all.filter((trial) => trial.isListed).sort((a, b) => (a.ms ?? 1e9) - (b.ms ?? 1e9));
-    const sizes = Object.entries(shape).map(([name, size]) => `${name} ${count(size)}`);
-    return element("section", "",
-      element("h2", "", kind === "decode" ? "Decode" : "Prefill"),
-      element("p", "quiet", `Timed at ${sizes.join(", ")}.`),
-      trialTable(ranked, ranked.find((trial) => trial.ms)),
-      lacking.length && element("details", "",
-        element("summary", "", `${lacking.length} more that this device cannot run`),
-        trialTable(lacking)));
-  }));
-}
-
-function showTrial({ label, manifest, source, checks = [], error }) {
-  byId("source-title").textContent = `Source: ${manifest.schedule.family}, for ${label}`;
+function showSelection() {
+  const { trial } = selection;
+  const { checks = [], error } = trial;
   const lines = checks.map(({ name, share, repeatable, ok }) => element("li", ok ? "" : "bad",
     `${ok ? "✓" : "✗"} ${name}: ${percent(share)} of tolerance`,
     !repeatable && ", and a repeat differed"));
-  byId("checks").replaceChildren(...lines, ...(error ? [element("li", "bad", error)] : []));
+  byId("checks").replaceChildren(...lines, ...(error ? [element("li", "bad error", error)] : []));
+  byId("choice").value = trial.index;
+  document.querySelectorAll("tbody tr").forEach((row) => (row.ariaCurrent = row === trial.row));
+}
+
+function showSource(source) {
   const parts = source.split(new RegExp(`(//.*|${KEYWORDS.source})`));
   byId("source").replaceChildren(...parts.map((part, i) =>
     (i % 2 ? element("span", part.startsWith("//") ? "quiet" : "keyword", part) : part)));
+  byId("source").scrollTo(0, 0);
+  byId("copy").textContent = "Copy";
 }
 
-async function showMask({ lengths, family, tile, cells: [rows, columns], visible, tiles, ...packed }) {
-  const shares = new Uint8Array(await unpacked(packed.shares));
-  const kinds = new Uint8Array(await unpacked(packed.kinds));
-  const picture = new ImageData(columns, rows);
-  kinds.forEach((kind, i) => {
-    const colour = HIDDEN_COLOURS[kind].map((hidden, channel) =>
-      hidden + ((VISIBLE_COLOURS[kind][channel] - hidden) * shares[i]) / 255);
-    picture.data.set([...colour, 255], 4 * i);
-  });
-  const canvas = byId("mask");
-  canvas.height = Math.max(48, Math.min(canvas.width, (canvas.width * lengths[0]) / lengths[1]));
-  const context = Object.assign(canvas.getContext("2d"), { imageSmoothingEnabled: false });
-  context.drawImage(await createImageBitmap(picture), 0, 0, canvas.width, canvas.height);
-  context.fillStyle = "#8884";
-  const [down, across] = [canvas.height, canvas.width].map((size, i) => (size * tile[i]) / lengths[i]);
-  for (let y = down; down >= 12 && y < canvas.height; y += down) context.fillRect(0, y, canvas.width, 2);
-  for (let x = across; across >= 12 && x < canvas.width; x += across) context.fillRect(x, 0, 2, canvas.height);
+// Adds `offered` to the menu of kernels.
+function offerSources(offered, trials) {
+  byId("choice").append(...offered.map((trial) =>
+    new Option(`${trial.kind}, ${trial.label}: ${scheduleText(trial)}`, trial.index)));
+  byId("choice").onchange = ({ target }) => select(trials[target.value], true);
+}
 
-  byId("mask-caption").textContent = `${count(lengths[0])} queries down, ${count(lengths[1])} keys ` +
-    `across, in the ${family} kernel's tiles of ${tile.join(" × ")}. ` +
-    `${(100 * visible).toFixed(1)}% of the pairs are visible.`;
-  byId("mask-legend").append(...Object.entries(tiles).map(([kind, number], i) => {
-    const swatch = element("i");
-    swatch.style.background = `rgb(${i ? VISIBLE_COLOURS[i] : HIDDEN_COLOURS[i]})`;
-    return element("li", "", swatch, `${count(number)} ${kind}`);
-  }));
+// Only a secure context has a clipboard.
+async function copySource() {
+  select(selection.trial, true);
+  try {
+    await navigator.clipboard.writeText(selection.trial.source);
+    byId("copy").textContent = "Copied";
+  } catch {
+    getSelection().selectAllChildren(byId("source"));
+    byId("copy").textContent = document.execCommand("copy") ? "Copied" : "Selected";
+  }
 }
