@@ -1,16 +1,17 @@
 // ---- The mask's picture ----
 
-// For skipped, partial and full tiles: the colour and meaning of hidden pairs, and of visible ones.
-const SHADES = [
-  [[[255, 255, 255], "Hidden, in a tile that is skipped"], [[0, 0, 0], "Visible, in a tile that is skipped"]],
-  [[[253, 230, 190], "Hidden, in a tile that tests each pair"], [[225, 130, 20], "Visible, in a tile that tests each pair"]],
-  [[[190, 215, 240], "Hidden, in a tile that needs no test"], [[35, 100, 175], "Visible, in a tile that needs no test"]],
+// Skipped, partial and full tiles, with the colours of their pairs.
+const TILE_KINDS = [
+  { hidden: [255, 255, 255], visible: [0, 0, 0], that: "is skipped" },
+  { hidden: [253, 230, 190], visible: [225, 130, 20], that: "tests each pair" },
+  { hidden: [190, 215, 240], visible: [35, 100, 175], that: "needs no test" },
 ];
 const GRID_COLOUR = "#8884";
+const GRID_SWATCH = "linear-gradient(#888 0 0) center / 2px 100% no-repeat";
 
 // `share` is that of visible pairs, out of 255.
 function shadeOf(kind, share) {
-  const [[hidden], [visible]] = SHADES[kind];
+  const { hidden, visible } = TILE_KINDS[kind];
   return hidden.map((value, channel) => value + ((visible[channel] - value) * share) / 255);
 }
 
@@ -25,9 +26,10 @@ function legendOf(kinds, shares) {
   const rgb = (kind, share) => `rgb(${shadeOf(kind, share)})`;
   return [2, 1, 0].flatMap((kind) => {
     const found = [...new Set(shares.filter((_, i) => kinds[i] === kind))];
+    const where = `in a tile that ${TILE_KINDS[kind].that}`;
     return [
-      found.some((share) => share > 0) && legendLine(rgb(kind, 255), SHADES[kind][1][1]),
-      found.some((share) => share < 255) && legendLine(rgb(kind, 0), SHADES[kind][0][1]),
+      found.some((share) => share > 0) && legendLine(rgb(kind, 255), `Visible, ${where}`),
+      found.some((share) => share < 255) && legendLine(rgb(kind, 0), `Hidden, ${where}`),
       found.some((share) => share % 255) && legendLine(rgb(kind, 128), "Some of each, too close to draw apart"),
     ].filter(Boolean);
   });
@@ -53,7 +55,8 @@ async function showMask(mask) {
   context.drawImage(await createImageBitmap(picture), 0, 0, canvas.width, canvas.height);
   context.fillStyle = GRID_COLOUR;
   const [down, across] = [canvas.height, canvas.width].map((size, i) => (size * tile[i]) / lengths[i]);
-  const edges = (step, size) => (step < 12 ? [] : Array.from({ length: Math.ceil(size / step) - 1 }, (_, i) => (i + 1) * step));
+  const edges = (step, size) =>
+    Array.from({ length: Math.min(down, across) < 12 ? 0 : Math.ceil(size / step) - 1 }, (_, i) => (i + 1) * step);
   const [ys, xs] = [edges(down, canvas.height), edges(across, canvas.width)];
   ys.forEach((y) => context.fillRect(0, y, canvas.width, 2));
   xs.forEach((x) => context.fillRect(x, 0, 2, canvas.height));
@@ -62,8 +65,7 @@ async function showMask(mask) {
     `${count(lengths[0])} ${lengths[0] === 1 ? "query" : "queries"} down, ${counted(lengths[1], "key")} across. ` +
     `${(100 * visible).toFixed(1)}% of the pairs are visible. Of its tiles of ${tile.join("\u00a0×\u00a0")}, the ${family} ` +
     `kernel skips ${count(tiles.skipped)}, tests ${count(tiles.partial)} and takes ${count(tiles.full)} whole.`;
-  const caveat = maskCaveat(mask);
-  Object.assign(byId("mask-caveat"), { hidden: !caveat, textContent: caveat });
-  const grid = ys.length + xs.length ? [legendLine(`linear-gradient(#888 0 0) center / 2px 100% no-repeat`, "The edge of a tile")] : [];
-  byId("mask-legend").append(...legendOf(kinds, shares), ...grid);
+  showNotice(byId("mask-caveat"), maskCaveat(mask));
+  byId("mask-legend").append(...legendOf(kinds, shares));
+  if (ys.length + xs.length) byId("mask-legend").append(legendLine(GRID_SWATCH, "The edge of a tile"));
 }

@@ -80,7 +80,7 @@ async function runTrial({ device, workloads }, trial, { checks, timings }) {
       .then((buffers) => watched(device, () => runTiming(device, kernel, buffers, sizes)))
       .then((ms) => ({ ok: true, ms }), (error) => {
         if (error.name === "DeviceError" || error instanceof DOMException) throw error;
-        return { ok: true, untimed: error.message.replace(/\.?$/, ".") };
+        return { ok: true, untimed: asSentence(error.message) };
       });
   } finally {
     kernel.destroy();
@@ -138,8 +138,8 @@ class Run {
       waiting.shift();
     }
     showTables(data.candidates, data.timings);
-    select(done.find((trial) => !trial.ok) ?? done.find((trial) => trial.isInUse && trial.kind === "prefill") ?? done[0], false);
-    if (waiting.length) this.#pause("The device was lost", this.#session.loss);
+    select(done.find((trial) => !trial.ok) ?? done.findLast((trial) => trial.isInUse), false);
+    if (waiting.length) this.#pause();
     else this.#finish();
   }
 
@@ -151,14 +151,15 @@ class Run {
     else this.#session.loss = "The browser did not give it back. If that lasts, restart the browser.";
   }
 
-  #pause(verdict, reason) {
+  #pause() {
     const passed = this.#done.filter((trial) => trial.ok).length;
-    showStatus("stopped", verdict, `${reason.replace(/\.?$/, ".")} So far ${passed} of ${counted(this.#done.length, "kernel")} passed, as shown below.`, [
+    const tally = `So far ${passed} of ${counted(this.#done.length, "kernel")} passed, as shown below.`;
+    showStatus("stopped", "The device was lost", `${asSentence(this.#session.loss)} ${tally}`, [
       "The kernel that was running counts as failed, and a result will not pick it.",
       "If the device is lost each time, emit the page with a smaller --q-len or --kv-len.",
     ]);
     byId("gain").textContent = "The result can be downloaded once the run is complete.";
-    showButton("resume", `Go on with the other ${this.#waiting.length}`, () => this.#run().catch(showFault));
+    showButton("resume", `Go on with ${counted(this.#waiting.length, "more kernel")}`, () => this.#run().catch(showFault));
   }
 
   #finish() {
@@ -166,7 +167,8 @@ class Run {
     showVerdict(done, data, this.#session);
     const isUntimed = ({ kind }) => done.some((trial) => trial.kind === kind && trial.untimed);
     const rivals = data.candidates.filter((trial) => !trial.isQueued && !trial.lacks && !isUntimed(trial));
-    showButton("tune", rivals.length && `Try ${counted(rivals.length, "more schedule")}`, () => this.#run(rivals).catch(showFault));
+    const offer = rivals.length && `Try ${counted(rivals.length, "more schedule")}`;
+    showButton("tune", offer, () => this.#run(rivals).catch(showFault));
     byId("download").onclick = () => download(resultOf(data, this.#session, done));
     byId("tune").disabled = byId("download").disabled = false;
     byId("tuning").hidden = !done.length;

@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const percent = (share) => (share === Infinity ? "∞" : `${Math.ceil(100 * share)}%`);
 const count = (number) => number.toLocaleString("en");
+const asSentence = (text) => text.replace(/\.?$/, ".");
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 const KEYWORDS = /\b(?:alias|break|const|continue|else|enable|fn|for|if|let|loop|return|struct|var|while)\b/;
@@ -11,6 +12,16 @@ function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), className && { className });
   made.append(...children.filter(Boolean));
   return made;
+}
+
+// Command-line flags become code, which no line break divides.
+function withFlags(text) {
+  return text.split(/(--[\w=-]+)/).map((part, i) => (i % 2 ? element("code", "", part) : part));
+}
+
+function showNotice(notice, text) {
+  notice.hidden = !text;
+  notice.replaceChildren(...withFlags(text || ""));
 }
 
 function showSpec({ name, spec }) {
@@ -36,7 +47,7 @@ function showStatus(state, verdict, detail = "", advice = []) {
   document.body.dataset.state = state;
   byId("verdict").textContent = verdict;
   byId("detail").textContent = detail;
-  byId("advice").replaceChildren(...advice.map((step) => element("li", "", step)));
+  byId("advice").replaceChildren(...advice.map((step) => element("li", "", ...withFlags(step))));
 }
 
 function showButton(id, text, onclick) {

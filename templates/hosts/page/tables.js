@@ -21,10 +21,12 @@ function newRow(trial) {
   return row;
 }
 
-function updatedRow(trial, best) {
+// `timed` are the trials that have a time, fastest first.
+function updatedRow(trial, timed) {
+  const [best] = timed;
   const bar = trial.ms && element("span", "bar");
   if (bar) bar.style.width = `${(100 * best.ms) / trial.ms}%`;
-  const tags = [trial.isInUse && "in use", trial === best && best.hasRivals && "fastest"].filter(Boolean);
+  const tags = [trial.isInUse && "in use", trial === best && timed.length > 1 && "fastest"].filter(Boolean);
   trial.row ??= newRow(trial);
   trial.row.replaceChildren(
     element("td", "kernel", element("b", "", trial.label), ` ${trial.manifest.schedule.family} `,
@@ -43,9 +45,8 @@ function newTable(...titles) {
 
 function fillTable(table, trials) {
   const timed = trials.filter((trial) => trial.ms);
-  if (timed.length) timed[0].hasRivals = timed.length > 1;
   const focused = document.activeElement;
-  const rows = trials.map((trial) => updatedRow(trial, timed[0]));
+  const rows = trials.map((trial) => updatedRow(trial, timed));
   const [body] = table.tBodies;
   rows.forEach((row, i) => body.rows[i] === row || body.insertBefore(row, body.rows[i] ?? null));
   if (rows.includes(focused)) focused.focus({ preventScroll: true });
@@ -75,10 +76,8 @@ function showTables(trials, timings) {
     const obstacle = all.find((trial) => trial.untimed)?.untimed;
     section.querySelector(".shape").textContent =
       `${obstacle ? "" : `Timed at ${sizes}. `}Choose a kernel to see its checks and source.`;
-    Object.assign(section.querySelector(".notice"), {
-      hidden: !obstacle,
-      textContent: `Not timed at ${sizes}. ${obstacle} Emit the page with a smaller --batch, --heads, --q-len or --kv-len.`,
-    });
+    showNotice(section.querySelector(".notice"), obstacle &&
+      `Not timed at ${sizes}. ${obstacle} Emit the page with a smaller --batch, --heads, --q-len or --kv-len.`);
     fillTable(section.querySelector("table"), ranked);
   }
   showSelection();
