@@ -104,7 +104,7 @@ def test_subgroup_matrices_are_picked_at_the_devices_own_size(tmp_path):
     eight = device_file(tmp_path, "eight.json", features=features, subgroup_size=8, matrix_size=8)
     bundles = write_module(tmp_path, spec, "dawn-matrix", eight, decode=False)
     needs = [bundle.programs[0].manifest["requires"] for bundle in bundles]
-    assert [requires.get("matrix_size") for requires in needs] == [16, 8, None]
+    assert [requires.get("matrix_size") for requires in needs] == [16, 8, None, None]
     jobs = [*hosts.attention_jobs(spec), hosts.strided_job(spec), hosts.keyless_job(spec)]
     assert assert_right(tmp_path, jobs)["arch"] in ("dawn-matrix", "eight.json")
     large = hosts.attention_job(spec, q_len=150, kv_len=1000)
@@ -112,7 +112,7 @@ def test_subgroup_matrices_are_picked_at_the_devices_own_size(tmp_path):
     # With the widths swapped, only its matrices speak against the other bundle.
     needs[0]["subgroup_size"], needs[1]["subgroup_size"] = 8, 32
     (tmp_path / "attention.js").write_text(javascript.module_source(bundles))
-    assert run(tmp_path)["arch"] == "portable"
+    assert run(tmp_path)["arch"] == "mobile"
 
 
 def test_views_options_and_empty_calls_inside_an_open_pass(tmp_path):
