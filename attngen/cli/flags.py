@@ -100,7 +100,8 @@ kernel_flags = _together(
     ),
     click.option("--target", type=Choice(TARGETS)),
     click.option(
-        "--arch", metavar="NAME|FILE", help="Use no more than portable, desktop, sm_80, sm_90, "
+        "--arch", metavar="NAME|FILE",
+        help="Use no more than portable, mobile, desktop, sm_80, sm_90, "
         "another such preset or a file from `devices --json` offers.",
     ),
     click.option("--decode/--no-decode", default=None, help="The kernel for a few queries."),

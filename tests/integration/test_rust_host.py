@@ -105,6 +105,13 @@ def test_arrays_larger_than_a_binding_run_in_slices(tmp_path):
         assert largest / 2 < max(sizes) <= largest
 
 
+def test_scratch_that_must_start_as_zeros_is_cleared(tmp_path):
+    spec = ag.Spec(**{"head_dim": 16} | specs.ALL["rope with two lists"])
+    hosts.emit(tmp_path, spec, "--host rust")
+    (plan,) = assert_right(tmp_path, [hosts.attention_job(spec, q_len=17, kv_len=17)])
+    assert [name for name, _, clear in plan["scratch"] if clear] == ["rope_is_long"]
+
+
 def test_append_and_merge(tmp_path):
     hosts.emit(tmp_path, hosts.APPEND, "--host rust --kernel append")
     shifted = fused(hosts.append_job(), "new", ("k_new", "v_new"), 24, 8)
