@@ -7,7 +7,7 @@ import transformers
 from torch.nn.attention.flex_attention import BlockMask
 
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.torch import block_lists, operands
+from attngen.torch import block_lists, operands, unserved_models
 from attngen.torch.attending import attend_with
 from attngen.torch.model_documents import attend_within, documents_of
 from attngen.torch.model_masks import ModelMask, describe_mask
@@ -28,6 +28,7 @@ _logger = transformers.utils.logging.get_logger("transformers.attngen")
 def register() -> None:
     transformers.AttentionInterface.register(NAME, attention_forward)
     transformers.AttentionMaskInterface.register(NAME, describe_mask)
+    unserved_models.watch_for(NAME)
 
 
 def attention_forward(
