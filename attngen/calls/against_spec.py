@@ -12,13 +12,13 @@ from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.array_checks import check_rope_tables
 from attngen.calls.call import Call
 from attngen.calls.coverage import check_coverage
-from attngen.calls.sequences import host_positions
+from attngen.calls.sequences import host_positions, positions_end
 from attngen.expr.captures import MayChange, frozen
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
 from attngen.spec import Input, Spec, traced_functions, value_dim
 from attngen.spec.operands import MAX_LENGTH, TAKES, Axes, axes_of, user_table_name
-from attngen.spec.rope import rotated_width
+from attngen.spec.rope import check_length, length_limit, rotated_width
 
 SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
 _BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
@@ -74,6 +74,7 @@ def is_plain(spec: Spec, call: Call) -> bool:
     """Whether a call at other lengths would have nothing to check but its shapes."""
     is_masked = "cu_seqlens_q" in spec.takes and not {"mask", "bias"}.isdisjoint(spec.takes)
     has_more = is_masked or spec.mask_mod or spec.score_mod or "rope_tables" in spec.takes
+    has_more = has_more or length_limit(spec.rope) is not None
     return not has_more and not any(view.known for view in call.arrays.values())
 
 
@@ -111,6 +112,8 @@ def check_call(spec: Spec, call: Call) -> None:
 
 def check_values(spec: Spec, call: Call) -> None:
     """Refuse a call whose sizes or host values the spec's functions or tables cannot serve."""
+    if length_limit(spec.rope):
+        check_length(spec.rope, positions_end(call))
     if spec.rope is not None and call.has("rope_tables"):
         used = list(host_positions(call, keys=spec.rope.rotate == "qk"))
         pairs = rotated_width(spec.rope, spec.head_dim) // 2

@@ -18,7 +18,7 @@ from attngen.calls.array_checks import (
 from attngen.calls.call import Call, lengths_between, read_side_arrays
 from attngen.spec import LAYOUTS, Spec
 from attngen.spec.operands import APPEND_TAKES
-from attngen.spec.rope import as_rope, require_one_list, rotated_width
+from attngen.spec.rope import as_rope, check_length, length_limit, require_one_list, rotated_width
 
 ROW_ARRAYS = ("k_new", "v_new", "k_cache", "v_cache")
 
@@ -41,6 +41,9 @@ def read_append(given: Mapping[str, Any]) -> tuple[Spec, Call]:
     spec = _spec(*dims, dtypes.kernel_dtype(arrays["k_new"].dtype), layout, rope, takes)
     counts = _new_counts(call)
     _check_room(call, counts)
+    if length_limit(rope):
+        ends = [int(x.max(initial=-1)) + 1 for _, x in _known_positions(arrays, counts)]
+        check_length(rope, max(ends, default=call.kv_len))
     if rope and "rope_cos" in arrays:
         pairs = rotated_width(rope, spec.head_dim) // 2
         check_rope_tables(arrays["rope_cos"], pairs, _known_positions(arrays, counts))

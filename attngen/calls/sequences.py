@@ -73,6 +73,15 @@ def host_positions(call: Call, *, keys: bool) -> Iterator[tuple[str, Array]]:
             yield from ((name, x.positions(side)) for x in sequences(call, on_host) if x.kv_len)
 
 
+def positions_end(call: Call) -> int:
+    """One past the last default position. Lengths that only a device has count as the largest."""
+    on_host = known_arrays(call)
+    if all(name in on_host for name in LENGTH_ARRAYS if call.has(name)):
+        ends = (max(x.kv_len, x.q_offset + x.q_len) for x in sequences(call, on_host))
+        return max(ends, default=0)
+    return max(call.kv_len, call.q_offset + call.q_len if isinstance(call.q_offset, int) else 0)
+
+
 def _span(arrays: dict[str, Array], side: str, b: int, total: int) -> tuple[int, int]:
     """Where sequence `b` starts, and its valid length."""
     start, end = 0, total

@@ -10,7 +10,14 @@ from attngen.base.errors import InputError
 from attngen.expr import codec
 from attngen.expr.trace import PARAMETERS, TableTypes, Traced, trace
 from attngen.spec.operands import ELEMENT_TYPES, TAKES
-from attngen.spec.rope import Rope, as_rope, frequency_lists, rope_from_record, rope_record
+from attngen.spec.rope import (
+    Rope,
+    as_rope,
+    frequency_lists,
+    require_known_positions,
+    rope_from_record,
+    rope_record,
+)
 
 SPEC_VERSION = 1
 MAX_HEAD_DIM = 512
@@ -279,6 +286,7 @@ def _check_rope(spec: Spec) -> None:
             )
         return
     frequency_lists(rope, spec.head_dim)
+    require_known_positions(rope, spec.takes)
     if rope.rotate == "q" and "kv_positions" in spec.takes:
         raise InputError('With rotate="q" the keys are not rotated, so leave kv_positions out.')
     if rope.scaling is not None and "rope_tables" in spec.takes:

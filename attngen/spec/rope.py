@@ -1,5 +1,6 @@
 """Rotary position embedding: which columns turn, and how fast."""
 
+from collections.abc import Container
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from attngen.base import checks
 from attngen.base.arrays import Array
-from attngen.base.errors import InputError
-from attngen.spec.scaling import KINDS, LongRoPE, Scaling, plain_frequencies
+from attngen.base.errors import InputError, UnsupportedError
+from attngen.spec.scaling import KINDS, Dynamic, LongRoPE, Scaling, plain_frequencies
 
 STYLES = ("half", "interleaved")
 ROTATED = ("qk", "q")
@@ -59,6 +60,7 @@ class Rope:
         """Radians a position for each pair, in float64. `length` picks LongRoPE's list."""
         lists, switch = frequency_lists(self, head_dim), switch_position(self)
         length = checks.integer("length", length, 1)
+        check_length(self, length)
         return lists[switch is not None and length > switch]
 
     def tables(self, length: int, head_dim: int) -> tuple[Array, Array]:
@@ -115,6 +117,30 @@ def switch_position(rope: Rope) -> int | None:
     return (
         scaling.original_length if isinstance(scaling, LongRoPE) and scaling.long_factors else None
     )
+
+
+def length_limit(rope: Rope | None) -> int | None:
+    """How many positions the frequencies hold for, if not for all."""
+    return rope.scaling.original_length if rope and isinstance(rope.scaling, Dynamic) else None
+
+
+def check_length(rope: Rope | None, length: int) -> None:
+    if (limit := length_limit(rope)) is not None and length > limit:
+        raise UnsupportedError(
+            f"Dynamic RoPE changes its base beyond {limit} positions, and this call may reach "
+            f"{length}. Set the Rope's scaling to None, and pass the model's cos and sin as "
+            "rope_tables."
+        )
+
+
+def require_known_positions(rope: Rope, takes: Container[str]) -> None:
+    """A limit is checked before a launch, so it cannot be left to values on a device."""
+    for name in ("q_positions", "kv_positions", "q_offset"):
+        if (limit := length_limit(rope)) is not None and name in takes:
+            raise UnsupportedError(
+                f"Dynamic RoPE changes its base beyond {limit} positions, which cannot be checked "
+                f"in an array of {name}. Take rope_tables too, with the Rope's scaling set to None."
+            )
 
 
 def require_one_list(rope: Rope, user: str) -> None:

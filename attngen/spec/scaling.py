@@ -166,6 +166,19 @@ class LongRoPE(Scaling):
 
 
 @dataclass(frozen=True)
+class Dynamic(Scaling):
+    """Dynamic NTK scaling while it changes nothing. Calls beyond `original_length` are refused."""
+
+    original_length: int
+
+    def __post_init__(self) -> None:
+        self._check(original_length=_length)
+
+    def _frequencies(self, base: float, dim: int) -> list[Array]:
+        return [plain_frequencies(base, dim)]
+
+
+@dataclass(frozen=True)
 class Frequencies(Scaling):
     """The caller's own radians for each position and pair. The Rope's base is not used."""
 
@@ -188,6 +201,7 @@ KINDS: dict[str, type[Any]] = {
     "yarn": YaRN,
     "longrope": LongRoPE,
     "frequencies": Frequencies,
+    "dynamic": Dynamic,
 }
 
 

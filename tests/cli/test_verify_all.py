@@ -162,7 +162,9 @@ def test_draws_reach_every_feature(hopper):
     specs, arches, schedules = zip(*(draw_kernel(s, rng) for s in hopper * 60), strict=True)
     assert {name for s in specs for name, x in vars(s).items() if x != usual[name]} == set(usual)
     assert {name for spec in specs for name in spec.takes} == set(TAKES)
-    assert {type(s.rope.scaling) for s in specs if s.rope} == {*KINDS.values(), type(None)}
+    # A kernel with Dynamic is the unscaled one.
+    scalings = {*KINDS.values(), type(None)} - {ag.scaling.Dynamic}
+    assert {type(s.rope.scaling) for s in specs if s.rope} == scalings
     knobs = {name for schedule in schedules for name, x in vars(schedule).items() if x}
     assert knobs == vars(ag.Schedule()).keys() - {"decode"}
     assert {"sm_75", "sm_80", "sm_90", None} <= set(arches)

@@ -11,7 +11,7 @@ from attngen.program import Record
 from attngen.program.formula import Formula
 from attngen.spec import Spec, traced_functions
 from attngen.spec.operands import MAX_LENGTH, OPERANDS, axes_of
-from attngen.spec.rope import Rope, rotated_width
+from attngen.spec.rope import Rope, length_limit, rotated_width
 
 
 def call_checks(spec: Spec, arrays: dict[str, Record], *, attends: bool) -> list[Condition]:
@@ -23,6 +23,10 @@ def call_checks(spec: Spec, arrays: dict[str, Record], *, attends: bool) -> list
         found += _array_conditions(spec, name, arrays[name]["shape"])
     if spec.rope and "rope_cos" in arrays:
         found += _rope_conditions(spec, spec.rope, attends=attends)
+    if limit := length_limit(spec.rope):
+        queries_end = ["if", "align_end", 0, ["+", "q_shift", "q_len"]] if attends else 0
+        message = f"kv_len and each query's position must be within dynamic RoPE's {limit}"
+        found.append((["<=", ["max", "kv_len", queries_end], limit], message))
     found += [*_function_conditions(spec), *table_checks(spec, arrays)]
     return list({repr(condition): condition for condition in found}.values())
 
