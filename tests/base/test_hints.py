@@ -63,12 +63,12 @@ def test_specs_kernels_files_and_flags_give_the_same_advice():
     assert attngen("emit --head_dim=8", 2).stderr.endswith("Did you mean --head-dim?\n")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gpt_neo", "opt", "gemma3n", "qwen2_vl", "phi", "mllama"])
+@pytest.mark.parametrize("name", ["gpt_neo", "opt", "gemma3n", "olmo", "glm4v", "umt5", "mllama"])
 def test_no_guess_for_a_real_model_type(name):
     assert "Did you mean" not in refusal(ag.from_config, {"model_type": name})
 
 
-@pytest.mark.parametrize("name", ["dynamic", "llama4", "deepseek_yarn", "xdrope"])
+@pytest.mark.parametrize("name", ["mrope", "llama4", "deepseek_yarn", "xdrope"])
 def test_no_guess_for_a_real_rope_type(name):
     config = {"model_type": "llama", "rope_scaling": {"rope_type": name}}
     assert "Did you mean" not in refusal(ag.from_config, config)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.scaling import Linear, Llama3, LongRoPE, YaRN
+from attngen.scaling import Dynamic, Linear, Llama3, LongRoPE, YaRN
 from attngen.spec.configs import from_config, layer_kinds
 from attngen.spec.configs.models import MODELS
 
@@ -55,6 +55,7 @@ LLAMA3 = dict(factor=8, low_freq_factor=1, high_freq_factor=2, original_max_posi
     [
         ("default", {}, None),
         ("linear", dict(factor=4), Linear(4)),
+        ("dynamic", dict(factor=4, original_max_position_embeddings=64), Dynamic(512)),
         ("llama3", LLAMA3, Llama3(8, 64, 1, 2)),
         ("yarn", dict(factor=4), YaRN(4, 512)),
         ("yarn", dict(factor=None, original_max_position_embeddings=64), YaRN(8, 64)),
@@ -128,6 +129,12 @@ WINDOWED = dict(use_sliding_window=True, max_window_layers=3)
         (config("modernbert"), {FULL: (0, 3), SLIDING: (1, 2)}),
         (config("llama4_text", no_rope_layers=[]), {CHUNKED: (0, 1, 2), FULL: (3,)}),
         (config("llama4_text", attention_chunk_size=None), {FULL: (0, 1, 2), f"{FULL}_2": (3,)}),
+        (config("qwen3_next", full_attention_interval=2), {FULL: (1, 3)}),
+        (config("lfm2", layer_types=["conv", "attention", "conv", FULL]), {FULL: (1, 3)}),
+        (
+            config("bart", decoder_layers=2),
+            dict(encoder_attention=(0, 1, 2, 3), decoder_attention=(4, 6), cross_attention=(5, 7)),
+        ),
     ],
 )
 def test_kinds_of_layer(settings, want):
@@ -138,7 +145,8 @@ def test_kinds_of_layer(settings, want):
 
 @pytest.mark.parametrize("model_type", MODELS)
 def test_specs_survive_json(model_type):
-    specs = [kind.spec for kind in layer_kinds(dict(model_type=model_type))]
+    keys = dict(head_dim=128) if model_type == "glm4_moe" else {}
+    specs = [kind.spec for kind in layer_kinds(dict(model_type=model_type, **keys))]
     assert [ag.Spec.from_json(spec.to_json()) for spec in specs] == specs
 
 
@@ -174,30 +182,79 @@ def test_chunks_can_start_after_left_padding(target):
     np.testing.assert_allclose(out[:, :, 5:], want, atol=2e-5)
 
 
+@pytest.mark.parametrize("key", ["text_config", "llm_config"])
+def test_any_wrapper_means_its_language_model(key):
+    wrapper = {"model_type": "new", "hidden_size": 8, key: config("qwen2")}
+    assert from_config(wrapper) == from_config(config("qwen2"))
+
+
+YARN = dict(type="yarn", factor=4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ignored"),
+    [
+        (config("qwen3", rope_scaling=YARN), dict(rope_scaling=YARN | dict(attn_factor=2))),
+        (config("qwen2"), dict(rope_parameters=dict(rope_type="default", mrope_section=[8]))),
+        (config("qwen2"), dict(dual_chunk_attention_config=dict(chunk_size=8))),
+        (config("llama"), dict(layer_types=[SLIDING] * 4, rope_scaling=dict(factor=2))),
+        (config("gptj", rotary_dim=8), dict(rope_scaling=YARN)),
+        (config("mpt"), dict(attn_config=dict(prefix_lm=True))),
+    ],
+)
+def test_keys_that_transformers_ignores(settings, ignored):
+    assert from_config(settings | ignored) == from_config(settings)
+
+
+def test_is_causal_false_opens_the_window_to_both_sides():
+    spec = from_config(config("mistral", sliding_window=8, is_causal=False))
+    assert (spec.causal, spec.window) == (False, (8, 8))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        config("qwen2_vl", rope_scaling=YARN),
+        config("llama", rope_theta=1e6, rope_scaling=dict(type="dynamic", factor=2)),
+    ],
+)
+def test_tables_replace_a_rope_that_no_spec_holds(settings):
+    with pytest.raises(ag.UnsupportedError, match="rope_tables"):
+        from_config(settings, takes=POSITIONS)
+    assert from_config(settings, takes=("rope_tables", *POSITIONS)).rope == half(base=1e6)
+
+
+def test_ministral3s_temperature_cannot_follow_given_positions():
+    with pytest.raises(ag.UnsupportedError, match="llama_4_scaling_beta"):
+        from_config(config("ministral3"), takes=POSITIONS)
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        (dict(model_type="falcon"), "falcon"),
-        (dict(model_type="mistral3", text_config=dict(model_type="ministral3")), "ministral3"),
-        (config("llama", rope_scaling=dict(type="dynamic", factor=2)), "dynamic"),
+        (dict(model_type="opt"), "opt"),
+        (dict(model_type="blip-2", text_config=dict(model_type="opt")), "opt"),
+        (dict(model_type="paligemma", text_config=config("gemma")), "prefix_lm"),
         (config("llama", rope_scaling=dict(type="su", **LISTS)), "'su'"),
         (config("qwen2", rope_scaling=dict(type="mrope")), "mrope"),
-        (config("qwen2", rope_parameters=dict(rope_type="default", mrope_section=[8])), "mrope"),
-        (config("qwen3", rope_scaling=dict(type="yarn", factor=4, attn_factor=2)), "attn_factor"),
-        (config("qwen2", dual_chunk_attention_config=dict(chunk_size=8)), "dual_chunk"),
         (config("qwen3", layer_types=["linear_attention"] * 4), "linear_attention"),
-        (config("llama", partial_rotary_factor=0.5), "partial_rotary_factor"),
-        (config("llama", sliding_window=8), "sliding_window"),
-        (config("llama", layer_types=[SLIDING] * 4), "layer_types"),
-        (config("llama", rope_interleaved=True), "rope_interleaved"),
-        (config("llama", is_causal=False), "is_causal"),
+        (config("qwen3_next"), "linear_attention.*layer: 3"),
+        (config("lfm2", full_attn_idxs=[]), "No layer"),
+        (config("llama", partial_rotary_factor=0.5, rope_scaling=YARN), "partial_rotary_factor"),
+        (config("llama", per_layer_config={0: dict(head_dim=4)}), "per_layer_config"),
+        (config("bert", is_causal=True), "is_causal"),
+        *[
+            (config(name, is_causal=False), "is_causal")
+            for name in ("llama4_text", "bloom", "mpt", "clip_text_model", "deepseek_v32")
+        ],
+        (config("falcon", alibi=True), "alibi"),
+        (config("gemma", use_bidirectional_attention=True), "use_bidirectional_attention"),
         (config("gemma2", use_bidirectional_attention=True), "use_bidirectional_attention"),
-        (config("gemma3_text", attn_logit_softcapping=30), "attn_logit_softcapping"),
         (config("gemma4_text", use_bidirectional_attention="all"), "use_bidirectional_attention"),
         (config("gemma4_text", per_layer_config={0: dict(sliding_window=4)}), "sliding_window"),
-        (config("gpt_neox", num_key_value_heads=2), "num_key_value_heads"),
-        (config("gptj", scale_attn_weights=False), "scale_attn_weights"),
-        (config("mpt", attn_config=dict(prefix_lm=True)), "attn_config.prefix_lm"),
+        (config("gemma4_text", rope_scaling=YARN), "rope_scaling"),
+        (config("gpt_neox", head_dim=8), "head_dim"),
+        (config("mpt", attn_config=dict(rope=True, alibi=False)), "attn_config.rope"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(settings, named):
@@ -220,7 +277,8 @@ def test_what_is_not_modelled_is_refused_by_name(settings, named):
         (config("llama", rope_theta=None), "rope_theta"),
         (config("llama", rope_theta=math.nan), "rope_theta"),
         (config("llama", rope_scaling="linear"), "rope_scaling"),
-        (config("llama", rope_scaling=dict(factor=2)), "rope_scaling.rope_type"),
+        (config("llama", rope_scaling=dict(type=2)), "rope_scaling.type"),
+        (dict(model_type="internvl_chat", llm_config={"hidden_size": 8}), "llm_config.model_type"),
         (config("llama", rope_scaling=dict(type="linear")), "rope_scaling.factor"),
         (
             config("llama", rope_scaling=dict(type="default"), rope_parameters=dict(rope_theta=9)),

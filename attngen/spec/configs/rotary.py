@@ -13,11 +13,11 @@ from attngen.spec.configs.traits import FULL, Fields
 from attngen.spec.rope import Rope
 
 _SHARE, _ORIGINAL = "partial_rotary_factor", "original_max_position_embeddings"
-_PLAIN_KEYS = {"type", "rope_type", "rope_theta", _SHARE, _ORIGINAL, "finetuned"}
-_SCHEDULE_KEYS = {
+_KEYS = (
+    *("type", "rope_type", "rope_theta", _SHARE, _ORIGINAL),
     *("factor", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-}
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Rotation:
         scaled: The layer types that `rope_scaling` applies to in such a family.
         renamed: What the family means by a RoPE type's name.
         latent: DeepSeek's way: the last columns turn, and `mscale_all_dim` enters the scale.
+        multi_axis: An image's tokens have a position for each of time, row and column.
+        skips: A layer type that has no RoPE.
+        fixed: Parameters that the family's code does not take from the config.
     """
 
     style: str = "half"
@@ -36,10 +39,13 @@ class Rotation:
     scaled: tuple[str, ...] = (FULL,)
     renamed: Mapping[str, str] = field(default_factory=dict)
     latent: bool = False
+    multi_axis: bool = False
+    skips: str | None = None
+    fixed: Mapping[str, Any] = field(default_factory=dict)
 
 
 def rope_fields(config: Settings, rotation: Rotation, layer_type: str, head_dim: int) -> Fields:
-    rope = _parameters(config, rotation, layer_type)
+    rope = _parameters(config, rotation, layer_type).overridden(rotation.fixed)
     kind, base = _kind(rope, rotation), rope.positive("rope_theta")
     style, offset, fields = rotation.style, 0, {}
     if rotation.latent:
@@ -48,7 +54,7 @@ def rope_fields(config: Settings, rotation: Rotation, layer_type: str, head_dim:
         if kind != "default" and rope.get("mscale_all_dim"):
             growth = _growth(_stretch(rope), rope.number("mscale_all_dim"))
             fields["scale"] = head_dim**-0.5 * growth**2
-    width = head_dim if kind == "proportional" else _width(config, rope, head_dim - offset)
+    width = head_dim if kind == "proportional" else _width(config, rope, kind, head_dim - offset)
     schedule = _SCHEDULES[kind](rope, width)
     dim = None if width == head_dim else width
     made = Rope(style=style, base=base, dim=dim, dim_offset=offset, scaling=schedule)
@@ -74,7 +80,7 @@ def _parameters(config: Settings, rotation: Rotation, layer_type: str) -> Settin
     rope = replace(rope, defaults=defaults | {"truncate": True})
     if config.given.get(_ORIGINAL) is not None and not rotation.base_keys:
         rope = rope.overridden({_ORIGINAL: config.count(_ORIGINAL)})
-    if old.given and not rotation.base_keys:
+    if old.given and config.given.get("rope_parameters") and not rotation.base_keys:
         # transformers would drop rope_parameters whole, and with it the model's base.
         for key in outer:
             if new.has(key) and new.get(key) != (rope.get(key) or 1):
@@ -86,28 +92,26 @@ def _parameters(config: Settings, rotation: Rotation, layer_type: str) -> Settin
 
 
 def _kind(rope: Settings, rotation: Rotation) -> str:
-    rope.check_spelling(sorted(_PLAIN_KEYS | _SCHEDULE_KEYS))
+    rope.check_spelling(_KEYS)
     key = "rope_type" if rope.has("rope_type") else "type"
-    if not rope.has(key) and any(rope.given.get(name) for name in _SCHEDULE_KEYS):
-        rope.required("rope_type")
     if not isinstance(kind := rope.get(key) if rope.has(key) else "default", str):
         raise InputError(f"{rope.name(key)} must be a name; found {checks.shown(kind)}.")
-    kind = "mrope" if rope.has("mrope_section") else rotation.renamed.get(kind, kind)
+    kind = rotation.renamed.get(kind, kind)
     if kind not in _SCHEDULES:
         raise UnsupportedError(
             f"The RoPE type {checks.shown(kind)} is not one of {', '.join(_SCHEDULES)}."
             f"{checks.respelling(kind, _SCHEDULES)} For another type, write the "
             "Spec yourself, and pass the model's cos and sin as rope_tables."
         )
-    for name, value in rope.given.items():
-        if value is not None and name not in _PLAIN_KEYS | _SCHEDULE_KEYS:
-            rope.refuse(name)
     return kind
 
 
-def _width(config: Settings, rope: Settings, columns: int) -> int:
-    if _share(rope) != 1 and _SHARE not in config.defaults:
-        (rope if _SHARE in rope.given else config).refuse(_SHARE)
+def _width(config: Settings, rope: Settings, kind: str, columns: int) -> int:
+    if _SHARE not in config.defaults:
+        # In such a model only the schedules read the share, and transformers then fails.
+        if kind != "default" and _share(rope) != 1:
+            (rope if _SHARE in rope.given else config).refuse(_SHARE)
+        rope = rope.overridden({_SHARE: 1})
     if "rotary_dim" in config.defaults:
         return config.count("rotary_dim", 2, columns)
     width = int(columns * _share(rope))
@@ -131,6 +135,11 @@ def _stretch(rope: Settings) -> float:
 
 def _growth(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _dynamic(rope: Settings, width: int) -> scaling.Dynamic:
+    """The length is the model's, whatever the RoPE's own object says."""
+    return scaling.Dynamic(Settings(rope.defaults).count("max_position_embeddings"))
 
 
 def _llama3(rope: Settings, width: int) -> scaling.Llama3:
@@ -178,6 +187,7 @@ def _proportional(rope: Settings, width: int) -> scaling.Frequencies:
 _SCHEDULES: dict[str, Callable[[Settings, int], Any]] = {
     "default": lambda rope, width: None,
     "linear": lambda rope, width: scaling.Linear(rope.positive("factor")),
+    "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

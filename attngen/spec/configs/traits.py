@@ -6,10 +6,17 @@ import numpy as np
 
 from attngen.base import checks
 from attngen.base.errors import InputError
-from attngen.spec import variants
+from attngen.expr import evaluate
+from attngen.spec import Input, variants
 from attngen.spec.configs.settings import Settings
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+ENCODER, DECODER, CROSS = "encoder_attention", "decoder_attention", "cross_attention"
+# Layers that have no softmax attention.
+LINEAR, CONV = "linear_attention", "conv"
+
+DISPUTED = "on which the attention backends of transformers disagree"
+_ONE_SIDED = "but this model's ALiBi is made for earlier keys only"
 
 Fields = dict[str, Any]
 
@@ -47,7 +54,30 @@ def all_but_first_of_group(config: Settings, layer: int) -> bool:
 
 
 def llama4_chunked(config: Settings, layer: int) -> bool:
-    return config.has("attention_chunk_size") and _llama4_rotates(config, layer)
+    return config.has("attention_chunk_size") and _rotates(config, layer)
+
+
+def smollm3_windowed(config: Settings, layer: int) -> bool:
+    is_used = config.flag("use_sliding_window") and if_window(config, layer)
+    return is_used and not _rotates(config, layer)
+
+
+def three_of_four(config: Settings, layer: int) -> bool:
+    return layer % 4 != 3
+
+
+def qwen_linear_layers(config: Settings, layer: int) -> bool:
+    return (layer + 1) % config.count("full_attention_interval") != 0
+
+
+def lfm2_convolutions(config: Settings, layer: int) -> bool:
+    return config.has("full_attn_idxs") and layer not in config.listed("full_attn_idxs")
+
+
+def stack_of(config: Settings, layer: int) -> str:
+    """In the order in which they run: the encoder's, then two for each layer of the decoder."""
+    later = layer - config.count("num_hidden_layers")
+    return ENCODER if later < 0 else (DECODER, CROSS)[later % 2]
 
 
 # The config as one layer sees it.
@@ -64,6 +94,8 @@ def qwen_view(config: Settings, layer: int) -> Settings:
 
 def gemma4_view(config: Settings, layer: int) -> Settings:
     """The last layer is always full, and full layers have their own head size and KV heads."""
+    if config.get("rope_scaling"):
+        config.refuse("rope_scaling", "but this model_type needs rope_parameters by layer type")
     layers = config.count("num_hidden_layers")
     if config.has("layer_types"):
         types = list(config.by_layer("layer_types"))
@@ -86,9 +118,35 @@ def deepseek_view(config: Settings, layer: int) -> Settings:
     return config.overridden({"head_dim": head_dim, "num_key_value_heads": None})
 
 
+def interleaved_deepseek_view(config: Settings, layer: int) -> Settings:
+    return deepseek_view(config, layer).overridden({"rope_interleave": True})
+
+
 def gptj_view(config: Settings, layer: int) -> Settings:
-    """The base is fixed in the model's code."""
-    return config.overridden({"rope_theta": 10000})
+    """The schedule is fixed in the model's code."""
+    return config.overridden(dict(rope_theta=10000, rope_scaling=None, rope_parameters=None))
+
+
+def falcon_view(config: Settings, layer: int) -> Settings:
+    if config.flag("alibi"):
+        config.refuse("alibi", "whose bias Falcon rounds to bfloat16 at each key")
+    if config.flag("multi_query") and not config.flag("new_decoder_architecture"):
+        return config.overridden({"num_key_value_heads": 1})
+    kv_heads = config.count("num_kv_heads") if config.has("num_kv_heads") else None
+    return config.overridden({"num_key_value_heads": kv_heads})
+
+
+def minimax_view(config: Settings, layer: int) -> Settings:
+    if "partial_rotary_factor" in config.given or not config.has("rotary_dim"):
+        return config
+    share = config.count("rotary_dim") / config.count("head_dim")
+    return config.overridden({"partial_rotary_factor": share})
+
+
+def bart_view(config: Settings, layer: int) -> Settings:
+    if stack_of(config, layer) == ENCODER:
+        return config
+    return config.overridden({"num_attention_heads": config.count("decoder_attention_heads")})
 
 
 def modernbert_view(config: Settings, layer: int) -> Settings:
@@ -116,7 +174,14 @@ def no_fields(config: Settings, layer: int) -> Fields:
     return {}
 
 
+def gemma_fields(config: Settings, layer: int) -> Fields:
+    if config.get("use_bidirectional_attention"):
+        config.refuse("use_bidirectional_attention", DISPUTED)
+    return {}
+
+
 def gemma2_fields(config: Settings, layer: int) -> Fields:
+    gemma_fields(config, layer)
     return _gemma_scale(config) | {"softcap": config.positive_or_none("attn_logit_softcapping")}
 
 
@@ -132,17 +197,38 @@ def gemma4_fields(config: Settings, layer: int) -> Fields:
 
 
 def llama4_fields(config: Settings, layer: int) -> Fields:
-    if _llama4_rotates(config, layer):
+    if _rotates(config, layer):
         return {}
     if not config.flag("attn_temperature_tuning"):
         return {"rope": None}
     growth, period = config.number("attn_scale"), config.count("floor_scale")
+    return {"rope": None, "score_mod": _temperature(growth, period, first=1)}
 
-    def temperature(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        periods = np.maximum(q_idx + 1, 0) // period
-        return score * (1 + growth * np.log((1 + periods).astype(float)))
 
-    return {"rope": None, "score_mod": temperature}
+def ministral3_fields(config: Settings, layer: int) -> Fields:
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if not config.get("rope_scaling") and not config.has("rope_parameters"):
+        rope = rope.overridden(config.defaults["rope_parameters"])
+    if not (growth := rope.number("llama_4_scaling_beta")):
+        return {}
+    period = rope.count("original_max_position_embeddings")
+    return {"score_mod": _temperature(growth, period, first=0)}
+
+
+def smollm3_fields(config: Settings, layer: int) -> Fields:
+    return {} if _rotates(config, layer) else {"rope": None}
+
+
+def granite_fields(config: Settings, layer: int) -> Fields:
+    return {"scale": config.number("attention_multiplier")}
+
+
+def gpt2_fields(config: Settings, layer: int) -> Fields:
+    is_scaled = config.flag("scale_attn_weights")
+    if not config.flag("scale_attn_by_inverse_layer_idx"):
+        return {"scale": None if is_scaled else 1.0}
+    head_dim = config.count("hidden_size") // config.count("num_attention_heads")
+    return {"scale": (head_dim**-0.5 if is_scaled else 1) / (layer + 1)}
 
 
 def gpt_oss_fields(config: Settings, layer: int) -> Fields:
@@ -153,21 +239,56 @@ def deepseek_fields(config: Settings, layer: int) -> Fields:
     return {"v_head_dim": config.count("v_head_dim")}
 
 
+def deepseek_v32_fields(config: Settings, layer: int) -> Fields:
+    """The indexer picks every key of up to index_topk. The claim refuses a call with more."""
+    _require_causal(config, "but this model's indexer picks among earlier keys only")
+    most = config.count("index_topk")
+
+    def all_picked(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return evaluate.among(kv_idx, most) >= 0
+
+    return deepseek_fields(config, layer) | {"mask_mod": all_picked}
+
+
+def bert_fields(config: Settings, layer: int) -> Fields:
+    return {"causal": config.flag("is_decoder")}
+
+
+def clip_text_fields(config: Settings, layer: int) -> Fields:
+    _require_causal(config, DISPUTED)
+    return {}
+
+
+def bart_fields(config: Settings, layer: int) -> Fields:
+    return {"causal": stack_of(config, layer) == DECODER}
+
+
+def t5_fields(config: Settings, layer: int) -> Fields:
+    fields, stack = bart_fields(config, layer) | {"scale": 1.0}, stack_of(config, layer)
+    if stack == CROSS:
+        return fields
+    bias = variants.t5_bias(
+        bidirectional=stack == ENCODER,
+        buckets=config.count("relative_attention_num_buckets"),
+        max_distance=config.count("relative_attention_max_distance"),
+    )
+    return fields | {"score_mod": bias, "inputs": {"relative_bias": Input("float32", 2)}}
+
+
 def encoder_fields(config: Settings, layer: int) -> Fields:
     return {"causal": False}
 
 
 def bloom_fields(config: Settings, layer: int) -> Fields:
+    _require_causal(config, _ONE_SIDED)
     return {"score_mod": variants.alibi(config.count("num_attention_heads"))}
 
 
 def mpt_fields(config: Settings, layer: int) -> Fields:
     attention = config.section("attn_config", alibi=True, alibi_bias_max=8)
-    for key in ("prefix_lm", "rope", "attn_logit_softcapping", "attn_temperature_tuning"):
-        if attention.get(key):
-            attention.refuse(key)
-    if attention.get("sliding_window_size") not in (None, -1):
-        attention.refuse("sliding_window_size")
+    _require_causal(config, _ONE_SIDED)
+    if attention.get("rope") and not attention.flag("alibi"):
+        attention.refuse("rope")
     fields: Fields = {"scale": attention.positive_or_none("softmax_scale")}
     if attention.flag("alibi"):
         heads, max_bias = config.count("num_attention_heads"), attention.positive("alibi_bias_max")
@@ -175,11 +296,24 @@ def mpt_fields(config: Settings, layer: int) -> Fields:
     return fields
 
 
+def _require_causal(config: Settings, reason: str) -> None:
+    if config.has("is_causal") and not config.flag("is_causal"):
+        config.refuse("is_causal", reason)
+
+
+def _temperature(growth: float, period: int, *, first: int) -> variants.Mod:
+    def temperature(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        periods = np.maximum(q_idx + first, 0) // period
+        return score * (1 + growth * np.log((1 + periods).astype(float)))
+
+    return temperature
+
+
 def _gemma_scale(config: Settings) -> Fields:
     return {"scale": config.positive("query_pre_attn_scalar") ** -0.5}
 
 
-def _llama4_rotates(config: Settings, layer: int) -> bool:
+def _rotates(config: Settings, layer: int) -> bool:
     if config.get("no_rope_layers") in (None, [], ()):
         return (layer + 1) % config.count("no_rope_layer_interval") != 0
     # Despite the name, 1 marks a layer that has RoPE.
