@@ -82,7 +82,7 @@ class Precision(NamedTuple):
     """The tables whose rounding to float32 can do more than round the result."""
 
     magnified: set[str]
-    """Their values are subtracted, compared or rounded."""
+    """Their values are subtracted, compared, rounded or taken as angles."""
     stepped: set[str]
     """They are compared or rounded, so that the least error may show."""
 
@@ -97,6 +97,8 @@ def precision_needs(*roots: Node) -> Precision:
         if node.op in _STEPS:
             needs.magnified.update(tables)
             needs.stepped.update(tables)
+        elif node.op in ("sin", "cos"):
+            needs.magnified.update(tables)
         elif node.op in ("add", "sub"):
             # Adding a term to the score cancels nothing, unless the score holds one like it.
             needs.magnified.update(operands[0] & operands[1] if "score" in node.reads else tables)

@@ -60,6 +60,8 @@ def _float_range(node: Node, *spans: tuple[float, float]) -> tuple[float, float]
         ends = [node.value]
     elif node.op == "mod":
         ends = [0, *map(float, spans[1])]
+    elif node.op in ("sin", "cos"):
+        ends = [-1.0, 1.0]
     elif node.op in ("to_float", "where"):
         ends = [float(end) for span in spans for end in span]
     elif node.op in UFUNCS:
