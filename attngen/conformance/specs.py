@@ -37,6 +37,10 @@ def hiding_score(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
     return np.where((kv_idx + h) % 3 == 0, -np.inf, score * (1 + b))
 
 
+def ripples(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, *, points: Any) -> Any:
+    return score + np.cos(np.linalg.norm(points[q_idx, :2] - points[kv_idx, :2])) + np.sin(h)
+
+
 CUSTOM: Specs = {
     "softcap": dict(softcap=5, causal=True, head_dim=64, dtype="bfloat16"),
     "sinks": dict(sinks=True, window=(40, 0), q_heads_per_kv=2, takes=("lse", "kv_lens")),
@@ -47,6 +51,7 @@ CUSTOM: Specs = {
         score_mod=table_alibi, inputs={"slopes": Input("float32", 1)}, causal=True, head_dim=128
     ),
     "score that hides": dict(score_mod=hiding_score, takes=("lse",)),
+    "ripples": dict(score_mod=ripples, inputs={"points": Input("float32", 2)}),
     "prefix": dict(mask_mod=variants.prefix_lm(150)),
     "prefix from a table": dict(
         mask_mod=variants.prefix_lm(), inputs={"prefix_lens": Input("int32", 1)}

@@ -41,7 +41,7 @@ UFUNCS: dict[str, np.ufunc] = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "shl": np.left_shift, "shr": np.right_shift,
     "exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "sqrt": np.sqrt,
-    "tanh": np.tanh, "floor": np.floor, "ceil": np.ceil,
+    "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "floor": np.floor, "ceil": np.ceil,
 }  # fmt: skip
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **UFUNCS,

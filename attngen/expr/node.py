@@ -23,9 +23,8 @@ SIGNATURES: dict[str, tuple[int, tuple[Type, ...]]] = {
     **dict.fromkeys(("shl", "shr"), (2, ("int",))),
     # Its first operand, with the claim that this counts as many things as the second says.
     "among": (2, ("int",)),
-    **dict.fromkeys(
-        ("exp", "exp2", "log", "log2", "sqrt", "tanh", "erf", "floor", "ceil"), (1, ("float",))
-    ),
+    **dict.fromkeys(("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil"), (1, ("float",))),
+    **dict.fromkeys(("sin", "cos", "tanh", "erf"), (1, ("float",))),
     "not": (1, _BITS),
     "div": (2, ("float",)),
     "to_int": (1, ("bool", "float")),

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from attngen.expr import evaluate
 from attngen.expr.node import COMPARISONS
+from attngen.expr.rows import Row, columns_of
 
 _COMPARISONS = {evaluate.UFUNCS[op] for op in COMPARISONS}
 _GUARDED: dict[np.ufunc, Any] = {
@@ -20,6 +21,8 @@ class _Numbers(np.ndarray[Any, Any]):
     """An array whose // and % give 0 for a zero divisor, for floats as well as integers."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Row) for x in inputs):
+            return NotImplemented
         # In-place operators must broadcast and change type as they do on symbols.
         kwargs.pop("out", None)
         plain = [np.asarray(x) if isinstance(x, np.ndarray) else x for x in inputs]
@@ -37,6 +40,8 @@ class _Numbers(np.ndarray[Any, Any]):
         return as_numbers(result, kind)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if Row in types:
+            return NotImplemented
         result = super().__array_function__(function, types, args, kwargs)
         kind = _Doubles if _Doubles in types else _Numbers
         return as_numbers(result, kind) if function is np.where else result
@@ -79,6 +84,9 @@ class _Table:
         indices = self.indices + (key if isinstance(key, tuple) else (key,))
         if len(indices) < self.array.ndim:
             return _Table(self.array, self.kind, indices)
+        if indices and isinstance(indices[-1], slice):
+            table = _Table(self.array, self.kind, indices[:-1])
+            return Row(table[column] for column in columns_of(indices[-1]))
         pairs = zip(map(np.asarray, indices), self.array.shape, strict=True)
         clamped = (np.clip(np.where(i < 0, i + size, i), 0, size - 1) for i, size in pairs)
         return as_numbers(self.array[tuple(clamped)], self.kind)

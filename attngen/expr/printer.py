@@ -20,7 +20,7 @@ _SELF_TESTS = {"ne": "", "eq": "!", "le": "!", "ge": "!"}
 _CHAINS = ({"+", "-"}, {"*"}, {"&&"}, {"||"})
 _LONGEST_INLINE = 72
 
-# Operations whose built-in meaning differs from Python's; templates define these functions.
+# Operations whose built-ins differ from Python's, or fall short; templates define these functions.
 _HELPERS = {
     ("floordiv", "int"): "floor_div",
     ("mod", "int"): "floor_mod",
@@ -32,7 +32,11 @@ _HELPERS = {
     ("max", "float"): "float_max",
     ("shl", "int"): "shift_left",
     ("shr", "int"): "shift_right",
+    ("sin", "float"): "precise_sin",
+    ("cos", "float"): "precise_cos",
 }
+# The others have a file each, under their own names.
+_HELPER_FILES = {"precise_sin": "sine", "precise_cos": "sine"}
 _TARGET_HELPERS = {
     "cuda": _HELPERS,
     "wgsl": _HELPERS | {("tanh", "float"): "precise_tanh", ("erf", "float"): "error_function"},
@@ -123,7 +127,7 @@ class Printer:
         return _call(op, args)
 
     def _helper(self, name: str, args: list[_Text]) -> _Text:
-        self.helpers.add(name)
+        self.helpers.add(_HELPER_FILES.get(name, name))
         return _call(name, args)
 
     def _literal(self, value: bool | int | float) -> _Text:

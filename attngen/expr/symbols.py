@@ -21,6 +21,7 @@ from attngen.expr.node import (
     make,
     where,
 )
+from attngen.expr.rows import Row, columns_of
 
 _WIDENING: tuple[Type, ...] = ("bool", "int", "float")
 TABLE_FIX = (
@@ -29,7 +30,8 @@ TABLE_FIX = (
 )
 OFFERED = (
     "arithmetic, comparisons, bit operations, .astype() and numpy's abs, minimum, maximum, clip, "
-    "where, exp, exp2, log, log2, sqrt, tanh, floor and ceil, and attngen.variants.erf"
+    "where, exp, exp2, log, log2, sqrt, sin, cos, tanh, floor and ceil, attngen.variants.erf, "
+    "and sum, dot and linalg.norm of a row such as table[i, :3]"
 )
 
 
@@ -44,6 +46,8 @@ def cast(node: Node, type: Type) -> Node:
 def node_of(value: object) -> Node:
     if isinstance(value, Symbol):
         return value.node
+    if isinstance(value, Row):
+        raise InputError("a row stands where one number must. Reduce it, as np.sum does.")
     if isinstance(value, np.ndarray) and value.ndim > 0:
         raise InputError(f"an array of shape {value.shape} is captured. {TABLE_FIX}")
     if isinstance(value, np.ndarray | np.generic):
@@ -127,13 +131,23 @@ def _logical(op: str) -> Callable[..., "Symbol"]:
 
 
 def _method(op: str, reflected: bool = False) -> Callable[..., "Symbol"]:
-    return lambda *operands: _operate(op, *(operands[::-1] if reflected else operands))
+    def method(*operands: object) -> Any:
+        if isinstance(operands[-1], Row):
+            return NotImplemented
+        return _operate(op, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _refuse_reduction(*args: Any, **kwargs: Any) -> NoReturn:
+    raise InputError("a sum, dot product or norm takes a row whose end is given: table[i, :3].")
 
 
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{ufunc.__name__: _method(op) for op, ufunc in UFUNCS.items()},
     **{f"logical_{op}": _logical(op) for op in ("and", "or", "xor", "not")},
     "erf": _method("erf"),
+    **dict.fromkeys(("sum", "dot", "norm", "vector_norm"), _refuse_reduction),
     "fabs": lambda x: _operate("abs", Symbol(cast(node_of(x), "float"))),
     "square": lambda x: x * x,
     "positive": lambda x: x,
@@ -144,6 +158,8 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 
 
 def _numpy_call(name: str, args: Any, kwargs: Any) -> Any:
+    if any(isinstance(x, Row) for x in args):
+        return NotImplemented
     if name not in _NUMPY:
         raise InputError(f"np.{name} is not available in kernels. They offer {OFFERED}.")
     return _NUMPY[name](*args, **kwargs)
@@ -234,10 +250,21 @@ class TableSymbol(Symbol):
 
     @property
     def node(self) -> NoReturn:
-        raise InputError(f"{self.name!r} has rank {self.rank}: give it {self.rank} indices.")
+        raise InputError(
+            f"{self.name!r} has rank {self.rank}: give it {self.rank} indices. For a row, make the "
+            "last one a slice with an end, such as :3."
+        )
 
-    def __getitem__(self, key: object) -> Symbol:
-        indices = self.indices + tuple(map(node_of, key if isinstance(key, tuple) else (key,)))
+    def __getitem__(self, key: object) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(part, slice) for part in parts):
+            if len(self.indices + parts) != self.rank or not isinstance(parts[-1], slice):
+                raise InputError(f"only the last axis of {self.name!r} may be sliced.")
+            *others, last = columns_of(parts[-1])
+            # The claim gets a table refused that is too narrow, where an index would be clamped.
+            columns = [*others, Symbol(const(last)).among(last + 1)]
+            return Row(self[(*parts[:-1], column)] for column in columns)
+        indices = self.indices + tuple(map(node_of, parts))
         if len(indices) > self.rank:
             raise InputError(f"{self.name!r} has rank {self.rank}, but {len(indices)} indices.")
         if any(index.type != "int" for index in indices):

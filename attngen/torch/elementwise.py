@@ -175,6 +175,8 @@ _NAMED: dict[str, Operation] = {
     "log2": _unary(np.log2),
     "log10": lambda x: np.log2(x) * math.log10(2),
     "log1p": _log1p,
+    "sin": _unary(np.sin),
+    "cos": _unary(np.cos),
     "tanh": _unary(np.tanh),
     "erf": lambda x: x.erf(),
     "sigmoid expit": _sigmoid,

@@ -9,6 +9,7 @@ import torch
 
 from attngen.base.errors import InputError
 from attngen.expr.node import Node, Type, const
+from attngen.expr.rows import norm_steps
 from attngen.expr.symbols import Symbol, cast
 from attngen.torch import values
 from attngen.torch.elementwise import ELEMENTWISE, Operation
@@ -22,7 +23,9 @@ def perform(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         raise unavailable(name)
     if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
         raise InputError(f"`{name}` works in place. Use its result instead.")
-    first = next((key for key in ("condition", "input", "tensors", "data") if key in kwargs), None)
+    first = next(
+        (key for key in ("condition", "input", "tensors", "data", "x", "A") if key in kwargs), None
+    )
     if first and not args:
         args = [kwargs.pop(first)]
     result: Value = OPERATIONS[name](*args, **kwargs)
@@ -32,8 +35,8 @@ def perform(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
 def unavailable(name: str) -> InputError:
     return InputError(
         f"torch's `{name}` is not available in kernels. They offer arithmetic, comparisons, "
-        "bit operations, where, clamp, exp, log, tanh and the common activations, indexing, "
-        "and short reductions. Compute anything else beforehand, and index the result."
+        "bit operations, where, clamp, exp, log, sin, cos, tanh and the common activations, "
+        "indexing, and short reductions. Compute anything else beforehand, and index the result."
     )
 
 
@@ -125,9 +128,11 @@ def _arange(*ends: int, dtype: Any = None, **options: Any) -> Value:
     return _to(Value([len(span)], lambda i: i[0] % len(span) * span.step + span.start), dtype)
 
 
-def _reduce(name: str, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+def _reduce(how: str | Operation, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    operation = ELEMENTWISE[how] if isinstance(how, str) else how
+
     def join(a: Node, b: Node) -> Node:
-        node: Node = ELEMENTWISE[name](Symbol(a), Symbol(b)).node
+        node: Node = operation(Symbol(a), Symbol(b)).node
         return node
 
     return values.reduced(x, join, values.reduced_axes(x, dim), keepdim)
@@ -141,6 +146,27 @@ def _total(name: str, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) ->
 def _mean(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     count = math.prod(int(x.shape[axis]) for axis in values.reduced_axes(x, dim))
     return _elementwise(ELEMENTWISE["div"], _total("add", x, dim, keepdim), count)
+
+
+def _vector_norm(
+    x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    term, join, finish = norm_steps(ord)
+    return _elementwise(finish, _reduce(join, _elementwise(term, x), dim, keepdim))
+
+
+def _norm(
+    x: Value, p: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    return _vector_norm(x, 2 if p in (None, "fro") else p, dim, keepdim)
+
+
+def _linalg_norm(
+    x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    if ord not in (None, "fro") and len(values.reduced_axes(x, dim)) > 1:
+        raise InputError("kernels have no matrix norm but Frobenius's. Use `vector_norm`.")
+    return _norm(x, ord, dim, keepdim)
 
 
 def _extreme(name: str, x: Value, other: Any = None, **kwargs: Any) -> Value:
@@ -230,6 +256,9 @@ OPERATIONS: dict[str, Operation] = {
     "sum": partial(_total, "add"),
     "prod": partial(_total, "mul"),
     "mean": _mean,
+    "norm": _norm,
+    "linalg_norm": _linalg_norm,
+    "linalg_vector_norm": _vector_norm,
     "any": lambda x, *args, **kw: _reduce("or", _cast(x, "bool"), *args, **kw),
     "all": lambda x, *args, **kw: _reduce("and", _cast(x, "bool"), *args, **kw),
     "amin": partial(_reduce, "minimum"),

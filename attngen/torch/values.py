@@ -12,9 +12,9 @@ from typing import Any
 
 from attngen.base.errors import InputError
 from attngen.expr.node import ZERO, Node, Type, const, where
+from attngen.expr.rows import MOST_UNROLLED, in_halves
 
 Index = tuple[Node, ...]
-MOST_UNROLLED = 512
 
 
 class Value:
@@ -163,13 +163,6 @@ def reduced(x: Value, join: Callable[[Node, Node], Node], axes: list[int], keepd
         for inner in itertools.product(*map(range, sizes)):
             full = outer | dict(zip(axes, map(const, inner), strict=True))
             terms.append(x.at(tuple(full[axis] for axis in range(len(x.shape)))))
-        return _in_halves(join, terms)
+        return in_halves(join, terms)
 
     return Value([1 if axis in axes else x.shape[axis] for axis in kept], at)
-
-
-def _in_halves(join: Callable[[Node, Node], Node], terms: list[Node]) -> Node:
-    """A chain would be nested too deep."""
-    if (half := len(terms) // 2) == 0:
-        return terms[0]
-    return join(_in_halves(join, terms[:half]), _in_halves(join, terms[half:]))

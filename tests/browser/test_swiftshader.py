@@ -16,6 +16,7 @@ import pytest
 EVERY_FAMILY = ["faults/nan_in_a_visible_key_is_not_hidden", "faults/softcap_of_large_scores"]
 SHARES = {
     "tiled": [
+        "custom/sines_of_any_size",
         "faults/lowest_float_as_a_bias",
         "rope/far_positions_are_as_exact_as_near_ones",
     ],

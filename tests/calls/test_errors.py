@@ -115,7 +115,7 @@ def test_call(changes, message):
         (lambda b, h, q, kv: SLOPES * q > 0, "Make it a table"),
         (lambda b, h, q, kv: [1, 2][h] > 0, "Make it a table"),
         (lambda b, h, q, kv: math.exp(q) > 0, "np.exp, not math.exp"),
-        (lambda b, h, q, kv: np.sin(q) > 0, "np.sin is not available.*They offer"),
+        (lambda b, h, q, kv: np.tan(q) > 0, "np.tan is not available.*They offer"),
         (lambda b, h, q, kv: q.float() > 0, "AttributeError.*astype"),
         (lambda b, h, q, kv: q - kv, "must give a bool"),
         (lambda b, h, q, kv: None, "expected a number or a boolean"),

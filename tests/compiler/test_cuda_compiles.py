@@ -3,6 +3,7 @@
 import re
 from itertools import product
 
+import numpy as np
 import pytest
 
 import attngen as ag
@@ -145,3 +146,11 @@ def test_contiguous_arrays(family):
     schedule = ag.Schedule(family=family)
     program = ag.emit(spec, arch=ARCHS[family], schedule=schedule, contiguous=True)
     assert "registers" in compiled(program, int(ARCHS[family][3:]))
+
+
+@pytest.mark.parametrize("family", ["wgmma", pytest.param("mma", marks=pytest.mark.wide)])
+def test_sines_need_no_stack(family):
+    def waves(score, b, h, q_idx, kv_idx):
+        return score + np.cos(0.1 * (q_idx - kv_idx))
+
+    assert_no_spills(report(family, head_dim=64, score_mod=waves))

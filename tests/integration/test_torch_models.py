@@ -228,7 +228,7 @@ def test_writes_to_the_dense_mask_reach_the_layers(torch_device):
 
 def test_a_mask_function_that_no_kernel_can_compute_becomes_dense():
     def waves(b, h, q_idx, kv_idx):
-        return torch.sin(q_idx - kv_idx) > 0
+        return torch.tan(q_idx - kv_idx) > 0
 
     options = dict(batch_size=1, q_length=9, kv_length=9, mask_function=waves)
     assert torch.equal(describe_mask(**options), masking_utils.eager_mask(**options))

@@ -44,6 +44,11 @@ EXPRESSIONS = [
     "s.floor() + s.ceil() + s.trunc() + s.frac() + (d / 2).round() + d.sign() + s.sign()",
     "s.exp() + s.exp2() + (q + 1).log() + (k + 1).log2() + (k + 1).log10() + q.sqrt()",
     "(q + 1).rsqrt() + (q + 1).reciprocal() + s.square() + s.tanh() + torch.erf(s) + abs(d)",
+    "s.sin() + torch.cos(d * 1e4) + q.cos() + torch.sin(ROWS[k, h])",
+    "(ROWS[q] - ROWS[k]).norm() + torch.norm(ROWS[k], p=1, dim=-1) + GRID[h].norm(3, 0)[b]",
+    "torch.linalg.norm(ROWS[q] - ROWS[k], dim=-1) + torch.linalg.norm(GRID[h]) + s.norm()",
+    "sum(torch.linalg.vector_norm(ROWS[k], n) for n in (0, 0.5, -2, math.inf, -math.inf))",
+    "torch.linalg.vector_norm(GRID[h], ord=1, dim=(0, 1), keepdim=True)[0, 0]",
     "1e3 * ((s / 1e3).expm1() + (s / 1e3).log1p()) + s.expm1() + s.abs().log1p()",
     "torch.sigmoid(s * 40) + F.silu(s) + F.relu(s) + F.leaky_relu(s, 0.2) + F.elu(s)",
     "F.gelu(s) + F.gelu(s, approximate='tanh') + F.softplus(s * 9) + F.logsigmoid(s)",
@@ -112,7 +117,9 @@ def test_each_elementwise_name_is_one_of_torchs():
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        ("s.sin()", "`sin` is not available"),
+        ("s.tan()", "`tan` is not available"),
+        ("torch.linalg.norm(GRID[h], 2)", "no matrix norm"),
+        ("GRID[h].norm('nuc')", "order must be a constant number"),
         ("torch.cumsum(ROWS[q], 0)[0]", "`cumsum` is not available"),
         ("s if q > k else 0.0", "torch.where"),
         ("math.exp(s)", "Python number"),

@@ -179,6 +179,22 @@ def functions_mean_what_they_do_in_numpy(subject: Subject, options: dict[str, An
 
 
 @case()
+def sines_of_any_size(subject: Subject) -> None:
+    def wave(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, *, angles: Any) -> Any:
+        return np.where(h == 0, np.sin(angles[q_idx]), np.cos(angles[q_idx]))
+
+    sizes = np.ldexp(np.random.default_rng(0).uniform(-2, 2, (4, 167)), np.arange(-40, 127))
+    special = [0, np.finfo(np.float32).max, np.inf, np.nan]
+    angles = np.array([*sizes.flat, *np.arange(-40, 40) * np.pi / 4, *special], np.float32)
+    q, k, v = qkv(2, angles.size, subject.head_dim, dtype=subject.dtype, keys=(2, 1))
+    # With one key, a row's lse is its score.
+    _, lse = subject.attention_state(q, k, v, score_mod=wave, inputs={"angles": angles}, q_offset=0)
+    with np.errstate(invalid="ignore"):
+        wanted = [f(angles.astype(float)) for f in (np.sin, np.cos)]
+    np.testing.assert_allclose(lse, wanted, rtol=0, atol=2.0**-21)
+
+
+@case()
 def a_nan_key_shows_through_a_clip_but_not_a_hiding_bias(subject: Subject) -> None:
     q, k, v = qkv(1, 5, subject.head_dim, dtype=subject.dtype)
     k[0, 3] = np.nan
