@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attngen.base import checks, dtypes
+from attngen.base import checks, dlpack, dtypes
 from attngen.base.errors import DeviceError, InputError, UnsupportedError
 
 Array = NDArray[Any]
@@ -128,9 +128,11 @@ def view_of(name: str, array: Any) -> View:
             return host_view(np.asarray(array))
         except (ValueError, TypeError) as error:
             raise InputError(f"{name} is not a regular array: {error}") from error
+    if dlpack.is_foreign(array):
+        return view_of(name, dlpack.imported(name, array))
     raise InputError(
-        f"{name} must be a numpy, CuPy or torch array, or come from attngen.to_device; found "
-        f"{checks.shown(array)}."
+        f"{name} must be a numpy, CuPy or torch array, offer DLPack, or come from "
+        f"attngen.to_device; found {checks.shown(array)}."
     )
 
 
