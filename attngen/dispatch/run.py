@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from attngen.base.arrays import DeviceArray, View
 from attngen.dispatch.devices import Site, device_of, place
+from attngen.dispatch.foreign import has_foreign_arrays, run_on_imports
 from attngen.dispatch.replay import Chooser, Job, Pattern, Replay, Route
 from attngen.dispatch.results import first_home, leader_of, like
 from attngen.dispatch.signature import Signature, signature_of
@@ -85,6 +86,8 @@ class Operation(ABC):
         return self._run_anew(arguments, signature) if results is None else results
 
     def _run_anew(self, arguments: Arguments, signature: Signature | None) -> list[Any]:
+        if signature is None and has_foreign_arrays(arguments):
+            return run_on_imports(self.run, arguments, self.leaders, self.updates)
         job = self.read(arguments)
         site = self.site(device_of(job.arrays), arguments)
         leaders, device = [job.arrays.get(name) for name in self.leaders], site.device
