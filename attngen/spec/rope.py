@@ -54,7 +54,9 @@ class Rope:
         if self.rotate == "q":
             require_one_list(self, 'rotate="q"')
         if self.dim is not None:
-            frequency_lists(self, self.dim_offset + self.dim)
+            # Plain frequencies are at most 1. Not computing them lets torch.compile follow this.
+            is_plain = self.scaling is None and self.base >= 1
+            (rotated_width if is_plain else frequency_lists)(self, self.dim_offset + self.dim)
 
     def inv_freq(self, head_dim: int, *, length: int = 1) -> Array:
         """Radians a position for each pair, in float64. `length` picks LongRoPE's list."""

@@ -43,13 +43,13 @@ def test_multi_axis_rope(capsys):
     assert "Largest difference" in capsys.readouterr().out
 
 
-# The tests of the PyTorch integration run its page.
+# The tests of the PyTorch integration run their pages.
 @pytest.mark.parametrize(
     "page",
     [
         pytest.param(page, marks=[pytest.mark.wide] * (page in ("tuning", "tutorial")))
         for page in sorted(PAGES)
-        if blocks(page, "python") and page != "pytorch"
+        if blocks(page, "python") and page not in ("pytorch", "flash-attn")
     ],
 )
 def test_python_in_the_manual(page):
