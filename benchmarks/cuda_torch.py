@@ -52,7 +52,7 @@ GEMMA_2 = dict(num_hidden_layers=8)
 
 
 def llama_against_sdpa() -> Iterator[Result]:
-    model = _model(transformers.LlamaConfig(**LLAMA_3_2_1B))
+    model = random_model(transformers.LlamaConfig(**LLAMA_3_2_1B))
     yield from _prefill(model, "sdpa")
     yield _decode(model, "sdpa", "decode step, 1 × 8,192", _tokens(LENGTH))
     yield _decode(model, "sdpa", "decode step, 4 left-padded", _left_padded())
@@ -60,7 +60,7 @@ def llama_against_sdpa() -> Iterator[Result]:
 
 def generation_against_sdpa() -> Iterator[Result]:
     """Each run has a longer prompt than the last one's end, so none of its lengths was seen."""
-    model = _model(transformers.LlamaConfig(**LLAMA_3_2_1B))
+    model = random_model(transformers.LlamaConfig(**LLAMA_3_2_1B))
     settings = dict(min_new_tokens=_NEW_TOKENS, max_new_tokens=_NEW_TOKENS, do_sample=False)
     flash_first = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
@@ -81,7 +81,7 @@ def generation_against_sdpa() -> Iterator[Result]:
 
 
 def gemma_against_flex() -> Iterator[Result]:
-    yield from _prefill(_model(transformers.Gemma2Config(**GEMMA_2)), "flex_attention")
+    yield from _prefill(random_model(transformers.Gemma2Config(**GEMMA_2)), "flex_attention")
 
 
 def block_masks_against_flex() -> Iterator[Result]:
@@ -142,7 +142,7 @@ def _at_new_lengths() -> Iterator[Result]:
     yield from results
 
 
-def _model(config: Any) -> Any:
+def random_model(config: Any) -> Any:
     attngen.torch.register_transformers()
     torch.manual_seed(0)
     with torch.device(DEVICE):

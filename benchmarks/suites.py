@@ -32,6 +32,7 @@ SUITES = {
     "cuda-tuner": Suite("tuner.poor_start_against_exhaustive", "an exhaustive search"),
     "cuda-llama": Suite("cuda_torch.llama_against_sdpa", "sdpa", "ms"),
     "cuda-generate": Suite("cuda_torch.generation_against_sdpa", "sdpa", "ms"),
+    "cuda-batching": Suite("cuda_batching.against_the_default", "transformers' default", "ms"),
     "cuda-gemma": Suite("cuda_torch.gemma_against_flex", "flex_attention", "ms"),
     "cuda-block-masks": Suite("cuda_torch.block_masks_against_flex", "FlexAttention"),
     "cuda-torch-host-time": Suite("cuda_torch.host_time", "PyTorch", "µs"),

@@ -7,7 +7,7 @@ import transformers
 from torch.nn.attention.flex_attention import BlockMask
 
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.torch import block_lists, operands, unserved_models
+from attngen.torch import block_lists, model_batching, model_pages, operands, unserved_models
 from attngen.torch.attending import attend_with
 from attngen.torch.model_documents import attend_within, documents_of
 from attngen.torch.model_masks import ModelMask, describe_mask
@@ -19,9 +19,8 @@ _REFUSED = {
     "indices": "picks its keys by `indices`",
     "block_indices": "picks its keys by `block_indices`",
     "head_mask": "is given a `head_mask`",
-    "block_table": "is given the `block_table` of a paged cache",
 }
-_NOTABLE = frozenset({*_REFUSED, "cache", "output_attentions"})
+_NOTABLE = frozenset({*_REFUSED, "cache", "block_table", "output_attentions", model_pages.KEYWORD})
 _logger = transformers.utils.logging.get_logger("transformers.attngen")
 
 
@@ -29,6 +28,7 @@ def register() -> None:
     transformers.AttentionInterface.register(NAME, attention_forward)
     transformers.AttentionMaskInterface.register(NAME, describe_mask)
     unserved_models.watch_for(NAME)
+    model_batching.admit(NAME)
 
 
 def attention_forward(
@@ -52,6 +52,16 @@ def attention_forward(
         operands.refuse_dropout("The attention's dropout", dropout)
     if not _NOTABLE.isdisjoint(others):
         _check_others(module, others)
+        if layer := others.get(model_pages.KEYWORD):
+            sinks = s_aux if sinks is None else sinks
+            if not (position_bias is attention_mask is None) or getattr(sinks, "ndim", 1) > 1:
+                raise UnsupportedError(
+                    f"{type(module).__name__} has a bias or mask of its own, which attngen does "
+                    "not take in continuous batching."
+                )
+            sinks = None if sinks is None else sinks.float()
+            extras = {"scale": scaling, "softcap": softcap or None, "sinks": sinks}
+            return model_pages.attend(module, query, key, value, layer, extras), None
     q, k, v = operands.checked(query, key, value)
     mask, documents = attention_mask, documents_of(q, k, attention_mask, others)
     # One token lies alike either way, and a call that allocates for itself is quicker.
@@ -100,8 +110,12 @@ def _check_others(module: Any, others: dict[str, Any]) -> None:
             raise UnsupportedError(
                 f'{type(module).__name__} {what}, which attngen does not take. Use "sdpa" for it.'
             )
-    if type(others.get("cache")).__name__ == "PagedAttentionCache":
-        raise UnsupportedError("attngen does not serve the continuous batching of transformers.")
+    is_paged = type(others.get("cache")).__name__ == "PagedAttentionCache" or "read_index" in others
+    if model_pages.KEYWORD not in others and (is_paged or others.get("block_table") is not None):
+        raise UnsupportedError(
+            f"attngen cannot read the paged cache of {type(module).__name__}. Continuous batching "
+            "needs the cache of transformers 5.27, and layers that write to it themselves."
+        )
     if others.get("output_attentions") and not torch.compiler.is_compiling():
         _logger.warning_once('attngen never forms attention weights. Use "eager" to see them.')
 
