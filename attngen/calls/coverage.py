@@ -48,11 +48,18 @@ def check_coverage(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
 def _check_claims(spec: Spec, ranges: Mapping[str, Range]) -> None:
     for role, function in traced_functions(spec).items():
         for name, count in claimed_counts(function.node).items():
-            if (found := ranges[name][1] + 1) > count:
+            if (found := ranges[name][1] + 1) <= count:
+                continue
+            if name == "kv_idx":
                 raise InputError(
-                    f"{role} was made for {count} {_COUNTED[name]}, and the call has {found}. "
-                    f"Make it for {found}."
+                    f"{role} holds for at most {count} keys, and the call has {found}. Beyond its "
+                    "index_topk, DeepSeek-V3.2 picks keys by index, which no spec holds. Set "
+                    "mask_mod=None, and pass the indexer's choice as mask."
                 )
+            raise InputError(
+                f"{role} was made for {count} {_COUNTED[name]}, and the call has {found}. "
+                f"Make it for {found}."
+            )
 
 
 def _check_tables(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
