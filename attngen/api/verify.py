@@ -13,7 +13,7 @@ from attngen.base import checks
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.attention import read_call
-from attngen.oracle.samples import Sample, make_sample, sample_kv_heads
+from attngen.oracle.samples import Sample, longest_sample, make_sample, sample_kv_heads
 from attngen.oracle.tolerance import expect
 from attngen.spec import traced_functions
 
@@ -102,7 +102,8 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
         ("sharp", 1, 3 * long),
     ]
     results = []
-    for seed, (fill, q_len, kv_len) in enumerate(cases):
+    for seed, (fill, rows, keys) in enumerate(cases):
+        q_len, kv_len = (min(length, longest_sample(kernel.spec)) for length in (rows, keys))
         sample = make_sample(
             kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed
         )
@@ -110,7 +111,8 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
     functions = traced_functions(kernel.spec).values()
     if any(function.node.reads & {"b", "h"} for function in functions):
         kv_heads = sample_kv_heads(kernel.spec, -(-16 // kernel.spec.q_heads_per_kv))
-        shape = dict(batch=3, kv_heads=kv_heads, q_len=17, kv_len=40)
+        most = longest_sample(kernel.spec, 3)
+        shape = dict(batch=3, kv_heads=kv_heads, q_len=min(17, most), kv_len=min(40, most))
         sample = make_sample(kernel.spec, **shape, fill="normal", ragged=True, inputs=inputs)
         # A function may be written for fewer heads, and overflow with these.
         with contextlib.suppress(UnsupportedError):

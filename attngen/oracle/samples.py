@@ -12,9 +12,9 @@ from attngen.base.arrays import Array
 from attngen.base.errors import InputError
 from attngen.expr.node import walk
 from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
-from attngen.spec.operands import OPERANDS, PAIR_AXES, Operand
+from attngen.spec.operands import MAX_LENGTH, OPERANDS, PAIR_AXES, Operand
 from attngen.spec.pairs import claimed_counts, direct_indices_of
-from attngen.spec.rope import rotated_width
+from attngen.spec.rope import length_limit, rotated_width
 
 # How q, k and v are filled. "sharp" has the sizes of real models: elements near 20, scores near 50.
 # "probe" has equal scores and one-hot values, so each key's presence shows in the output by itself.
@@ -62,6 +62,8 @@ def make_sample(
     rng = np.random.default_rng(seed)
     page_size = page_size or _PAGE_SIZES[seed % len(_PAGE_SIZES)]
     if is_paged(spec):
+        if kv_len + -kv_len % page_size > longest_sample(spec):
+            page_size = math.gcd(page_size, kv_len)
         kv_len += -kv_len % page_size
     kv_heads = sample_kv_heads(spec) if kv_heads is None else kv_heads
     heads = kv_heads * spec.q_heads_per_kv
@@ -181,6 +183,15 @@ def sample_kv_heads(spec: Spec, wanted: int = 2) -> int:
     claims = [claimed_counts(function.node) for function in traced_functions(spec).values()]
     most = [claim["h"] // spec.q_heads_per_kv for claim in claims if "h" in claim]
     return max(min([wanted, *most]), 1)
+
+
+def longest_sample(spec: Spec, batch: int = 2) -> int:
+    """The most keys or queries that a sample may have, where the spec sets a limit."""
+    claims = [claimed_counts(function.node) for function in traced_functions(spec).values()]
+    limits = [length_limit(spec.rope), *(claim.get("kv_idx") for claim in claims)]
+    # Packed keys count together.
+    sharing = batch if "cu_seqlens_kv" in spec.takes else 1
+    return max(min([MAX_LENGTH, *filter(None, limits)]) // sharing, 1)
 
 
 def table_shapes(spec: Spec, batch: int, heads: int, q_len: int, kv_len: int) -> dict[str, Any]:

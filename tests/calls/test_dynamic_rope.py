@@ -80,3 +80,26 @@ def test_the_manifest_checks_the_length(kv_len, q_shift, holds):
 def test_a_stored_spec_opens_whole():
     stored = Path(__file__).parents[1] / "promised" / "dynamic_rope_spec_v1.json"
     assert ag.Spec.from_json(stored.read_bytes()) == SPEC
+
+
+LIMITED = ag.Spec(head_dim=8, rope=ag.Rope(style="half", scaling=ag.scaling.Dynamic(21)))
+INDEXED = dict(model_type="deepseek_v32", index_topk=21, qk_nope_head_dim=4, qk_rope_head_dim=4)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(LIMITED, marks=pytest.mark.wide),
+        pytest.param(
+            replace(LIMITED, layout="bshd", takes=("cu_seqlens_q", "cu_seqlens_kv")),
+            marks=pytest.mark.wide,
+        ),
+        ag.from_config(INDEXED | dict(v_head_dim=8), takes=("page_table",)),
+    ],
+    ids=["dynamic", "packed", "indexed pages"],
+)
+def test_verify_keeps_within_a_specs_limit(spec):
+    report = ag.verify(ag.compile(spec, target="wgsl", schedule=ag.Schedule(decode=False)))
+    assert report.ok, report
+    longest = max(int(check.name.split()[-2]) for check in report.checks)
+    assert longest == (10 if "cu_seqlens_kv" in spec.takes else 21)

@@ -13,7 +13,7 @@ import numpy as np
 
 from attngen.base.arrays import Array
 from attngen.hosts.page.sample_call import HostCall, host_call
-from attngen.oracle.samples import Sample, make_sample
+from attngen.oracle.samples import Sample, longest_sample, make_sample
 from attngen.oracle.tile_map import KINDS, tile_map
 from attngen.oracle.tolerance import expect
 from attngen.program import Record
@@ -92,6 +92,7 @@ def _whole_sample(spec: Spec, inputs: Tables, shape: Shape) -> Sample:
 def _check_case(
     spec: Spec, manifest: Record, inputs: Tables, seed: int, fill: str, q_len: int, kv_len: int
 ) -> Record:
+    q_len, kv_len = (min(length, longest_sample(spec)) for length in (q_len, kv_len))
     sample = make_sample(spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed)
     made = host_call(spec, manifest, _repeating(sample, rows=fill != "probe"))
     return {
