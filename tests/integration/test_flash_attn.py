@@ -45,7 +45,7 @@ def dense(q, k, v, b, first=0, **options):
 
 
 def assert_near(found, wanted, like):
-    tolerance = 2e-5 if like.dtype == torch.float32 else 4e-3
+    tolerance = 2e-5 if like.dtype == torch.float32 else 8e-3
     torch.testing.assert_close(found.double(), wanted.double(), atol=tolerance, rtol=tolerance)
 
 

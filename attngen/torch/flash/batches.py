@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from attngen.base.errors import UnsupportedError
 from attngen.torch import operands
 from attngen.torch.flash.arguments import Keywords, attend, band, check_axes, functions
@@ -199,5 +201,8 @@ def _attend(
         )
     if dropout_p:
         operands.refuse_dropout("dropout_p", dropout_p)
+    if deterministic and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+        # It is about gradients alone: outputs always are.
+        keywords["deterministic"] = True
     result = attend(q, k, v, keywords, return_attn_probs)
     return (*result, q.new_empty(0)) if return_attn_probs else result
