@@ -289,7 +289,7 @@ def _check_rope(spec: Spec) -> None:
     require_known_positions(rope, spec.takes)
     if rope.rotate == "q" and "kv_positions" in spec.takes:
         raise InputError('With rotate="q" the keys are not rotated, so leave kv_positions out.')
-    if rope.scaling is not None and "rope_tables" in spec.takes:
+    if rope.scaling is not None and rope.axes is None and "rope_tables" in spec.takes:
         raise InputError("rope_tables hold the whole schedule, so leave the Rope's scaling out.")
 
 
