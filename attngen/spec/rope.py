@@ -1,13 +1,13 @@
 """Rotary position embedding: which columns turn, and how fast."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from attngen.base import checks
-from attngen.base.arrays import Array
+from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.spec.scaling import KINDS, Dynamic, LongRoPE, Scaling, plain_frequencies
 
@@ -28,6 +28,8 @@ class Rope:
         dim_offset: The first column that turns.
         scaling: A schedule from `attngen.scaling`.
         rotate: "qk", or "q" for a cache that holds rotated keys.
+        axes: For tokens with several positions, such as time, row and column: which of them each
+            pair turns with. `tables_at` reads it, and without tables they are all one.
     """
 
     style: str
@@ -36,6 +38,7 @@ class Rope:
     dim_offset: int = 0
     scaling: Scaling | None = None
     rotate: str = "qk"
+    axes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -44,6 +47,7 @@ class Rope:
             "dim": None if self.dim is None else checks.integer("Rope's dim", self.dim, 1, 512),
             "dim_offset": checks.integer("Rope's dim_offset", self.dim_offset, 0, 510),
             "rotate": checks.one_of("Rope's rotate", self.rotate, ROTATED),
+            "axes": None if self.axes is None else _axes(self.axes),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -53,6 +57,11 @@ class Rope:
             )
         if self.rotate == "q":
             require_one_list(self, 'rotate="q"')
+        if self.axes is not None and (switch_position(self) or length_limit(self)):
+            raise UnsupportedError(
+                "A Rope with axes cannot have frequencies that change with the length. Leave its "
+                "scaling out, and pass the model's cos and sin as rope_tables."
+            )
         if self.dim is not None:
             # Plain frequencies are at most 1. Not computing them lets torch.compile follow this.
             is_plain = self.scaling is None and self.base >= 1
@@ -68,9 +77,33 @@ class Rope:
     def tables(self, length: int, head_dim: int) -> tuple[Array, Array]:
         """cos and sin for the positions below `length`: float32, each [length, dim / 2]."""
         length = checks.integer("length", length, 1, 2**31)
-        angles = np.outer(np.arange(length), self.inv_freq(head_dim, length=length))
+        return self._tables(np.arange(length)[:, None], head_dim)
+
+    def tables_at(self, positions: Any, head_dim: int) -> tuple[Array, Array]:
+        """cos and sin with a row for each token, from integers [axes, tokens].
+
+        A batch, as [axes, batch, length], gives its sequences' rows one after the other.
+        """
+        given, count = to_host(view_of("positions", positions)), max(self.axes or [0]) + 1
+        # A narrow head may have no pair for the last axis.
+        fits = given.ndim > 1 and (len(given) >= count if self.axes else len(given) == 1)
+        if not (fits and given.size and given.dtype.kind in "iu"):
+            raise InputError(
+                f"positions must be integers [axes, tokens], and this Rope's axes number {count}; "
+                f"found {given.dtype} {given.shape}."
+            )
+        return self._tables(given.reshape(len(given), -1)[list(self.axes or [0])].T, head_dim)
+
+    def _tables(self, positions: Array, head_dim: int) -> tuple[Array, Array]:
+        """`positions` is [rows, pairs], or [rows, 1]."""
+        angles = positions * self.inv_freq(head_dim, length=max(int(positions.max()), 0) + 1)
         cos, sin = ((magnitude(self) * f(angles)).astype(np.float32) for f in (np.cos, np.sin))
         return cos, sin
+
+
+def _axes(axes: object) -> tuple[int, ...]:
+    listed = checks.listed("Rope's axes", axes)
+    return tuple(checks.integer("An entry of Rope's axes", axis, 0, 7) for axis in listed)
 
 
 def as_rope(rope: object) -> Rope | None:
@@ -90,6 +123,10 @@ def rotated_width(rope: Rope, head_dim: int) -> int:
         )
     if width % 2:
         raise InputError(f"RoPE turns pairs, so its width must be even; found {width}. Set dim.")
+    if rope.axes is not None and len(rope.axes) != width // 2:
+        raise InputError(
+            f"Rope's axes need an entry for each of the {width // 2} pairs; found {len(rope.axes)}."
+        )
     return width
 
 
@@ -155,6 +192,9 @@ def require_one_list(rope: Rope, user: str) -> None:
 
 def rope_record(rope: Rope) -> dict[str, Any]:
     record = vars(rope).copy()
+    # Without them it is the record that tuning results are stored under.
+    if (axes := record.pop("axes")) is not None:
+        record["axes"] = list(axes)
     if rope.scaling is not None:
         kind = next(name for name, type in KINDS.items() if isinstance(rope.scaling, type))
         values = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(rope.scaling).items()}

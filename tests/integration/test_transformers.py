@@ -139,7 +139,7 @@ MORE_CASES = {
     "qwen2-dynamic": GROUPED | dict(rope_scaling=DYNAMIC, max_position_embeddings=LENGTH),
     "qwen2_vl_text": QWEN2_VL
     | dict(use_sliding_window=True, sliding_window=9, max_window_layers=1),
-    "qwen2_5_vl_text": QWEN2_VL,
+    "qwen2_5_vl_text": GROUPED | dict(rope_scaling=YARN | dict(mrope_section=[1, 3, 2, 2])),
     "qwen3_vl_text": QWEN3_VL,
     "qwen3_vl_moe_text": QWEN3_VL | EXPERTS,
     "qwen3_next": HYBRID | EXPERTS | dict(rope_scaling=YARN),
@@ -426,8 +426,7 @@ def test_positions_on_three_axes(model_type, monkeypatch):
     positions = np.random.default_rng(0).integers(0, 50, (3, LENGTH))
     layers = capture(model, positions, monkeypatch)
     spec = layer_kinds(model.config)[0].spec
-    both = model.rotary_emb(torch.zeros(1), torch.tensor(positions)[:, None])
-    tables = [x[0, :, : x.shape[-1] // 2].numpy() for x in both]
+    tables = spec.rope.tables_at(torch.tensor(positions)[:, None], spec.head_dim)
     assert spec.takes == ("rope_tables",)
     np.testing.assert_allclose(
         oracle(spec, layers[0], rope_tables=tables), layers[0].out, atol=5e-5
@@ -439,7 +438,7 @@ def test_deepseek_v32_with_more_keys_than_it_picks(monkeypatch):
     picked = []
     model.layers[0].self_attn.indexer.register_forward_hook(lambda *x: picked.append(x[2]))
     layer, spec = capture(model, NEAR, monkeypatch)[0], from_config(model.config)
-    with pytest.raises(ag.InputError, match="made for 9 keys"):
+    with pytest.raises(ag.InputError, match=r"at most 9 keys.*index_topk"):
         oracle(spec, layer)
     mask = (picked[0][..., None] == torch.arange(LENGTH)).any(2)
     out = oracle(replace(spec, mask_mod=None), layer, mask=mask[:, None].numpy())

@@ -211,14 +211,23 @@ def test_is_causal_false_opens_the_window_to_both_sides():
     assert (spec.causal, spec.window) == (False, (8, 8))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        config("qwen2_vl", rope_scaling=YARN),
-        config("llama", rope_theta=1e6, rope_scaling=dict(type="dynamic", factor=2)),
-    ],
-)
-def test_tables_replace_a_rope_that_no_spec_holds(settings):
+def test_multi_axis_rope_is_part_of_the_spec():
+    def spec_of(name, sections):
+        return from_config(
+            config(name, head_dim=16, rope_scaling=YARN | dict(mrope_section=sections))
+        )
+
+    spec = spec_of("qwen3_vl_text", [4, 3, 1])
+    assert spec.rope.axes == (0, 1, 2, 0, 1, 0, 0, 1)
+    assert (spec.takes, type(spec.rope.scaling)) == (("rope_tables",), ag.scaling.YaRN)
+    with pytest.raises(ag.InputError, match="mrope_section must add up"):
+        spec_of("qwen2_vl", [1, 1, 1])
+    with pytest.raises(ag.InputError, match="mrope_section needs an entry"):
+        spec_of("qwen3_vl_text", [8])
+
+
+def test_tables_replace_a_dynamic_rope():
+    settings = config("llama", rope_theta=1e6, rope_scaling=dict(type="dynamic", factor=2))
     with pytest.raises(ag.UnsupportedError, match="rope_tables"):
         from_config(settings, takes=POSITIONS)
     assert from_config(settings, takes=("rope_tables", *POSITIONS)).rope == half(base=1e6)

@@ -1,13 +1,16 @@
 """Rope and its schedules, on the host. tests/integration compares them with transformers."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import attngen as ag
 from attngen.scaling import Frequencies, Linear, Llama3, LongRoPE, YaRN
+from tests.support.backends import assert_close, qkv
 
 PLAIN = np.array([1, 0.1, 0.01, 0.001])
 # With this length, the pairs of PLAIN make about 100, 10, 1 and 0.1 turns.
@@ -98,4 +101,36 @@ def test_pairing(style, turned):
 )
 def test_refusals(make, message):
     with pytest.raises(ag.InputError, match=message):
+        make()
+
+
+def test_each_pair_turns_with_its_axis(target):
+    made = ag.Rope(style="half", scaling=YaRN(4, 8), axes=[0, 2, 1, 2])
+    positions = np.random.default_rng(0).integers(0, 30, (3, 2, 5))
+    tables, plain = made.tables_at(positions, 8), replace(made, axes=None).tables(30, 8)
+    for table, lines in zip(tables, plain, strict=True):
+        np.testing.assert_array_equal(
+            table, lines[positions.reshape(3, 10)[[0, 2, 1, 2]].T, range(4)]
+        )
+    # The tables hold the schedule, so the kernel must not apply it again.
+    q, k, v = qkv(1, 10, 8)
+    out = ag.attention(q, k, v, rope=made, rope_tables=tables, target=target)
+    assert_close(out, q, k, v, rope=ag.Rope(style="half"), rope_tables=tables)
+    stored = (Path(__file__).parents[1] / "promised" / "axes_spec_v1.json").read_text()
+    assert ag.Spec.from_json(stored) == ag.Spec(head_dim=8, rope=made, takes=["rope_tables"])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ag.Spec(head_dim=8, rope=ag.Rope(style="half", axes=[0])), "each of the 4 pairs"),
+        (lambda: ag.Rope(style="half", axes=[-1]), "entry of Rope's axes"),
+        (lambda: ag.Rope(style="half", axes=[0], scaling=ag.scaling.Dynamic(9)), "the length"),
+        (lambda: ag.Rope(style="half", axes=[0, 2]).tables_at([[1], [2]], 4), "axes number 3"),
+        (lambda: ag.Rope(style="half").tables_at([[1], [2]], 4), "axes number 1"),
+        (lambda: ag.Rope(style="half").tables_at([[0.5]], 4), "must be integers"),
+    ],
+)
+def test_wrong_axes(make, message):
+    with pytest.raises(ag.Error, match=message):
         make()

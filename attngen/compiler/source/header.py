@@ -136,7 +136,11 @@ def _description(spec: Spec) -> str:
 
 def _command(spec: Spec, arch: Arch, manifest: Record) -> list[str]:
     words = ["attngen emit", f"--target {arch.target}", f"--arch {arch.name}"]
-    if traced_functions(spec) or spec.inputs or (spec.rope and spec.rope.scaling):
+    if (
+        traced_functions(spec)
+        or spec.inputs
+        or (spec.rope and (spec.rope.scaling or spec.rope.axes))
+    ):
         words.append("--spec MANIFEST.json")
         options = manifest["schedule"]
     else:

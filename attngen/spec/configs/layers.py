@@ -155,15 +155,11 @@ def _positions(model: Model, fields: Fields) -> Fields:
             "This model scales each query by its position, and a score function cannot read "
             "q_positions. Leave them out of takes, or set llama_4_scaling_beta to 0 and scale q."
         )
-    is_multi_axis = model.rotation is not None and model.rotation.multi_axis
+    if rope.axes is not None:
+        return {"takes": (*takes, "rope_tables")}
     if "rope_tables" not in takes:
-        if is_multi_axis and rope.scaling is not None:
-            raise UnsupportedError(
-                "This layer's multi-axis RoPE is scaled, which a spec cannot hold. Add "
-                "'rope_tables' to takes, and pass the model's own cos and sin."
-            )
-        return {"takes": (*takes, "rope_tables")} if is_multi_axis else {}
-    if rope.scaling is not None and not (is_multi_axis or length_limit(rope)):
+        return {}
+    if rope.scaling is not None and not length_limit(rope):
         raise InputError(
             "This layer's RoPE is scaled, and rope_tables would replace that. Leave them out of "
             "takes, or change the spec with dataclasses.replace."

@@ -98,14 +98,17 @@ _SIGLIP = Model(_sizes(12, 768, 12), fields=traits.encoder_fields, rotation=None
 _VIT = _SIGLIP.but(head_dim=None)
 _BERT = replace(_SIGLIP.but(is_decoder=False), fields=traits.bert_fields)
 _LLAMA = _llama((32, 4096, 32), (None,), 1e4, 2048)
-_INTERLEAVED, _MULTI_AXIS = Rotation("interleaved"), Rotation(multi_axis=True)
+_INTERLEAVED = Rotation("interleaved")
 _QWEN2_VL = replace(
     _QWEN2,
     defaults=_sizes(80, 8192, 64, num_key_value_heads=8, layer_types=None)
     | _rope(1e6, 32768, **_QWEN | dict(max_window_layers=80)),
-    rotation=replace(_MULTI_AXIS, renamed={"mrope": "default"}),
+    rotation=Rotation(sections=(16, 24, 24), renamed={"mrope": "default"}),
 )
-_QWEN3_VL = replace(_llama((32, 4096, 32), (32, 128), 5e5, 128000), rotation=_MULTI_AXIS)
+_QWEN3_VL = replace(
+    _llama((32, 4096, 32), (32, 128), 5e5, 128000),
+    rotation=Rotation(sections=(24, 20, 20), alternates=True),
+)
 _QWEN3_NEXT = Model(
     _sizes(48, 2048, 16, layer_types=None, full_attention_interval=4)
     | _grouped(2, 256)
@@ -113,7 +116,7 @@ _QWEN3_NEXT = Model(
     traits.qwen_linear_layers,
     local_type=LINEAR,
 )
-_QWEN3_5 = replace(_QWEN3_NEXT, rotation=_MULTI_AXIS)
+_QWEN3_5 = replace(_QWEN3_NEXT, rotation=Rotation(sections=(11, 11, 10), alternates=True))
 _MINISTRAL3_YARN = dict(
     dict(rope_type="yarn", rope_theta=1e6, factor=16, original_max_position_embeddings=16384),
     **dict(mscale=1, mscale_all_dim=1, llama_4_scaling_beta=0.1),

@@ -13,8 +13,9 @@ from attngen.spec.configs.traits import FULL, Fields
 from attngen.spec.rope import Rope
 
 _SHARE, _ORIGINAL = "partial_rotary_factor", "original_max_position_embeddings"
+_SECTIONS = "mrope_section"
 _KEYS = (
-    *("type", "rope_type", "rope_theta", _SHARE, _ORIGINAL),
+    *("type", "rope_type", "rope_theta", _SHARE, _ORIGINAL, _SECTIONS),
     *("factor", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 )
@@ -29,7 +30,8 @@ class Rotation:
         scaled: The layer types that `rope_scaling` applies to in such a family.
         renamed: What the family means by a RoPE type's name.
         latent: DeepSeek's way: the last columns turn, and `mscale_all_dim` enters the scale.
-        multi_axis: An image's tokens have a position for each of time, row and column.
+        sections: Where tokens have a time, a row and a column: the default pairs for each.
+        alternates: Those take turns pair by pair, instead of standing one after the other.
         skips: A layer type that has no RoPE.
         fixed: Parameters that the family's code does not take from the config.
     """
@@ -39,7 +41,8 @@ class Rotation:
     scaled: tuple[str, ...] = (FULL,)
     renamed: Mapping[str, str] = field(default_factory=dict)
     latent: bool = False
-    multi_axis: bool = False
+    sections: tuple[int, ...] = ()
+    alternates: bool = False
     skips: str | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
@@ -57,8 +60,22 @@ def rope_fields(config: Settings, rotation: Rotation, layer_type: str, head_dim:
     width = head_dim if kind == "proportional" else _width(config, rope, kind, head_dim - offset)
     schedule = _SCHEDULES[kind](rope, width)
     dim = None if width == head_dim else width
-    made = Rope(style=style, base=base, dim=dim, dim_offset=offset, scaling=schedule)
+    axes = _axes(rope, rotation, width // 2) if rotation.sections else None
+    made = Rope(style=style, base=base, dim=dim, dim_offset=offset, scaling=schedule, axes=axes)
     return {"rope": made, **fields}
+
+
+def _axes(rope: Settings, rotation: Rotation, pairs: int) -> list[int]:
+    name = rope.name(_SECTIONS)
+    given = rope.listed(_SECTIONS) if rope.has(_SECTIONS) else rotation.sections
+    sizes = [checks.integer(f"{name}[{i}]", size, 0, 256) for i, size in enumerate(given)]
+    if rotation.alternates:
+        if len(sizes) < 3:
+            raise InputError(f"{name} needs an entry for time, row and column; found {sizes}.")
+        return [i % 3 if i < 3 * sizes[i % 3] else 0 for i in range(pairs)]
+    if sum(sizes) != pairs:
+        raise InputError(f"{name} must add up to the head's {pairs} pairs; found {sizes}.")
+    return [i % 3 for i, size in enumerate(sizes) for _ in range(size)]
 
 
 def _parameters(config: Settings, rotation: Rotation, layer_type: str) -> Settings:
