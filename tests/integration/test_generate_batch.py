@@ -6,6 +6,7 @@ import transformers
 from transformers.generation.continuous_batching import cache_allocators
 
 import attngen.torch
+from tests.integration.dense_attention import on_cpu_only
 from tests.integration.test_torch_models import CONFIGS, SMALL, pair_of
 
 NEW_TOKENS = 5
@@ -85,6 +86,7 @@ def test_windows_caps_sinks_and_latents(torch_device, name):
     assert_as_eager(generated(model, prompts, **settings), eager, prompts)
 
 
+@on_cpu_only
 def test_a_compiled_model(torch_device):
     attngen.torch.register_transformers()  # A second time changes nothing.
     (model, eager), prompts = models_of("llama", torch_device), prompts_of(5, 3)

@@ -229,6 +229,7 @@ def test_the_manual(torch_device, tmp_path, monkeypatch):
     assert list(tmp_path.glob("kernels/*.wgsl"))
     assert names["model"].config._attn_implementation == "attngen"
     assert names["text"].startswith("The capital of France is Paris")
+    assert [len(x.generated_tokens) for x in names["results"].values()] == [2, 2]
 
 
 @pytest.mark.parametrize("backend", [None, "eager"])
