@@ -35,7 +35,7 @@ def dense(q, k, v, b, first=0, **options):
     if (slopes := options.get("alibi_slopes")) is not None:
         scores = scores - (slopes if slopes.ndim == 1 else slopes[b])[h] * (i - j).abs()
     scores = options.get("score_mod", lambda s, *_: s)(scores, b, h, i, j)
-    left, right = options.get("window_size", (-1, -1))
+    left, right = map(int, options.get("window_size", (-1, -1)))
     right = 0 if options.get("causal") else right
     shown = (j >= first) & ((j >= i - left) | (left < 0)) & ((j <= i + right) | (right < 0))
     shown = shown & options.get("mask_mod", lambda *_: True)(b, h, i, j)
@@ -69,7 +69,7 @@ def options_named(name, like):
     return {
         "plain": {},
         "causal": dict(causal=True, window_size=(-1, 5), softmax_scale=0.3),
-        "local": dict(window_size=(7, 2), softcap=3.0, alibi_slopes=slopes[0]),
+        "local": dict(window_size=torch.tensor([7, 2]), softcap=3.0, alibi_slopes=slopes[0]),
         "functions": dict(causal=True, window_size=[20, 9], alibi_slopes=slopes, **mods),
     }[name]
 

@@ -1,6 +1,5 @@
 """The arguments that flash-attn's functions share, and their results."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,8 +33,10 @@ def check_shape(name: str, x: Any, *shapes: tuple[int, ...]) -> None:
         raise InputError(f"{name} must be a tensor of the shape {wanted}; found {found}.")
 
 
-def band(softmax_scale: Any, causal: Any, window_size: Sequence[int], softcap: Any) -> Keywords:
+def band(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> Keywords:
     """Each keyword costs host time, so the absent ones are left out."""
+    if hasattr(window_size, "tolist"):
+        window_size = window_size.tolist()
     if not isinstance(window_size, _LISTS) or len(window_size) != 2 or None in window_size:
         raise InputError(
             "window_size must be a pair (left, right), with -1 for no limit; found "
