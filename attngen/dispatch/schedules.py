@@ -8,12 +8,14 @@ from typing import Any
 
 from attngen.base.errors import Error
 from attngen.compiler.families import choose
-from attngen.compiler.manifest.contract import DECODE_QUERIES, MOST_DECODED
+from attngen.compiler.families.decoding import MOST_DECODED, suits_decoding
 from attngen.dispatch import tuned
 from attngen.dispatch.devices import Site
 from attngen.dispatch.tuned import Bucket
 from attngen.program.arch import Arch
+from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, Shape, chosen_fields, leaves_kind_open
+from attngen.program.sheet import Sheet
 from attngen.spec import Spec, value_dim
 
 Winners = Mapping[Bucket, Schedule]
@@ -21,10 +23,6 @@ Winners = Mapping[Bucket, Schedule]
 
 def has_room_to_decode(spec: Spec, shape: Shape) -> bool:
     return shape.batch * shape.heads * shape.q_len * (value_dim(spec) + 8) <= MOST_DECODED
-
-
-def suits_decoding(spec: Spec, shape: Shape) -> bool:
-    return shape.q_len <= DECODE_QUERIES and has_room_to_decode(spec, shape)
 
 
 def winner_for(spec: Spec, shape: Shape, winners: Winners) -> Schedule | None:
@@ -38,17 +36,25 @@ class Defaults:
 
     def __init__(self, spec: Spec, arch: Arch, wanted: Schedule, multiprocessors: int) -> None:
         family, first = choose(spec, arch, wanted)
-        plans = {wanted: first}
+        plans = {wanted: (family, first)}
         for tiles in family.alternatives(spec):
-            schedule = replace(tiles, family=family.name, k_rotation=wanted.k_rotation)
+            name = tiles.family or family.name
+            schedule = replace(tiles, family=name, k_rotation=wanted.k_rotation)
             with contextlib.suppress(Error):
-                if (plan := choose(spec, arch, schedule)[1]) not in plans.values():
-                    plans[schedule] = plan
-        self._spec, self.prefills, self.decode = spec, tuple(plans), replace(wanted, decode=True)
-        self._costs = [family.cost(spec, plan, multiprocessors) for plan in plans.values()]
+                if (chosen := choose(spec, arch, schedule)) not in plans.values():
+                    plans[schedule] = chosen
+        self.prefills, self.decode = tuple(plans), replace(wanted, decode=True)
+        self._costs = [family.cost(spec, plan, multiprocessors) for family, plan in plans.values()]
+        # A shape has mean lengths, and the formula takes the totals of packed sequences.
+        lengths: dict[str, Formula] = {
+            f"{side}_len": ["*", side, "batch" if f"cu_seqlens_{side}" in spec.takes else 1]
+            for side in ("q", "kv")
+        }
+        sizes, suits = (("batch", "heads", "q", "kv"),), suits_decoding(spec, arch)
+        self._suits_decoding = Sheet(lengths).compiled(sizes, suits, {})
 
     def for_shape(self, shape: Shape) -> Schedule:
-        if suits_decoding(self._spec, shape):
+        if self._suits_decoding((shape,)):
             return self.decode
         costs = [cost(shape) for cost in self._costs]
         return self.prefills[costs.index(min(costs))]

@@ -111,5 +111,9 @@ def attend_within(
 
 def _numbered(starts: Tensor, x: Tensor) -> Tensor:
     """Each token's document, as [batch, length]."""
-    tokens = torch.arange(x.shape[0] * x.shape[2], dtype=torch.int32, device=x.device)
-    return torch.bucketize(tokens, starts[1:], right=True, out_int32=True).view(x.shape[0], -1)
+    # Not by torch.bucketize, which Inductor gets wrong on a GPU for boundaries that are a slice.
+    tokens, later = x.shape[0] * x.shape[2], starts[1:]
+    counts = starts.new_zeros(tokens + 1).index_add(
+        0, later.clamp(0, tokens), torch.ones_like(later)
+    )
+    return counts[:tokens].cumsum(0, dtype=torch.int32).view(x.shape[0], -1)

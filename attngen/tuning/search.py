@@ -16,7 +16,7 @@ from attngen.api.kernel import Kernel
 from attngen.api.verify import verify
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.compiler.families import FAMILIES, choose, schedule_of
-from attngen.compiler.manifest.contract import DECODE_QUERIES
+from attngen.compiler.families.decoding import DECODE_QUERIES
 from attngen.compiler.programs.attention import build_program
 from attngen.dispatch.devices import Site
 from attngen.dispatch.schedules import default_for, has_room_to_decode

@@ -50,3 +50,25 @@ def test_no_prefill_length_compiles_after_the_first():
         assert_close(out[:, :1], *(x[:, :1] for x in arrays), causal=True)
         misses.append(loading.load.cache_info().misses)
     assert np.ptp(misses) == 0
+
+
+PAGED = ("cu_seqlens_q", "kv_lens", "page_table")
+
+
+@pytest.mark.parametrize(
+    ("arch", "takes", "shape", "family"),
+    [
+        ("sm_90", PAGED, (8, 32, 1, 9000), "decode_mma"),
+        ("sm_90", PAGED, (300, 32, 1, 9000), "wgmma_scheduled"),
+        ("sm_90", PAGED, (2, 32, 3000, 9000), "wgmma_scheduled"),
+        ("sm_90", (), (1, 32, 40, 30_000), "wgmma_scheduled"),
+        ("sm_90", (), (1, 32, 3000, 30_000), "wgmma"),
+        ("sm_90", (), (1, 32, 200, 200), "wgmma"),
+        ("desktop", (), (1, 16, 32, 4096), "decode_subgroup"),
+        ("desktop", (), (1, 16, 32, 32), "subgroup"),
+    ],
+)
+def test_few_rows_on_many_keys_get_a_kernel_that_splits_them(arch, takes, shape, family):
+    spec = ag.Spec(head_dim=128, dtype="float16", layout="bshd", q_heads_per_kv=4, takes=takes)
+    schedule = Defaults(spec, PRESETS[arch], ag.Schedule(), 132).for_shape(Shape(*shape))
+    assert choose(spec, PRESETS[arch], schedule)[0].name == family

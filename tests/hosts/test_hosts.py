@@ -10,10 +10,11 @@ import jsonschema
 import pytest
 
 import attngen as ag
-from attngen.dispatch.schedules import suits_decoding
+from attngen.dispatch.schedules import Defaults
 from attngen.hosts.bundles import bundles_for, program_for
 from attngen.hosts.destinations import read_destination
 from attngen.program import formula
+from attngen.program.arch import PRESETS
 from attngen.program.schedule import Shape
 from tests.support import hosts
 
@@ -58,11 +59,16 @@ def test_the_manual_names_all_that_the_schema_does():
     assert set(words(SCHEMA)) - named == set()
 
 
-def test_hosts_decode_the_calls_that_python_does():
-    suits = ag.emit(ag.Spec(), schedule=ag.Schedule(decode=True)).manifest["suits"]
-    for sizes in product((1, 900), (8, 64), (1, 16, 17), (5,)):
-        chosen = formula.evaluate(suits, Shape(*sizes)._asdict())
-        assert chosen == suits_decoding(ag.Spec(), Shape(*sizes))
+@pytest.mark.parametrize("takes", [(), ("cu_seqlens_q", "kv_lens", "page_table")])
+@pytest.mark.parametrize("arch", ["portable", "sm_80", "sm_90"])
+def test_hosts_decode_the_calls_that_python_does(arch, takes):
+    spec = ag.Spec(dtype="float16", layout="bshd", q_heads_per_kv=4, takes=takes)
+    suits = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode=True)).manifest["suits"]
+    defaults = Defaults(spec, PRESETS[arch], ag.Schedule(), 132)
+    for sizes in product((1, 900), (8, 64), (1, 16, 17), (5, 4096)):
+        shape = Shape(*sizes)
+        given = shape._asdict() | {"q_len": shape.q_len * (shape.batch if takes else 1)}
+        assert formula.evaluate(suits, given) == bool(defaults.for_shape(shape).decode)
 
 
 def test_bundles_run_from_the_best_down_to_portable():

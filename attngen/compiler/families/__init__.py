@@ -8,7 +8,7 @@ from attngen.compiler.families.base import Family, Plan, Tiling, require
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
-from attngen.compiler.families.cuda.wgmma import CudaWgmma
+from attngen.compiler.families.cuda.wgmma import CudaScheduledWgmma, CudaWgmma
 from attngen.compiler.families.wgsl.decode import WgslDecode, WgslSubgroupDecode
 from attngen.compiler.families.wgsl.matrix import WgslMatrix
 from attngen.compiler.families.wgsl.tiled import WgslSubgroup, WgslTiled
@@ -20,7 +20,7 @@ from attngen.spec import Spec, is_paged
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
 FAMILIES: tuple[Family, ...] = (
     *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
-    *(CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
+    *(CudaScheduledWgmma(), CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
 
@@ -62,7 +62,8 @@ def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
     if spec.rope is None or spec.rope.rotate == "q":
         return None
     # Sequences may share a page, so there is no one place for its rotated keys.
-    offered = ("inline",) if is_paged(spec) else family.k_rotations
+    offered = [x for x in family.k_rotations if x == "inline" or not is_paged(spec)]
+    require(offered, "cannot rotate keys that lie in pages")
     choice = wanted.k_rotation or offered[0]
     require(choice in offered, f"cannot run with k_rotation={choice!r}")
     return choice

@@ -2,12 +2,9 @@
 
 from attngen.compiler.manifest.checks import call_checks
 from attngen.program import Record, faults
-from attngen.program.formula import Formula, replaced
-from attngen.spec import Spec, is_packed, spec_from_record, value_dim
+from attngen.program.formula import replaced
+from attngen.spec import spec_from_record
 
-DECODE_QUERIES = 16
-# Output elements. The partial results of more would not fit in WebGPU's default binding.
-MOST_DECODED = 2**25 - 2**20
 _ARRAY_RULES: dict[str, Record] = {
     "page_table": {"default_shape": ["batch", ["//", "kv_len", "page_size"]]},
     "q_offset": {"sets": {"align_end": 0}},
@@ -24,8 +21,6 @@ def completed(manifest: Record) -> Record:
         "options": [name for name in ("scale", "q_offset") if attends and name not in arrays],
         "checks": [{"holds": holds, "message": message} for holds, message in checks],
     }
-    if spec and attends and manifest["schedule"].get("decode"):
-        added["suits"] = _suits_decoding(spec)
     if "fault_address" in manifest["scalars"]:
         # All of them, since programs may share the word.
         added["faults"] = list(faults.FAULTS.values())
@@ -40,9 +35,3 @@ def _with_rules(array: Record, derived: Record) -> Record:
             shape = [replaced(size, [definition]) for size in shape]
     rules = {"needs_all_axes": True} if array["name"].startswith("in_") else {}
     return array | {"shape": shape} | _ARRAY_RULES.get(array["name"], rules)
-
-
-def _suits_decoding(spec: Spec) -> Formula:
-    queries: Formula = ["ceil_div", "q_len", ["max", "batch", 1]] if is_packed(spec) else "q_len"
-    elements = ["*", "batch", "heads", queries, value_dim(spec) + 8]
-    return ["min", ["<=", queries, DECODE_QUERIES], ["<=", elements, MOST_DECODED]]

@@ -32,7 +32,7 @@ def scheduled(spec: Spec, plan: Plan, ragged: Ragged, attention: Pass) -> list[P
         count="schedule_count",
         sizes=sizes,
         writes=("jobs", "tickets"),
-        scratch=(scratch("jobs", ["+", "job_count", 1], 4), scratch("tickets", 1)),
+        scratch=(scratch("jobs", ["+", "job_count", 1], 4), scratch("tickets", 2)),
     )
     partials = (
         scratch("partials", "partial_rows", value_dim(spec) + 8, dtype="float32"),

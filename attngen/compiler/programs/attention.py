@@ -2,6 +2,7 @@
 
 from attngen.compiler.families import choose, schedule_of
 from attngen.compiler.families.base import Plan
+from attngen.compiler.families.decoding import suits_decoding
 from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
 from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
@@ -22,7 +23,7 @@ def build_program(
     spec: Spec, arch: Arch, wanted: Schedule, *, sliced: bool = False, contiguous: bool = False
 ) -> Program:
     family, plan = choose(spec, arch, wanted)
-    description = {
+    description: Record = {
         "spec": spec_record(spec),
         "schedule": chosen_fields(schedule_of(family, plan)),
         "requires": {
@@ -33,6 +34,8 @@ def build_program(
             **({"matrix_type": plan.matrix_type} if plan.matrix_type != "f16" else {}),
         },
     }
+    if family.decodes:
+        description["suits"] = suits_decoding(spec, arch)
     arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)
     reported = reported_faults(spec, arch.target)
     manifest = build_manifest(

@@ -78,7 +78,7 @@ def only_pages_in_use_must_exist(subject: Subject, hiding: dict[str, Any]) -> No
 
 @case(group=[1, 7, 16, 150])
 def groups_and_speculative_queries(subject: Subject, group: int) -> None:
-    if not (subject.decodes or subject.needs == ("wgmma",)):
+    if not (subject.decodes or subject.name.endswith("scheduled")):
         raise Refused  # They take one head at a time.
     fields = dict(q_heads_per_kv=group, sinks=True, takes=(*PAGES, "q_lens", "lse"))
     kernel = subject.compile(**fields, causal=True, score_mod=variants.alibi(2 * group))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
+    SHARED_FEATURES,
     Family,
     Plan,
     Ragged,
@@ -20,16 +21,13 @@ from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape
 from attngen.spec import Spec, is_packed, is_paged, value_dim
 
-# Registers a thread, (producer, consumer), for each number of consumer warpgroups.
-_REGISTERS = {1: (56, 256), 2: (40, 232), 3: (32, 160)}
 # What a consumer needs beside its fragments: softmax state, rows' terms, loop counters.
 _OVERHEAD_REGISTERS = 28
-# With a schedule, the producer's warps work out items and gather rows.
-_RAGGED_REGISTERS = {1: (56, 256), 2: (56, 224)}
-_BARRIER_BYTES, _ITEM_BYTES = 256, 256
 _MOST_STAGES = 4
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
+# The scheduling pass and the joining of splits; and a key's time with them.
+_SCHEDULE_COST, _SCHEDULED_RATE = 3000, 2.6
 _ROW_COSTS = {64: 1.56, 128: 2.0}
 # A third warpgroup hides exponentials, so it pays most on small heads: the cost up to each size.
 _TALL_COSTS = {80: 2.62, 96: 2.81, 128: 2.9}
@@ -37,12 +35,16 @@ _TALL_COSTS = {80: 2.62, 96: 2.81, 128: 2.9}
 
 class CudaWgmma(Family):
     name = "wgmma"
+    # A thread's, in the producer and in a consumer, for each number of consumer warpgroups.
+    registers: ClassVar = {1: (56, 256), 2: (40, 232), 3: (32, 160)}
+    barrier_bytes = 256
     knobs: ClassVar = dict(
         tile_q=(64, 128, 192), tile_kv=(48, 64, 80, 96, 112, 128, 160, 176), stages=(2, 3)
     )
     target = "cuda"
     template = "cuda/wgmma.cu.jinja"
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
+    accepts = SHARED_FEATURES - {"page_table"}
     needs = ("wgmma",)
     k_rotations = ("prepass",)
 
@@ -58,17 +60,18 @@ class CudaWgmma(Family):
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
 
     def alternatives(self, spec: Spec) -> Iterator[Schedule]:
-        yield Schedule(tile_q=128)
         # Short tiles fill the device when there are few rows, and narrow ones pad short rows less.
-        if not _is_ragged(spec):
-            yield Schedule(tile_q=64)
-            yield from (Schedule(tile_q=128, tile_kv=n) for n in (112, 80) if _is_roomy(spec, n))
+        yield from (Schedule(tile_q=64), Schedule(tile_q=128))
+        for tile_kv in (112, 80):
+            if _is_roomy(spec, tile_kv):
+                yield Schedule(tile_q=128, tile_kv=tile_kv)
         # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
         plain = replace(spec, mask_mod=None, window=None)
         masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
-        is_small = _head_size(spec) <= max(_TALL_COSTS)
-        if is_small and not _is_custom(spec) and any(lower(spec).mask is mask for mask in masks):
-            yield Schedule(tile_q=192)
+        if any(lower(spec).mask is mask for mask in masks):
+            yield Schedule(family=CudaScheduledWgmma.name)
+            if _head_size(spec) <= max(_TALL_COSTS) and not _is_custom(spec):
+                yield Schedule(tile_q=192)
 
     def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
         tile_q, tile_kv, dim = plan.tile_q, plan.tile_kv, _head_size(spec)
@@ -99,12 +102,7 @@ class CudaWgmma(Family):
         require(
             consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
         )
-        is_ragged = _is_ragged(spec) and consumers in _RAGGED_REGISTERS
-        require(
-            not is_paged(spec) or (is_ragged and tile_kv <= 128), "pages take tiles of at most 128"
-        )
-        registers = _RAGGED_REGISTERS if is_ragged else _REGISTERS
-        producer_registers, consumer_registers = registers[consumers]
+        producer_registers, consumer_registers = self.registers[consumers]
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
         require(
             needed <= consumer_registers,
@@ -112,7 +110,7 @@ class CudaWgmma(Family):
         )
         q_bytes = tile_bytes(tile_q, spec.head_dim)
         k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
-        beside_q = stages * (k_bytes + v_bytes) + _BARRIER_BYTES + _ITEM_BYTES * is_ragged
+        beside_q = stages * (k_bytes + v_bytes) + self.barrier_bytes
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
         threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
@@ -122,9 +120,7 @@ class CudaWgmma(Family):
             shared_bytes=shared_bytes,
             features=self.needs,
             persistent=True,
-            tensor_map_rows=({} if is_ragged else {"q": tile_q})
-            | ({} if is_paged(spec) else {"k": tile_kv, "v": tile_kv}),
-            ragged=Ragged(cached_keys=cached_keys(spec)) if is_ragged else None,
+            tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
             details=dict(
                 consumers=consumers,
                 producer_registers=producer_registers,
@@ -141,12 +137,50 @@ class CudaWgmma(Family):
         )
 
 
+class CudaScheduledWgmma(CudaWgmma):
+    name = "wgmma_scheduled"
+    knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(48, 64, 96, 128), stages=(2, 3))
+    summary = "a pass that makes work of the lengths, then warp-specialised wgmma on gathered rows"
+    accepts = SHARED_FEATURES
+    # The producer's warps work out items and addresses, and items pass through shared memory.
+    registers: ClassVar = {1: (56, 256), 2: (56, 224)}
+    barrier_bytes = 1024
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        is_needed = wanted.family or is_packed(spec) or is_paged(spec)
+        require(is_needed, "is the default only for packed and paged calls")
+        tile_q = max(wanted.threads // 2 - 64, 1) if wanted.threads else 128
+        for tile_kv in (128, 96, 64, 48, 32):
+            if wanted.tile_kv or _is_roomy(spec, tile_kv):
+                yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
+
+    def alternatives(self, spec: Spec) -> Iterator[Schedule]:
+        return iter(())
+
+    def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
+        """It follows the scheduling pass, for sequences that are alike."""
+        strips, group = plan.tile_q // 16, spec.q_heads_per_kv
+
+        def estimate(shape: Shape) -> float:
+            batch, heads, q_len, keys = shape
+            head_blocks = -(-group // (strips // -(-q_len // 16) or 1)) if q_len else 1
+            tiles = batch * heads // group * head_blocks * -(-q_len // plan.tile_q)
+            if 2 * tiles > multiprocessors and head_blocks == group:
+                return math.inf
+            splits = min(multiprocessors // max(tiles, 1), keys // Ragged.least_split_keys) or 1
+            waves = math.ceil(tiles * splits / multiprocessors)
+            return _SCHEDULE_COST + _SCHEDULED_RATE * waves * (2 * _TILE_COST + keys / splits)
+
+        return estimate
+
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        require(max(tiling.tile_q, tiling.tile_kv) <= 128, "tile_q and tile_kv go up to 128")
+        ragged = Ragged(cached_keys=cached_keys(spec))
+        return replace(super().plan(spec, arch, tiling), tensor_map_rows={}, ragged=ragged)
+
+
 def _head_size(spec: Spec) -> int:
     return max(spec.head_dim, value_dim(spec))
-
-
-def _is_ragged(spec: Spec) -> bool:
-    return is_packed(spec) or is_paged(spec)
 
 
 def _is_custom(spec: Spec) -> bool:

@@ -1,0 +1,40 @@
+"""Which calls the decode kernel takes, as a formula that every host evaluates."""
+
+import contextlib
+
+from attngen.base.errors import UnsupportedError
+from attngen.compiler.families import choose
+from attngen.program.arch import Arch
+from attngen.program.formula import Formula
+from attngen.program.schedule import Schedule
+from attngen.spec import Spec, is_packed, value_dim
+
+DECODE_QUERIES = 16
+# Output elements. The partial results of more would not fit in WebGPU's default binding.
+MOST_DECODED = 2**25 - 2**20
+# So few rows leave most of a GPU idle in prefill, and that many keys are worth splitting.
+_FEW_ROWS, _MANY_KEYS = 1024, 512
+# Beyond about one stream of keys to a multiprocessor, a schedule pays for its own pass.
+_FEW_STREAMS = 128
+
+
+def suits_decoding(spec: Spec, arch: Arch) -> Formula:
+    def mean(size: str, is_total: bool) -> Formula:
+        return ["ceil_div", size, ["max", "batch", 1]] if is_total else size
+
+    queries, keys = mean("q_len", is_packed(spec)), mean("kv_len", "cu_seqlens_kv" in spec.takes)
+    rows, group = ["*", "batch", "heads", queries], spec.q_heads_per_kv
+    suits: Formula = ["<=", queries, DECODE_QUERIES]
+    if _is_scheduled(spec, arch):
+        is_small = ["<=", ["*", "batch", "heads"], _FEW_STREAMS * group]
+        suits = ["min", ["<=", queries, max(DECODE_QUERIES // group, 1)], is_small]
+    elif "wgmma" not in arch.features or spec.dtype == "float32":
+        suits = ["max", suits, ["min", ["<=", rows, _FEW_ROWS], ["<=", _MANY_KEYS, keys]]]
+    return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]
+
+
+def _is_scheduled(spec: Spec, arch: Arch) -> bool:
+    """Whether its prefill kernel shares keys among heads and splits them, as decoding does."""
+    with contextlib.suppress(UnsupportedError):
+        return "wgmma" in arch.features and choose(spec, arch, Schedule())[1].ragged is not None
+    return False
