@@ -9,7 +9,7 @@ import torch
 from attngen.api.append import append_kv
 from attngen.api.attention import attention
 from attngen.base.errors import UnsupportedError
-from attngen.compiler.manifest.contract import DECODE_QUERIES
+from attngen.compiler.families.decoding import DECODE_QUERIES
 from attngen.program.schedule import Schedule
 from attngen.torch.dynamo import untraced
 from attngen.torch.ops import Tensor, drop_scratch

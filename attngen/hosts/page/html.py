@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose, schedule_of
-from attngen.compiler.manifest.contract import DECODE_QUERIES
+from attngen.compiler.families.decoding import DECODE_QUERIES
 from attngen.compiler.source.jinja import render
 from attngen.hosts.bundles import Bundle, Destination, carried, code_of
 from attngen.hosts.destinations import PAGE_TUNING_VERSION, spec_digest
