@@ -6,7 +6,7 @@ other is checked, placed and planned.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 from attngen.base.arrays import DeviceArray, View
@@ -63,6 +63,9 @@ class Operation(ABC):
         """Arrays that the program takes and the caller left out, which must live for good."""
         return {}
 
+    def has_work(self, arrays: Mapping[str, View]) -> bool:
+        return all(arrays[name].size for name in (self.leaders if self.updates else ["out"]))
+
     def forget(self) -> None:
         self._histories.clear()
 
@@ -98,7 +101,7 @@ class Operation(ABC):
         supplied = self.supply(job, device, memory)
         made = {name: memory.empty(*layout) for name, layout in job.results.items()}
         arrays = job.arrays | supplied | made
-        has_work = all(arrays[name].size for name in (self.leaders if self.updates else ["out"]))
+        has_work = self.has_work(arrays)
         if has_work and (launch := launcher.run(memory, job.values, arrays)) and signature:
             route = Route(
                 device, library, choose, launcher, supplied, isinstance(leader, DeviceArray)
