@@ -15,6 +15,9 @@ if TYPE_CHECKING:  # To a type checker, `as` marks a name as public.
     from attngen.api.attention import emit as emit
     from attngen.api.attention import reference as reference
     from attngen.api.attention import to_device as to_device
+    from attngen.api.backward import Gradients as Gradients
+    from attngen.api.backward import attention_backward as attention_backward
+    from attngen.api.backward import reference_backward as reference_backward
     from attngen.api.kernel import Kernel as Kernel
     from attngen.api.merge import merge_states as merge_states
     from attngen.api.verify import Report as Report
@@ -37,6 +40,7 @@ if TYPE_CHECKING:  # To a type checker, `as` marks a name as public.
 _HOMES = {
     **dict.fromkeys(("attention", "attention_state", "compile", "emit"), "api.attention"),
     **dict.fromkeys(("reference", "to_device"), "api.attention"),
+    **dict.fromkeys(("Gradients", "attention_backward", "reference_backward"), "api.backward"),
     **dict.fromkeys(("DeviceError", "Error", "InputError", "UnsupportedError"), "base.errors"),
     **dict.fromkeys(("Input", "Spec"), "spec"),
     **dict.fromkeys(("Report", "verify"), "api.verify"),

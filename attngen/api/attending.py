@@ -47,6 +47,29 @@ def describe(
     return spec, call
 
 
+def describe_for(
+    spec: Spec, q: Any, k: Any, v: Any, options: Mapping[str, Any]
+) -> tuple[Spec, Call]:
+    """`describe`, for a kernel that was compiled for `spec`."""
+    checks.known_keys("per-call keyword", options, PER_CALL)
+    call = read_call(q, k, v, spec.layout, options)
+    check_call(spec, call)
+    check_values(spec, call)
+    return spec, call
+
+
+def attention_values(spec: Spec, call: Call) -> dict[str, Any]:
+    """A manifest's sizes and scalars."""
+    values = dict[str, Any](call.sizes)
+    if call.q_offset is not None or "q_offset" in spec.takes:
+        values["align_end"] = int(call.q_offset in (None, "end"))
+    if isinstance(call.q_offset, int):
+        values["q_shift"] = call.q_offset
+    if call.scale is not None:
+        values["scale"] = call.scale
+    return values
+
+
 class _Attention(Operation):
     leaders = ("q", "k", "v", "out")
 
@@ -62,8 +85,8 @@ class _Attention(Operation):
     def read(self, arguments: Arguments) -> Job:
         options = dict(arguments)
         spec, call = self._describe(options.pop("q"), options.pop("k"), options.pop("v"), options)
-        check_precision(spec, call, _may_wait_for)
-        arrays, results, values = dict(call.arrays), {}, dict[str, Any](call.sizes)
+        check_precision(spec, call, may_wait_for)
+        arrays, results, values = dict(call.arrays), {}, attention_values(spec, call)
         if call.out is None:
             results["out"] = (call.out_shape, spec.dtype)
         elif call.out.dtype != spec.dtype:
@@ -72,12 +95,6 @@ class _Attention(Operation):
             arrays["out"] = call.out
         if "lse" in spec.takes:
             results["lse"] = (call.lse_shape, "float32")
-        if call.q_offset is not None or "q_offset" in spec.takes:
-            values["align_end"] = int(call.q_offset in (None, "end"))
-        if isinstance(call.q_offset, int):
-            values["q_shift"] = call.q_offset
-        if call.scale is not None:
-            values["scale"] = call.scale
         axes = axes_in(spec, call)
         return Job(spec, arrays, results, values, axes, is_plain(spec, call), call.was_read_back)
 
@@ -101,12 +118,7 @@ class CompiledAttention(_Attention):
         self.repertoire = repertoire
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
-        checks.known_keys("per-call keyword", options, PER_CALL)
-        spec = self.repertoire.spec
-        call = read_call(q, k, v, spec.layout, options)
-        check_call(spec, call)
-        check_values(spec, call)
-        return spec, call
+        return describe_for(self.repertoire.spec, q, k, v, options)
 
     def site(self, home: Device | None, arguments: Arguments) -> Site:
         device = self.repertoire.site.device
@@ -121,7 +133,7 @@ class CompiledAttention(_Attention):
         return self.repertoire.choose
 
 
-def _may_wait_for(view: View) -> bool:
+def may_wait_for(view: View) -> bool:
     return not open_device("cuda", view.device).memory(view.home).is_capturing  # type: ignore[attr-defined]
 
 

@@ -8,8 +8,9 @@ from attngen.api.attending import ATTENTION, ATTENTION_STATE, describe
 from attngen.api.compiling import compilable
 from attngen.api.kernel import Kernel
 from attngen.api.keywords import AttentionOptions
+from attngen.api.placing import resident
 from attngen.base import dtypes
-from attngen.base.arrays import Array, DeviceArray, known_of, narrowed, to_host, view_of
+from attngen.base.arrays import Array, DeviceArray
 from attngen.base.errors import InputError
 from attngen.compiler.programs.attention import build_program
 from attngen.dispatch.devices import place
@@ -18,7 +19,6 @@ from attngen.oracle import attention as oracle
 from attngen.program import Program
 from attngen.program.arch import ArchChoice, resolve_arch
 from attngen.program.schedule import Schedule, as_schedule
-from attngen.runtime.device import Device
 from attngen.spec import Spec, as_spec
 
 
@@ -123,16 +123,3 @@ def to_device(array: Any, *, target: str | None = None, arch: ArchChoice = None)
     which runs on a device of its own.
     """
     return resident(array, place(None, target, arch).device)
-
-
-def resident(array: Any, device: Device) -> DeviceArray:
-    host = to_host(view_of("array", array))
-    dtype, kind = host.dtype.name, dtypes.table_dtype(host.dtype.name)
-    if kind is None:
-        raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
-    stored = host if dtype in dtypes.KERNEL_DTYPES else narrowed("array", host)
-    stored = np.asarray(stored, dtypes.numpy_dtype(stored.dtype.name), order="C")
-    view = device.memory("ours").empty(stored.shape, stored.dtype.name)
-    device.write(view, stored)
-    view.known = known_of(host, stored)
-    return DeviceArray(view, device, dtype if kind == "int32" else None)

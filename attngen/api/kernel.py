@@ -1,10 +1,12 @@
 """A compiled kernel."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack
 
 from attngen.api.attending import CompiledAttention
+from attngen.api.backward import Backward, Gradients
 from attngen.api.compiling import compilable
 from attngen.api.keywords import CallOptions
 from attngen.dispatch.devices import Site
@@ -53,6 +55,29 @@ class Kernel:
     def state(self, q: Any, k: Any, v: Any, **options: Unpack[CallOptions]) -> AttentionState:
         """The output and the log-sum-exp. Compiles once more unless the spec takes "lse"."""
         return self._with_lse.state({"q": q, "k": k, "v": v, **options}, self._spec.layout)
+
+    @compilable
+    def backward(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        state: AttentionState | tuple[Any, Any],
+        grad_out: Any,
+        *,
+        wrt: Iterable[str] = (),
+        grad_lse: Any = None,
+        deterministic: bool = False,
+        **options: Unpack[CallOptions],
+    ) -> Gradients:
+        """As `attention_backward`. Compiles on first use."""
+        return self._backward.gradients(
+            q, k, v, state, grad_out, wrt, grad_lse, deterministic, options
+        )
+
+    @cached_property
+    def _backward(self) -> Backward:
+        return Backward(self._attention, self._spec)
 
     @cached_property
     def _with_lse(self) -> CompiledAttention:

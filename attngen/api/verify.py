@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from attngen.api.attention import resident
 from attngen.api.kernel import Kernel, device_of_kernel, pinned_alternatives
+from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError, UnsupportedError

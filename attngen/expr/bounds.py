@@ -42,6 +42,8 @@ class TileBounds:
     """No key from `kv_first` up to this one is visible."""
     somewhere: Node
     """False only if no pair is visible. Leaves out what `earliest_key` has settled."""
+    anywhere: Node
+    """The same, with nothing left out. It serves along the queries too."""
     opaque: bool
     """Whether part of the mask, such as a table, is beyond the reach of intervals."""
 
@@ -76,6 +78,7 @@ def tile_bounds(mask: Node, no_key: Node) -> TileBounds:
         everywhere=spans[mask][0],
         earliest_key=earliest(mask, KV_FIRST),
         somewhere=chain("and", (spans[term][1] for term in unsettled)),
+        anywhere=spans[mask][1],
         opaque=opaque,
     )
 

@@ -137,23 +137,32 @@ class RowGroup:
             visible &= self._part("bias") != -np.inf
         return visible
 
+    def biased(self, scores: Array) -> Array:
+        return scores + self._part("bias") if "bias" in self.arrays else scores
+
     def adjusted(self, scores: Array) -> Array:
-        if "bias" in self.arrays:
-            scores = scores + self._part("bias")
+        scores = self.biased(scores)
         if self.spec.score_mod is not None and scores.size:
             scores = self._call(self.spec.score_mod, scores).astype(np.float64)
         return scores
 
+    def indices_into(self, shape: tuple[int, ...]) -> tuple[Array, ...]:
+        """Where each pair lies in a mask or bias of this shape, which has all four axes."""
+        indices: tuple[Any, ...] = (self.sequence.b, self.h, self.rows, self.kv_idx)
+        return tuple(map(np.minimum, indices, np.subtract(shape, 1)))
+
+    def arguments(self, *score: Array) -> list[Any]:
+        """What the user's functions are called with."""
+        return list(map(as_numbers, (*score, self.sequence.b, self.h, self.q_idx, self.kv_idx)))
+
     def _part(self, name: str) -> Array:
         array = self.arrays[name]
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
-        indices: tuple[Any, ...] = (self.sequence.b, self.h, self.rows, self.kv_idx)
-        return _in_range(array[tuple(map(np.minimum, indices, np.subtract(array.shape, 1)))])
+        return _in_range(array[self.indices_into(array.shape)])
 
     def _call(self, function: Callable[..., Any], *score: Array) -> Array:
-        indices = (self.sequence.b, self.h, self.q_idx, self.kv_idx)
         with np.errstate(all="ignore"):
-            return np.asarray(function(*map(as_numbers, (*score, *indices)), **self.tables))
+            return np.asarray(function(*self.arguments(*score), **self.tables))
 
 
 def row_groups(spec: Spec, call: Call) -> Iterator[RowGroup]:
@@ -166,8 +175,13 @@ def row_groups(spec: Spec, call: Call) -> Iterator[RowGroup]:
             yield RowGroup(spec, arrays, tables, sequence, h, rows)
 
 
-def rotation(spec: Spec, call: Call) -> Callable[[Array, Sequence, str, Any], Array]:
-    """A function that turns some rows of a sequence's "q" or "kv", as the spec's Rope says."""
+def rotation(
+    spec: Spec, call: Call, adjust: Callable[[Array], Array] = np.asarray
+) -> Callable[[Array, Sequence, str, Any], Array]:
+    """A function that turns some rows of a sequence's "q" or "kv", as the spec's Rope says.
+
+    `adjust` changes the complex numbers by which it does so.
+    """
     rope, arrays = spec.rope, side_arrays(call)
     if rope is None:
         return lambda x, *place: x
@@ -184,8 +198,9 @@ def rotation(spec: Spec, call: Call) -> Callable[[Array, Sequence, str, Any], Ar
                 arrays[name].take(positions, axis=0, mode="clip").astype(np.float64)
                 for name in ("rope_cos", "rope_sin")
             )
-            return rotated(rope, x, cos + 1j * sin)
-        return rotated(rope, x, magnitude(rope) * np.exp(1j * np.outer(positions, frequencies)))
+            return rotated(rope, x, adjust(cos + 1j * sin))
+        turns = magnitude(rope) * np.exp(1j * np.outer(positions, frequencies))
+        return rotated(rope, x, adjust(turns))
 
     return turn
 

@@ -11,8 +11,9 @@ from attngen.expr.node import walk
 from attngen.oracle import attention as oracle
 from attngen.spec import Spec
 
-_ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
-_SINGLE = _ROUNDOFF["float32"]
+ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+TINIEST = {"float32": 2.0**-125, "float16": 2.0**-24, "bfloat16": 2.0**-125}
+_SINGLE = ROUNDOFF["float32"]
 # A disturbance is a typical size, which a row with one key may exceed: nothing averages there.
 _LSE_SPREAD = 2
 
@@ -28,8 +29,8 @@ class Expected:
 
     def share_used(self, out: Array, lse: Array | None = None) -> float:
         """The largest error as a share of its bound. Above 1 fails, as does a NaN of its own."""
-        share = _share(out, self.out, self.out_bound)
-        return share if lse is None else max(share, _share(lse, self.lse, self.lse_bound))
+        share = largest_share(out, self.out, self.out_bound)
+        return share if lse is None else max(share, largest_share(lse, self.lse, self.lse_bound))
 
 
 class SpotCheck:
@@ -40,7 +41,7 @@ class SpotCheck:
         spots = [replace(groups[i], rows=groups[i].rows[-64:]) for i in (0, len(groups) // 2, -1)]
         self._layout = call.layout
         self._expected = [
-            (block.place, block.out, _bounds(spec, block, tight=True)[0])
+            (block.place, block.out, block_bounds(spec, block, tight=True)[0])
             for block in oracle.blocks(spec, call, spots)
         ]
 
@@ -51,7 +52,7 @@ class SpotCheck:
     def passes(self, out: Array) -> bool:
         """No element at all may be NaN."""
         rows = oracle.as_bhsd(out, self._layout)
-        spots_pass = all(_share(rows[place], *rest) <= 1 for place, *rest in self._expected)
+        spots_pass = all(largest_share(rows[place], *rest) <= 1 for place, *rest in self._expected)
         return spots_pass and not np.isnan(out).any()
 
 
@@ -64,7 +65,7 @@ def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
         np.zeros(call.lse_shape),
     )
     for block in oracle.blocks(spec, call):
-        out_bound, lse_bound = _bounds(spec, block, tight)
+        out_bound, lse_bound = block_bounds(spec, block, tight)
         for whole, part in ((expected.out, block.out), (expected.out_bound, out_bound)):
             oracle.as_bhsd(whole, call.layout)[block.place] = part
         for whole, part in ((expected.lse, block.lse), (expected.lse_bound, lse_bound)):
@@ -72,7 +73,7 @@ def expect(spec: Spec, call: Call, *, tight: bool) -> Expected:
     return expected
 
 
-def _bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, Array]:
+def block_bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, Array]:
     score = lower(spec).score
     has_tanh = score is not None and any(node.op == "tanh" for node in walk(score))
     fast_tanh = has_tanh and spec.dtype != "float32"
@@ -87,7 +88,7 @@ def _bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, Array]
     def largest(values: Array, keys: Array = weighed) -> Array:
         return np.asarray(np.abs(values).max(axis=1, keepdims=True, where=keys, initial=0))
 
-    u = _ROUNDOFF[spec.dtype]
+    u = ROUNDOFF[spec.dtype]
     size, v_size = np.abs(block.out), np.abs(block.v)
     spread = block.weights @ v_size
     scatter = np.sqrt(block.weights**2 @ block.v**2)
@@ -96,8 +97,7 @@ def _bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, Array]
     score_size += largest(block.scores - block.capped)
     roundings = 16 + (4 + spec.head_dim**0.5) * score_size + (2 * np.sqrt(keys) if tight else keys)
     roundings = roundings + 4 * _sink_lead(block, top)
-    tiniest = 2.0**-24 if spec.dtype == "float16" else 2.0**-125
-    underflow = tiniest * (1 + visible @ v_size / np.maximum(block.sums, 1))
+    underflow = TINIEST[spec.dtype] * (1 + visible @ v_size / np.maximum(block.sums, 1))
     disturbance = 2.0**-11 * np.maximum(largest(block.capped), largest(block.scores)) * fast_tanh
     if spec.rope is not None and spec.dtype != "float32":
         # Rotated q and k are rounded to 16 bits once more.
@@ -129,7 +129,7 @@ def _score_gain(spec: Spec, block: oracle.Block) -> Array | float:
     return np.asarray(np.maximum(np.nan_to_num(slopes, posinf=0), 1))
 
 
-def _share(found: Array, wanted: Array, bound: Array) -> float:
+def largest_share(found: Array, wanted: Array, bound: Array) -> float:
     found = found.astype(np.float64)
     with np.errstate(all="ignore"):
         shares = np.where(

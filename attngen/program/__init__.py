@@ -108,6 +108,8 @@ def _manifest_path(source: Path) -> Path:
 def _kind(manifest: Record) -> str:
     """An application needs these side by side, so none is a new version of another."""
     form = "sliced " if manifest.get("sliced") else ""
+    if any(isinstance(x, dict) and x.get("name") == "grad_out" for x in manifest["arrays"]):
+        return form + "backward"
     if isinstance(schedule := manifest.get("schedule"), dict):
         return form + ("decode" if schedule.get("decode") else "prefill")
     return form + str(manifest["passes"][0]["entry"]).partition("_")[0]
@@ -120,6 +122,7 @@ def _read_manifest(path: Path) -> Record:
         checks.record("manifest", manifest, needs=["schema"])
         checks.format_version("manifest", manifest["schema"], MANIFEST_SCHEMA)
         checks.record("manifest", manifest, needs=["target", "arrays", "params", "passes"])
+        checks.listed("arrays", manifest["arrays"])
         checks.one_of("target", manifest["target"], _SUFFIXES)
         for launch in checks.listed("passes", manifest["passes"]) or [None]:
             checks.text("entry", checks.record("pass", launch, needs=["entry"])["entry"])

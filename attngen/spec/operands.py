@@ -87,11 +87,13 @@ ROWS = {
     "k_new": ("q", "heads", "head_dim"),
     "v_new": ("q", "heads", "v_head_dim"),
 }
+ROWS |= {f"grad_{name}": ROWS[name] for name in ("q", "k", "v", "out")}
 
 
 def axes_of(name: str, takes: Container[str], layout: str = "bhsd") -> Axes:
     """Those of any array, in a call that `takes` these. Packed arrays have a batch of "one"."""
     batch = "one" if "cu_seqlens_q" in takes else "batch"
+    name = name.removeprefix("grad_")
     if name == "lse":
         return batch, "heads", "q_len"
     if operand := OPERANDS.get(name):

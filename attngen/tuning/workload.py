@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from attngen.api.attention import resident
 from attngen.api.kernel import Kernel
+from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.attention import read_call

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from attngen.base import checks
 from attngen.base.errors import UnsupportedError
+from attngen.compiler.families.backward import CudaBackward, WgslBackward
 from attngen.compiler.families.base import Family, Plan, Tiling, require
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
@@ -23,11 +24,14 @@ FAMILIES: tuple[Family, ...] = (
     *(CudaScheduledWgmma(), CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
+BACKWARD_FAMILIES: tuple[Family, ...] = (WgslBackward(), CudaBackward())
 
 
-def choose(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Family, Plan]:
+def choose(
+    spec: Spec, arch: Arch, wanted: Schedule, among: tuple[Family, ...] = FAMILIES
+) -> tuple[Family, Plan]:
     """The first family and plan that serve `spec` on `arch` and agree with `wanted`."""
-    families = {family.name: family for family in FAMILIES if family.target == arch.target}
+    families = {family.name: family for family in among if family.target == arch.target}
     if wanted.family is not None:
         name = checks.one_of(f"A {arch.target} schedule's family", wanted.family, families)
         families = {name: families[name]}

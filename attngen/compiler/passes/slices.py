@@ -74,7 +74,7 @@ def attention_slicing(
     return replace(
         slicing,
         whole=slicing.whole | whole,
-        work=["*", _busy_rows(spec, plan), _seen_keys(spec, plan), _pair_work(spec)],
+        work=["*", _busy_rows(spec, plan), most_seen(spec, plan, "kv"), _pair_work(spec)],
         derived=strides | slicing.derived,
         each=slicing.each | each,
         redirects=({"when": _KEYS_ARE_SLICED, "array": "out", "to": "carry"},),
@@ -106,7 +106,7 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
         box,
         budget_terms={
             "keys": {
-                "seen_keys": _seen_keys(spec, plan),
+                "seen_keys": most_seen(spec, plan, "kv"),
                 "timely_keys": ["//", "max_work", ["*", pair, filling]],
             },
             "rows": {"row_budget": ["min", *limits], "padded_rows": _padded_rows(spec, plan)},
@@ -135,16 +135,17 @@ def _busy_rows(spec: Spec, plan: Plan) -> Formula:
     return rows if plan.split else ["max", rows, _LEAST_ROWS]
 
 
-def _seen_keys(spec: Spec, plan: Plan) -> Formula:
-    """The most keys that a tile of rows visits."""
+def most_seen(spec: Spec, plan: Plan, side: str) -> Formula:
+    """The most keys ("kv") that a tile of rows visits, or rows ("q") that a tile of keys does."""
+    length = f"{side}_len"
     limits: list[Formula] = []
     left, right = spec.window or (None, None)
     right = 0 if spec.causal else right
     if left is not None and right is not None:
         limits.append(min(max(left + right, 0), 2**30) + plan.tile_q + 2 * plan.tile_kv)
     if "cu_seqlens_kv" in spec.takes:
-        limits.append(["*", _PACKED_SKEW, ["ceil_div", "kv_len", "batch"]])
-    return ["min", "kv_len", *limits] if limits else "kv_len"
+        limits.append(["*", _PACKED_SKEW, ["ceil_div", length, "batch"]])
+    return ["min", length, *limits] if limits else length
 
 
 def _join(spec: Spec) -> Pass:

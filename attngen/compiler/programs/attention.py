@@ -45,7 +45,7 @@ def build_program(
         scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1}
         | fault_scalars(reported),
         derived=shared_sizes(spec, plan),
-        conditions=_conditions(spec),
+        conditions=call_conditions(spec),
         arrays=arrays,
         passes=passes,
         slicing=attention_slicing(spec, plan, arch, arrays, passes),
@@ -84,7 +84,7 @@ def _arrays(spec: Spec, plan: Plan) -> list[Record]:
     return [*arrays, *table_arrays(spec)]
 
 
-def _conditions(spec: Spec) -> list[tuple[Formula, str]]:
+def call_conditions(spec: Spec) -> list[tuple[Formula, str]]:
     conditions: list[tuple[Formula, str]] = [
         (["<=", ["max", "q_len", "kv_len"], MAX_LENGTH], f"lengths must not exceed {MAX_LENGTH}")
     ]

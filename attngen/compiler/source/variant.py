@@ -74,7 +74,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         takes=spec.takes,
         tables=list(lowered.tables.values()),
         # The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees.
-        lengths=_lengths(printer, spec, lowered),
+        lengths=sequence_lengths(printer, spec, lowered),
         row=row,
         column=column,
         visible=printer.print([lowered.mask], names),
@@ -149,7 +149,7 @@ def _limit_labels(mask: Node) -> dict[Node, str]:
     return labels
 
 
-def _lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, Code]]:
+def sequence_lengths(printer: Printer, spec: Spec, lowered: Lowered) -> list[tuple[str, Code]]:
     """Values from device arrays are clamped, so that no value can cause a stray access."""
     local = list(map(var, ("q_rows", "kv_rows", "q_len", "kv_len", "q_offset")))
     q_rows, kv_rows, q_len, kv_len, q_offset = local

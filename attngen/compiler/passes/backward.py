@@ -1,0 +1,132 @@
+"""The launches of a backward kernel, and how WGSL spreads them over submissions."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.manifest.parts import Pass, Slicing, array_batch, kv_heads, product, scratch
+from attngen.compiler.passes.slices import most_seen
+from attngen.program.formula import Formula
+from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec.rope import switch_position
+
+_SIDES = {"q": "q", "k": "kv"}
+_PAIR_OPERATIONS = 64
+# Fewer workgroups leave even a small GPU partly idle, and so take as long as this many.
+_LEAST_BLOCKS = 16
+
+
+class Stages(NamedTuple):
+    """The passes, in order. Only those that visit pairs take long."""
+
+    opening: list[Pass]
+    by_query: list[Pass]
+    by_key: list[Pass]
+    closing: list[Pass]
+
+
+def rotated_arrays(spec: Spec) -> str:
+    return spec.rope.rotate if spec.rope else ""
+
+
+def backward_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
+    sizes: dict[str, Formula] = {}
+    for side, heads in (("q", "heads"), ("kv", kv_heads(spec))):
+        # Packed sequences start anywhere, so each may need one tile more. So may the padding.
+        sizes[f"{side}_tiles"] = (
+            ["+", ["//", f"{side}_len", plan.tile_q], "batch", 1]
+            if is_packed(spec)
+            else ["ceil_div", f"{side}_len", plan.tile_q]
+        )
+        sizes[f"{side}_blocks"] = product(array_batch(spec), heads, f"{side}_tiles")
+    return sizes
+
+
+def stages_of(spec: Spec, plan: Plan, tables: Mapping[str, bool], *, sinks: bool) -> Stages:
+    """`tables` names the gradients of tables, each with whether any pair adds to it."""
+
+    def launch(
+        entry: str, count: Formula, reads: Sequence[str], *writes: str, **rest: object
+    ) -> Pass:
+        name = f"blocks_of_{entry}"
+        fields = dict(entry=entry, threads=plan.threads, count=name, sizes={name: count}) | rest
+        return Pass(**fields, reads=tuple(reads), writes=writes)  # type: ignore[arg-type]
+
+    turned = rotated_arrays(spec)
+    q, k = (f"rotated_{x}" if x in turned else x for x in "qk")
+    operands, lse = (q, k, "v", "grad_out"), ["lse", *["grad_lse"] * ("lse" in spec.takes)]
+    statistics = scratch("statistics", array_batch(spec), "heads", "q_len", 4, dtype="float32")
+    opening = [
+        launch(
+            "find_deltas",
+            "q_blocks",
+            ["out", "grad_out", *lse],
+            "statistics",
+            scratch=(statistics,),
+        )
+    ]
+    by_query = [launch("query_gradients", "q_blocks", operands, f"grad_{q}", "statistics")]
+    reads = (*operands, "statistics")
+    by_key = [launch("key_gradients", "kv_blocks", reads, f"grad_{k}", "grad_v")]
+    closing = [launch("sink_gradients", "heads", ["statistics"], "grad_sinks")] * sinks
+    for table, is_summed in tables.items():
+        blocks = ["ceil_div", f"elements_of_{table}", plan.threads]
+        opening.append(launch(f"clear_{table}", blocks, (), table))
+        by_query += [launch(f"sum_{table}", "q_blocks", reads, table)] * is_summed
+    flag = ["rope_is_long"] if spec.rope and switch_position(spec.rope) else []
+    for name, side in _SIDES.items() if flag else ():
+        zeroed = (scratch(*flag, 1, role="zeroed_scratch"),) * (side == "q")
+        opening.append(launch(f"find_far_{name}", f"{side}_blocks", (), *flag, scratch=zeroed))
+    for name in turned:
+        side, heads = _SIDES[name], "heads" if name == "q" else kv_heads(spec)
+        shape = array_batch(spec), heads, f"{side}_len", 4 * ceil_div(spec.head_dim, 4)
+        copy, gradient = f"rotated_{name}", f"grad_rotated_{name}"
+        both = tuple(scratch(x, *shape, dtype="float32") for x in (copy, gradient))
+        blocks = f"{side}_blocks"
+        opening.append(launch(f"rotate_{name}", blocks, [name, *flag], copy, scratch=both))
+        closing.append(launch(f"unrotate_{name}", blocks, [gradient, *flag], f"grad_{name}"))
+    return Stages(opening, by_query, by_key, closing)
+
+
+def _block_work(spec: Spec, plan: Plan) -> dict[str, Formula]:
+    """The operations of one workgroup that owns rows, and of one that owns keys."""
+    pair = plan.tile_q * (4 * (spec.head_dim + value_dim(spec)) + _PAIR_OPERATIONS)
+    return {
+        "q": product(["max", most_seen(spec, plan, "kv"), 1], pair),
+        "kv": product(["max", most_seen(spec, plan, "q"), 1], pair * spec.q_heads_per_kv),
+    }
+
+
+def watchdog_condition(spec: Spec, plan: Plan) -> tuple[Formula, str]:
+    longest = ["*", ["max", *_block_work(spec, plan).values()], _LEAST_BLOCKS]
+    return ["<=", longest, "max_work"], (
+        "the sequences must be shorter, or one workgroup's gradients could outlast the device's "
+        "watchdog"
+    )
+
+
+def backward_slicing(spec: Spec, plan: Plan, stages: Stages) -> Slicing:
+    """Runs of workgroups: all that own rows, then all that own keys. Arrays are bound whole."""
+    work = _block_work(spec, plan)
+    work["q"] = product(work["q"], len(stages.by_query))
+    derived: dict[str, Formula] = {}
+    each: dict[str, Formula] = {}
+    for side, passes, start in (("q", stages.by_query, 0), ("kv", stages.by_key, "q_slices")):
+        blocks, step, first = f"{side}_blocks", f"{side}_step", f"first_{side}_block"
+        derived[step] = ["max", ["//", "max_work", work[side]], 1]
+        derived[f"{side}_slices"] = ["max", ["ceil_div", blocks, step], 1]
+        each[first] = ["*", ["-", "slice", start], step]
+        count = ["if", ["<=", start, "slice"], ["min", step, ["-", blocks, first]], 0]
+        each |= {launch.count: count for launch in passes}
+    total: Formula = ["+", "q_slices", "kv_slices"]
+    for passes, number in ((stages.opening, 0), (stages.closing, ["-", total, 1])):
+        each |= {x.count: ["if", ["==", "slice", number], x.sizes[x.count], 0] for x in passes}
+    return Slicing(
+        whole={"first_q_block": 0, "first_kv_block": 0},
+        renames=[],
+        work=["+", *(["*", f"{side}_blocks", x] for side, x in work.items())],
+        derived=derived,
+        count=total,
+        each=each,
+        windows={},
+    )

@@ -1,0 +1,102 @@
+"""The program that gives the gradients of attention."""
+
+from collections.abc import Iterable
+
+from attngen.compiler.families import BACKWARD_FAMILIES, choose, schedule_of
+from attngen.compiler.families.base import Plan
+from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
+from attngen.compiler.manifest.build import build_manifest
+from attngen.compiler.manifest.parts import product
+from attngen.compiler.passes import backward as passes
+from attngen.compiler.programs.assembly import assemble
+from attngen.compiler.programs.attention import call_conditions
+from attngen.compiler.source.backward import backward_code
+from attngen.compiler.source.header import backward_title_lines
+from attngen.program import Program, Record
+from attngen.program.arch import Arch
+from attngen.program.formula import Formula
+from attngen.program.schedule import Schedule, chosen_fields
+from attngen.spec import Spec, default_scale, is_packed, spec_record
+from attngen.spec.gradients import differentiated, table_gradients
+from attngen.spec.operands import axes_of
+
+_MOST_ELEMENTS = 2**31 - 2**10
+
+
+def build_backward_program(
+    spec: Spec,
+    arch: Arch,
+    wrt: Iterable[str] = (),
+    *,
+    sliced: bool = False,
+    contiguous: bool = False,
+) -> Program:
+    """A spec that takes "lse" gives a program that takes grad_lse."""
+    wanted = differentiated(spec, wrt := sorted(set(wrt)))
+    family, plan = choose(spec, arch, Schedule(), BACKWARD_FAMILIES)
+    tables = table_gradients(spec, wanted)
+    variant = backward_code(spec, arch.target, tables)
+    summed = {name: bool(code.results) for name, code in variant.lookups.items()}
+    stages = passes.stages_of(spec, plan, summed, sinks="sinks" in wanted)
+    arrays, sizes = _arrays(spec, plan, sinks="sinks" in wanted), call_sizes(spec)
+    derived, conditions = passes.backward_sizes(spec, plan), call_conditions(spec)
+    for table in tables.values():
+        shape, elements = [*map(table.size, range(table.rank))], f"elements_of_{table.name}"
+        arrays.append({"name": table.name, "role": "output", "dtype": "float32", "shape": shape})
+        sizes += shape
+        derived |= {table.stride(axis): product(*shape[axis + 1 :]) for axis in range(table.rank)}
+        derived[elements] = product(*shape)
+        conditions.append(
+            (["<=", elements, _MOST_ELEMENTS], f"{table.name} must have under 2**31 elements")
+        )
+    if is_wgsl := arch.target == "wgsl":
+        q_end: Formula = ["if", "align_end", "kv_len", ["+", "q_shift", "q_len"]]
+        derived["q_end"] = q_end
+        conditions.append(passes.watchdog_condition(spec, plan))
+    manifest = build_manifest(
+        arch,
+        {
+            "spec": spec_record(spec),
+            "schedule": chosen_fields(schedule_of(family, plan)),
+            "requires": dict(
+                features=list(plan.features), shared_bytes=plan.shared_bytes, subgroup_size=0
+            ),
+        },
+        sizes=sizes,
+        scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1},
+        derived=derived,
+        conditions=conditions,
+        arrays=arrays,
+        passes=[launch for stage in stages for launch in stage],
+        slicing=passes.backward_slicing(spec, plan, stages) if is_wgsl else None,
+        sliced=sliced,
+    )
+    known = {} if is_packed(spec) else {"array_batch": "tile.b", "q_start": "0", "kv_start": "0"}
+    return assemble(
+        family.template,
+        manifest,
+        backward_title_lines(spec, arch, family, wrt, sliced=sliced, contiguous=contiguous),
+        contiguous=contiguous,
+        known={f"tile.{field}": value for field, value in known.items()},
+        plan=plan,
+        variant=variant,
+        sink_gradients="sinks" in wanted,
+    )
+
+
+def _arrays(spec: Spec, plan: Plan, *, sinks: bool) -> list[Record]:
+    def vector(name: str, role: str) -> Record:
+        shape = shape_of(spec, axes_of(name, spec.takes))
+        return {"name": name, "role": role, "dtype": "float32", "shape": shape}
+
+    def rows(role: str, *names: str) -> list[Record]:
+        return [rows_array(spec, x, role, plan.alignments[x.removeprefix("grad_")]) for x in names]
+
+    return [
+        *rows("input", "q", "k", "v", "out", "grad_out"),
+        vector("lse", "input"),
+        *[vector("grad_lse", "input")] * ("lse" in spec.takes),
+        *table_arrays(spec),
+        *rows("output", "grad_q", "grad_k", "grad_v"),
+        *[vector("grad_sinks", "output")] * sinks,
+    ]

@@ -1,0 +1,89 @@
+"""The pieces of a backward kernel that differ between variants, printed for one target."""
+
+from collections.abc import Mapping
+from functools import cache
+from types import SimpleNamespace
+
+from attngen.compiler.lowering import DOT, SCALE, lower
+from attngen.compiler.passes.backward import rotated_arrays
+from attngen.compiler.source.rope import rope_code
+from attngen.compiler.source.variant import sequence_lengths
+from attngen.expr import bounds
+from attngen.expr.derivative import NO_SLOPE, UNIT_SLOPE, derivative
+from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, Node, make, var, walk
+from attngen.expr.printer import Printer
+from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec.operands import Operand
+from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS
+
+_GRAD_SCORE = var("grad_score", "float")
+_NAMES = {
+    BATCH: "tile.b",
+    HEAD: "tile.h",
+    VALID_KEYS: "tile.kv_len",
+    ROW_OFFSET: "tile.q_offset",
+    DOT: "dot_product",
+    **{x: x.value for x in (Q_IDX, KV_IDX, _GRAD_SCORE)},
+    **{x: x.value for x in (bounds.Q_FIRST, bounds.Q_LAST, bounds.KV_FIRST, bounds.KV_LAST)},
+}
+
+
+def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> SimpleNamespace:
+    """`gradients` has that of each table that gets one, by the table's name."""
+    lowered, printer = lower(spec), Printer(target)
+    score, anywhere = lowered.score or DOT * SCALE, lowered.bounds.anywhere
+    rope = spec.rope and rope_code(
+        spec.rope, spec.head_dim, from_tables="rope_tables" in spec.takes, longest_run=1
+    )
+    return SimpleNamespace(
+        dtype=spec.dtype,
+        head_dim=spec.head_dim,
+        v_head_dim=value_dim(spec),
+        q_heads_per_kv=spec.q_heads_per_kv,
+        packed=is_packed(spec),
+        sinks=spec.sinks,
+        takes=spec.takes,
+        tables=list(lowered.tables.values()),
+        lengths=sequence_lengths(printer, spec, lowered)[:3],
+        visible=printer.print([lowered.mask], _NAMES),
+        anywhere=printer.print([anywhere], _NAMES),
+        opaque=lowered.bounds.opaque,
+        # The score, and its slope along the dot product.
+        score=printer.print([score, derivative(score, DOT)], _NAMES),
+        plain_score=lowered.score is None,
+        # For each lookup into the table in turn: the element's place, and the pair's share of it.
+        lookups={
+            gradient.name: printer.print(_shares(score, lowered.tables.get(name), gradient), _NAMES)
+            for name, gradient in gradients.items()
+        },
+        rope=rope,
+        rotated=rotated_arrays(spec),
+        helpers=printer.helpers,
+    )
+
+
+def _shares(score: Node, table: Operand | None, gradient: Operand) -> list[Node]:
+    """`table` is None if nothing reads it."""
+    if table is None:
+        return []
+    renamed = {
+        var(getattr(table, kind)(axis)): var(getattr(gradient, kind)(axis))
+        for kind in ("size", "stride")
+        for axis in range(table.rank)
+    }
+
+    @cache
+    def place(node: Node) -> Node:
+        """The gradient has sizes and strides of its own. A lookup within an index keeps its own."""
+        if node in renamed or node.op == "load":
+            return renamed.get(node, node)
+        return make(node.op, node.type, tuple(map(place, node.args)), node.value)
+
+    shares = []
+    for load in (x for x in walk(score) if x.op == "load" and x.value == table.name):
+        if (slope := derivative(score, load)) is not NO_SLOPE:
+            shares += [
+                place(load.args[0]),
+                _GRAD_SCORE if slope is UNIT_SLOPE else _GRAD_SCORE * slope,
+            ]
+    return shares
