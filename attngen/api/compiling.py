@@ -1,16 +1,18 @@
-"""Lets torch.compile and torch.export record a public function, without importing torch."""
+"""Lets torch's compiler, exporter and autograd record a public function, without importing it."""
 
 import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from attngen.base.errors import NeedsGradients
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """While torch traces, the function's namesake in `attngen.torch.calls` stands in for it."""
+    """While torch traces, or if it needs gradients, an operator stands in for the function."""
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -19,6 +21,11 @@ def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
             from attngen.torch.calls import record  # noqa: PLC0415
 
             return record(function, *args, **kwargs)  # type: ignore[no-any-return]
-        return function(*args, **kwargs)
+        # Looking for such tensors beforehand would cost every call time.
+        try:
+            return function(*args, **kwargs)
+        except NeedsGradients:
+            from attngen.torch.calls import with_gradients  # noqa: PLC0415
+        return with_gradients(function.__name__, *args, **kwargs)  # type: ignore[no-any-return]
 
     return call

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngen.base import checks, dlpack, dtypes
-from attngen.base.errors import DeviceError, InputError, UnsupportedError
+from attngen.base.errors import DeviceError, InputError, NeedsGradients, UnsupportedError
 
 Array = NDArray[Any]
 TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
@@ -166,20 +166,27 @@ def tangents_may_exist() -> bool:
     return forward is not None and forward._current_level >= 0
 
 
-def refuse_derivatives(name: str, tensor: Any) -> None:
+def needs_gradients(name: str, tensor: Any) -> bool:
+    """Refuses the derivatives that attngen cannot give."""
     torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{name} requires gradients, and attngen has no backward pass. "
-            "Call it under torch.no_grad() or torch.inference_mode(), or detach the tensor."
-        )
     if tangents_may_exist() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        raise UnsupportedError(f"{name} has a tangent, and attngen computes no gradients.")
+        raise UnsupportedError(f"{name} has a tangent, and attngen has no forward mode.")
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"{name} requires gradients, and attngen has no backward pass inside torch.vmap or "
+            "torch.func. Use .backward() or torch.autograd.grad, on a call outside them."
+        )
+    return True
 
 
 def _torch_view(name: str, tensor: Any) -> View:
     torch = sys.modules["torch"]
-    refuse_derivatives(name, tensor)
+    if needs_gradients(name, tensor):
+        raise NeedsGradients(
+            f"{name} requires gradients, and this has no backward pass. Detach it."
+        )
     if torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
             f"{name} cannot be read inside torch.vmap or torch.func. The functions of "

@@ -15,3 +15,7 @@ class UnsupportedError(Error):
 
 class DeviceError(Error, RuntimeError):
     """There is no usable device, or its driver or compiler failed."""
+
+
+class NeedsGradients(UnsupportedError):
+    """A tensor requires gradients, so torch's autograd must see the call."""

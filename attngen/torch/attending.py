@@ -15,7 +15,7 @@ def attend_with(
     if mask_mod is None and score_mod is None:
         return attend(q, k, v, **options)
     if not torch.compiler.is_dynamo_compiling():
-        return attend(q, k, v, *traced(mask_mod, score_mod, q.device), **options)
+        return attend(q, k, v, *traced(mask_mod, score_mod, q.device, q, k, v), **options)
     # Dynamo carries the import out, and that registers what it must know.
     from attngen.torch.compiled import attend_in_graph  # noqa: PLC0415
 

@@ -87,9 +87,11 @@ def from_text(text: str) -> Settings:
 
 
 @lru_cache(maxsize=512)
-def callable_for(text: str, device: Any) -> Callable[..., Any]:
+def callable_for(text: str, device: Any, is_backward: bool = False) -> Callable[..., Any]:
     """Without its hook: an operator may run while torch compiles, and must not record itself."""
     function, *_, record = from_text(text)
+    if is_backward:
+        function = "backward" if record else "attention_backward"
     if record is None:
         return unwrap(getattr(sys.modules["attngen"], function))  # type: ignore[no-any-return]
     limit = record["limit"]

@@ -14,7 +14,7 @@ from attngen.expr.trace import PARAMETERS
 from attngen.torch.dynamo import private_names
 from attngen.torch.functions import Mod, as_tensors, serialised, traced
 from attngen.torch.ops import OPERATOR, Tensor, attend
-from attngen.torch.tracing import Tracer
+from attngen.torch.tracing import Tracer, refuse_altered_gradients
 
 with private_names():
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
@@ -30,8 +30,10 @@ def attend_in_graph(
 ) -> tuple[Tensor, Tensor | None]:
     def body() -> tuple[Tensor, Tensor | None]:
         if not torch.compiler.is_dynamo_compiling():  # It gave up on this function.
-            return attend(q, k, v, *traced(mask_mod, score_mod, q.device), **options)
-        score, *indices = [_PARAMETER(q.detach(), place) for place in range(_PARAMETER_COUNT)]
+            return attend(q, k, v, *traced(mask_mod, score_mod, q.device, q, k, v), **options)
+        # Only if the score requires gradients does an autograd.Function show in the graph.
+        like = q if q.requires_grad else k if k.requires_grad else q.detach()
+        score, *indices = [_PARAMETER(like, place) for place in range(_PARAMETER_COUNT)]
         # Until this graph is traced, the functions' roles and results stand for text and tables.
         roles, results = "", []
         if mask_mod is not None:
@@ -77,6 +79,8 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
         tracer = self._tracer
         if node.target is _PARAMETER:
             return tracer.parameters("score_mod")[node.args[1]]
+        if getattr(node.target, "__name__", "") == "autograd_function_apply":
+            refuse_altered_gradients(self.env.values())
         if node.target is not OPERATOR:
             try:
                 with tracer:
@@ -87,6 +91,8 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
         pairs = zip(roles.split(), results, strict=True)
         nodes = {role: tracer.result(role, result) for role, result in pairs}
         functions, tables = serialised(nodes, tracer.tables)
+        if tracer.alters_gradients:
+            refuse_altered_gradients((q, k, v, *tables))
         return OPERATOR(q, k, v, functions, as_tensors(tables, q.device), *rest)
 
 

@@ -30,7 +30,7 @@ def flex_attention(
     mask_mod: Mod | None = None,
     return_aux: Any = None,
 ) -> Any:
-    """`torch.nn.attention.flex_attention.flex_attention`, without gradients.
+    """`torch.nn.attention.flex_attention.flex_attention`.
 
     Args:
         query, key, value: [batch, heads, length, dim]. A batch of one key and value is shared.

@@ -16,7 +16,7 @@ from attngen.torch.captures import TensorCaptures
 from attngen.torch.dynamo import untraced
 from attngen.torch.numbers import with_changing_numbers_lifted
 from attngen.torch.ops import Tensor
-from attngen.torch.tracing import Tracer
+from attngen.torch.tracing import Tracer, refuse_altered_gradients
 
 Mod = Callable[..., Any]
 _MOST_TRACES = 1024
@@ -32,30 +32,37 @@ class _Trace(NamedTuple):
     functions: str
     sources: Sequence[tuple[int | None, Any]]
     """For each table: its place among the captured tensors, or else the number that it holds."""
+    alters_gradients: bool
 
 
 _traces: dict[Hashable, _Trace] = {}
 
 
 @untraced
-def traced(mask_mod: Mod | None, score_mod: Mod | None, device: Any) -> tuple[str, list[Tensor]]:
+def traced(
+    mask_mod: Mod | None, score_mod: Mod | None, device: Any, *qkv: Tensor
+) -> tuple[str, list[Tensor]]:
     captures = TensorCaptures(mask_mod, score_mod)
     key = (captures.keys, device)
     if captures.is_sure and (trace := _traces.get(key)):
         tensors = captures.tensors
+        if trace.alters_gradients:
+            refuse_altered_gradients((*qkv, *tensors))
         return trace.functions, [
             _as_tensor(number, device) if place is None else tensors[place]
             for place, number in trace.sources
         ]
     tracer = Tracer(device)
     functions, tables = serialised(_expressions(tracer, mask_mod, score_mod), tracer.tables)
+    if tracer.alters_gradients:
+        refuse_altered_gradients((*qkv, *tables))
     places = {id(tensor): place for place, tensor in enumerate(captures.tensors)}
     are_captured = all(id(x) in places or type(x) in (int, float) for x in tables)
     if captures.is_sure and are_captured and not tracer.computed:
         if len(_traces) >= _MOST_TRACES:
             _traces.clear()
         sources = [(places[id(x)], None) if id(x) in places else (None, x) for x in tables]
-        _traces[key] = _Trace(functions, sources)
+        _traces[key] = _Trace(functions, sources, tracer.alters_gradients)
     return functions, as_tensors(tables, device)
 
 

@@ -100,7 +100,10 @@ def attention_forward(
     else:
         out, lse = attend_within(documents, q, k, v, mask_mod, **options | more)
     if for_each_row and lse is not None:
-        out = out.mul_(torch.sigmoid(lse[..., None] - sinks))
+        # The backward pass needs the output as it was.
+        out = (out.clone() if out.requires_grad else out).mul_(
+            torch.sigmoid(lse[..., None] - sinks)
+        )
     return out.transpose(1, 2), None
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 
 from attngen.api.attending import ATTENTION, ATTENTION_STATE
-from attngen.base.arrays import refuse_derivatives
-from attngen.base.errors import InputError, UnsupportedError
+from attngen.base.arrays import needs_gradients
+from attngen.base.errors import InputError, NeedsGradients, UnsupportedError
 from attngen.calls.precision import was_read
 from attngen.runtime import open_device
 from attngen.spec import Spec
@@ -68,9 +68,9 @@ def attend(
         try:
             return _launch(*arguments)
         except UnsupportedError:
-            _refuse_gradients(arguments)  # In the caller's own terms, if that was the cause.
+            _needs_gradients(arguments)  # Refuses a tangent in the caller's own terms.
             raise
-    _refuse_gradients(arguments)
+    _needs_gradients(arguments)
     out, log_sum = OPERATOR(*arguments)
     return out, log_sum if lse else None
 
@@ -87,26 +87,32 @@ def is_watched(q: Tensor) -> bool:
     )
 
 
-def _refuse_gradients(arguments: tuple[Any, ...]) -> None:
+def _needs_gradients(arguments: tuple[Any, ...]) -> bool:
+    """Refuses the derivatives that attngen cannot give."""
     if not torch.is_grad_enabled() and torch.autograd.forward_ad._current_level < 0:
-        return
+        return False
     q, k, v, _, tables, _, bias, sinks = arguments[:8]
     named = [("query", q), ("key", k), ("value", v), ("The bias", bias), ("sinks", sinks)]
-    for name, x in named + [("A captured tensor", table) for table in tables]:
-        if x is not None:
-            refuse_derivatives(name, x)
+    named += [("A captured tensor", table) for table in tables]
+    return any([needs_gradients(name, x) for name, x in named if x is not None])  # noqa: C419
 
 
-def _launch(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+def _launch(*arguments: Any, trains: bool = False) -> tuple[Tensor, Tensor | None]:
     (q, k, v), (by_token, lse, *starts) = arguments[:3], arguments[15:]
     keywords = keywords_of(*arguments[3:15])
     # The dispatcher leaves out the last arguments where they have their defaults.
     if not starts or starts[0] is None:
-        return launch(q, k, v, keywords, by_token, lse)
-    out = _new_output(q, v, by_token)
-    q, k, v, keywords["out"] = [x[0].transpose(0, 1) for x in (q, k, v, out)]
+        return (_with_gradients if trains else launch)(q, k, v, keywords, by_token, lse)
     keywords |= {"layout": "bshd", "cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]}
-    _, log_sum = launch(q, k, v, keywords, False, lse)
+    rows = [x[0].transpose(0, 1) for x in (q, k, v)]
+    if trains or _needs_gradients(arguments):
+        out, log_sum = _with_gradients(*rows, keywords, False, lse)
+        out = out.transpose(0, 1)[None]
+        out = out if by_token else out.contiguous()
+    else:
+        out = _new_output(q, v, by_token)
+        keywords["out"] = out[0].transpose(0, 1)
+        _, log_sum = launch(*rows, keywords, False, lse)
     return out, None if log_sum is None else log_sum[None]
 
 
@@ -156,11 +162,33 @@ def launch(
         arguments["out"] = _new_output(q, v, by_token)
     try:
         made = (ATTENTION_STATE if lse else ATTENTION).run(arguments)
+    except NeedsGradients:
+        pass
     except UnsupportedError:
         for name, x in (("query", q), ("key", k), ("value", v)):
-            refuse_derivatives(name, x)  # By torch's names, if that was the cause.
+            needs_gradients(name, x)  # Refuses a tangent by torch's names.
         raise
-    return arguments["out"] if "out" in arguments else made[0], made[-1] if lse else None
+    else:
+        return arguments["out"] if "out" in arguments else made[0], made[-1] if lse else None
+    return _with_gradients(q, k, v, keywords, by_token, lse)
+
+
+def _with_gradients(
+    q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], by_token: bool, lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    # It imports this module.
+    from attngen.torch.calls import with_gradients  # noqa: PLC0415
+
+    keywords = keywords | ({} if q.is_cuda else {"target": "wgsl"})
+    if by_token:
+        q, k, v, keywords["layout"] = (
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            "bshd",
+        )
+    out, log_sum = with_gradients("attention_state", q, k, v, **keywords)
+    return out.transpose(1, 2) if by_token else out, log_sum if lse else None
 
 
 def _new_output(q: Tensor, v: Tensor, by_token: bool) -> Tensor:
@@ -183,7 +211,7 @@ def _narrowed(x: Tensor) -> Tensor:
     if x.dtype in (torch.float32, torch.int32, torch.bool) or x.is_complex():
         return x
     dtype = torch.float32 if x.is_floating_point() else torch.int32
-    if 0 not in (strides := x.stride()):
+    if 0 not in (strides := x.stride()) or x.requires_grad:
         return x.to(dtype)
     return x[tuple(slice(None if stride else 1) for stride in strides)].to(dtype).expand(x.shape)
 
@@ -210,9 +238,15 @@ def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, q.new_empty((0,), dtype=torch.float32) if lse is None else lse
 
 
-def _without_gradients(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _under_autograd(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
     """Autograd's step. Below it torch.func has unwrapped its tensors, and would find zeros."""
-    _refuse_gradients(arguments)
+    if _needs_gradients(arguments):
+        q, k, v, functions, tables, *rest = arguments
+        if functions and not functions.startswith("{"):
+            # See compiled.py. This never runs, and need only show that gradients pass through.
+            q, functions, tables = q + sum(x.sum().to(q.dtype) for x in tables), "", []
+        out, lse = _launch(q, k, v, functions, tables, *rest, trains=True)
+        return out, out.new_empty((0,), dtype=torch.float32) if lse is None else lse
     if not is_watched(arguments[0]):
         return _kernel(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
@@ -239,7 +273,7 @@ def _mapped(info: Any, axes: Any, *arguments: Any) -> tuple[Any, tuple[int, int]
 
 
 _LIBRARY = torch.library.Library("attngen", "IMPL")
-_LIBRARY.impl("attention", _without_gradients, "Autograd", with_keyset=True)
+_LIBRARY.impl("attention", _under_autograd, "Autograd", with_keyset=True)
 torch.library.impl("attngen::attention", ("cpu", "cuda"), _kernel)
 torch.library.register_fake("attngen::attention", _shapes)
 torch.library.register_vmap("attngen::attention", _mapped)

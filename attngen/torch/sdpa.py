@@ -20,7 +20,7 @@ def scaled_dot_product_attention(
     scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout or gradients.
+    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
 
     Args:
         query, key, value: [..., heads, length, dim]. The leading axes broadcast.

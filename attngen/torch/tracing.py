@@ -1,7 +1,7 @@
 """Trace a FlexAttention function by calling it on symbols that behave as tensors do."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from attngen.base import checks
-from attngen.base.errors import InputError
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.expr.node import ZERO, Node, const, make
 from attngen.expr.symbols import cast
 from attngen.expr.trace import PARAMETERS
@@ -40,6 +40,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Tensors, or torch.compile's symbolic numbers. A lookup names one by its place here."""
         self.computed = False
         """Whether an operation ran, so that the trace holds for these values of tensors only."""
+        self.alters_gradients = False
+        """Whether torch would give other gradients than those of the expression."""
 
     def parameters(self, role: str) -> list["Symbol"]:
         return [Symbol(self, values.scalar(node)) for node in PARAMETERS[role]]
@@ -48,7 +50,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if not callable(function):
             raise InputError(f"{role} must be a function; found {checks.shown(function)}.")
         try:
-            with self:
+            # With gradients on, a part that turns them off shows.
+            with torch.enable_grad(), self:
                 result = function(*self.parameters(role))
         except InputError as error:
             raise InputError(f"{role}: {error}") from error
@@ -92,6 +95,8 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             raise InputError(f"`{name}` changes a tensor in place. Compute a new value instead.")
         operands = {key: self._operand(x) for key, x in kwargs.items()}
         result = perform(name, self._operand(args), operands)
+        if result.type == "float" and (name == "detach" or not torch.is_grad_enabled()):
+            self.alters_gradients = True
         return Symbol(self, *narrow_integers.as_in_torch(name, (*args, *kwargs.values()), result))
 
     def where(self, x: Any, condition: Any, other: Any) -> "Symbol":
@@ -120,6 +125,16 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         place = next((n for n, table in enumerate(self.tables) if table is x), len(self.tables))
         self.tables[place : place + 1] = [x]
         return Value(shape, lambda index: make("lookup", kind, index, place))
+
+
+def refuse_altered_gradients(tensors: Iterable[Any]) -> None:
+    """For a function that `alters_gradients`, and the tensors of its call."""
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
+        raise UnsupportedError(
+            "mask_mod or score_mod uses detach, torch.no_grad or an autograd.Function, and attngen "
+            "has no backward pass for those: it differentiates what the function computes. Write "
+            "it in plain operations, and detach captured tensors outside it."
+        )
 
 
 def _name_of(func: Any) -> str:

@@ -1,0 +1,78 @@
+"""The operators that make a call of attngen's own functions, from its settings and tensors."""
+
+from typing import Any
+
+import torch
+
+from attngen.dispatch.results import AttentionState
+from attngen.torch import call_settings
+from attngen.torch.ops import Tensor, drop_scratch
+
+WRITTEN = ("out", "k_cache", "v_cache")
+
+
+def arguments_of(places: Any, read: list[Tensor], written: Any) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    sources = {False: iter(read), True: iter(written)}
+    for name, key in places:
+        tensor = next(sources[name in WRITTEN])
+        if key is None:
+            given[name] = tensor
+        elif name == "inputs":
+            given.setdefault(name, {})[key] = tensor
+        else:
+            given.setdefault(name, []).append(tensor)
+    return given
+
+
+def _run(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any = ()) -> Any:
+    settings = call_settings.from_text(text)
+    given = arguments_of(settings.places, read, written) | settings.keywords
+    given |= {name: x for name, x in (("q_offset", q_offset), ("scale", scale)) if x is not None}
+    like = next((x for x in (*written, *read) if x.is_cuda), read[0])
+    function = call_settings.callable_for(text, like.device)
+    if settings.function == "merge_states":
+        parts = given["parts"] = list(zip(read[::2], read[1::2], strict=True))
+        result = function(**given)
+        # A lone part comes back as it is, and an operator may not return its operands.
+        packed = torch.contiguous_format
+        return tuple(x.clone(memory_format=packed) if len(parts) == 1 else x for x in result)
+    result = function(**given)
+    drop_scratch(like)
+    out, lse = result if isinstance(result, AttentionState) else (result, None)
+    return _nothing(like) if written else out, _nothing(like) if lse is None else lse
+
+
+def _shapes(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any = ()) -> Any:
+    settings = call_settings.from_text(text)
+    given = arguments_of(settings.places, read, written)
+    if settings.function == "append_kv":
+        return _nothing(written[0]), _nothing(written[0])
+    # Results lie where the first array that is on a device does.
+    main = given.get("parts") or [given[name] for name in ("q", "k", "v", "out") if name in given]
+    like = next((x for x in main if x.is_cuda), main[0])
+    if settings.function == "merge_states":
+        return like.new_empty(read[0].shape), like.new_empty(read[1].shape, dtype=torch.float32)
+    *rows, _ = given["q"].shape
+    out = _nothing(like) if written else like.new_empty((*rows, given["v"].shape[-1]))
+    if settings.layout == "bshd":
+        rows[-2:] = rows[-2:][::-1]
+    has_lse = settings.function.endswith("state")
+    return out, like.new_empty(rows, dtype=torch.float32) if has_lse else _nothing(like)
+
+
+def _nothing(like: Tensor) -> Tensor:
+    return like.new_empty((0,), dtype=torch.float32)
+
+
+def define(name: str, more: str = "") -> Any:
+    # Exported graphs hold these schemas, so an argument may only be added at the end.
+    schema = f"(str settings, Tensor[] read, SymInt? q_offset, float? scale{more})"
+    tags = (torch.Tag.pt2_compliant_tag,)
+    torch.library.define(f"attngen::{name}", f"{schema} -> (Tensor, Tensor)", tags=tags)
+    torch.library.impl(f"attngen::{name}", ("cpu", "cuda"), _run)
+    torch.library.register_fake(f"attngen::{name}", _shapes)
+    return getattr(torch.ops.attngen, name).default
+
+
+CALL, CALL_INTO = define("call"), define("call_into", ", Tensor(a!)[] written")
