@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from attngen.base.errors import InputError
-from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags
+from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags, wrt_flag
 from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from
 from attngen.dispatch.devices import place
 from attngen.dispatch.schedules import tuned_schedules, winner_for
@@ -25,8 +25,10 @@ _HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
 @click.option("--name", help="The stem of the files in DIR.  [default: that of --kernel]")
 @click.option(
     "--kernel", type=click.Choice(KERNELS), default="attention",
-    help="append fills the spec's KV cache, and merge joins two results.  [default: attention]",
+    help="append fills the spec's KV cache, merge joins two results, and backward gives gradients."
+    "  [default: attention]",
 )  # fmt: skip
+@wrt_flag
 @click.option(
     "--host", type=click.Choice(list(_HOST_TARGETS)),
     help="Also write an ES module and its test page, a Rust file or a C++ header. Repeat --arch "
@@ -89,6 +91,10 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
         raise InputError("--inputs gives tables to the page that --host js writes for attention.")
     if flags["tuned"] and flags["kernel"] != "attention":
         raise InputError(f"The {flags['kernel']} kernel has no schedule. Leave --tuned out.")
+    if flags["wrt"] and flags["kernel"] != "backward":
+        raise InputError("--wrt is for --kernel backward.")
+    if host and flags["kernel"] == "backward":
+        raise InputError("No host launches the backward kernel. Leave --host out.")
     if flags["name"] is not None:
         checked_name(flags["name"])
     return flags | {"arch": archs[0], "target": _HOST_TARGETS.get(host, target)}
@@ -146,7 +152,7 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
     if flags["tuned"] and first.home is None:
         wanted = replace(wanted, decode=any(first.winners))
     form = {name: flags[name] for name in ("sliced", "contiguous")}
-    return program_for(flags["kernel"], request.spec, first, wanted, **form)
+    return program_for(flags["kernel"], request.spec, first, wanted, flags["wrt"] or (), **form)
 
 
 def _host_files(

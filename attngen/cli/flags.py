@@ -127,6 +127,10 @@ inputs_flag = click.option(
 ignore_flag = click.option(
     "--ignore", metavar="NAMES", multiple=True, callback=_names, help="Arrays to leave unread."
 )
+wrt_flag = click.option(
+    "--wrt", metavar="NAMES", multiple=True, callback=_names,
+    help="For the backward kernel: bias, sinks and float tables to differentiate too.",
+)  # fmt: skip
 _COUNT = click.IntRange(min=1)
 shape_flags = _together(
     click.option("--batch", type=_COUNT, default=1, show_default=True),

@@ -8,6 +8,7 @@ from functools import partial
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.compiler.programs.append import build_append_program
 from attngen.compiler.programs.attention import build_program
+from attngen.compiler.programs.backward import build_backward_program
 from attngen.compiler.programs.merge import build_merge_program
 from attngen.program import Program
 from attngen.program.arch import MOBILE, PORTABLE, PRESETS, Arch
@@ -16,7 +17,7 @@ from attngen.spec import Spec, is_packed, is_paged
 from attngen.spec.operands import APPEND_TAKES
 from attngen.spec.rope import require_one_list
 
-KERNELS = ("attention", "append", "merge")
+KERNELS = ("attention", "append", "merge", "backward")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,20 @@ class Bundle:
 
 
 def program_for(
-    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: bool
+    kernel: str,
+    spec: Spec,
+    destination: Destination,
+    wanted: Schedule,
+    wrt: Sequence[str] = (),
+    **form: bool,
 ) -> Program:
     """`form` may ask for the `sliced` or the `contiguous` program."""
     if kernel != "attention" and (chosen := chosen_fields(wanted)):
         raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
     if kernel == "append":
         return build_append_program(_append_spec(spec), destination.arch, aligned=True, **form)
+    if kernel == "backward":
+        return build_backward_program(spec, destination.arch, wrt, **form)
     if kernel == "merge":
         types, sliced = (spec.dtype, spec.dtype, spec.dtype), form.get("sliced", False)
         return build_merge_program(destination.arch, *types, layout=spec.layout, sliced=sliced)
