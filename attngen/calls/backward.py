@@ -23,6 +23,7 @@ class BackwardCall:
     """Those of out, lse, grad_out and grad_lse that were given."""
     shapes: dict[str, tuple[int, ...]]
     """Of each array that gets a gradient, as it was given. A manifest's names are the keys."""
+    dtypes: dict[str, str]
 
 
 def names_in_wrt(wrt: object) -> tuple[str, ...]:
@@ -47,11 +48,13 @@ def read_backward(
         if name in given:
             view = upstream[name] = side_array(label, given[name], "float32")
             check_shape(label, view, call.lse_shape, "[batch, heads, q_len]")
-    shapes = {user_table_name(name): shape for name, shape in call.table_shapes.items()}
-    names = ("q", "k", "v", *differentiated(spec, wrt))
-    # The call's own views have their broadcast axes cut to 1.
-    shapes = {x: shapes[x] if x in shapes else view_of(x, given[x]).shape for x in names}
-    return BackwardCall(spec, call, upstream, shapes)
+    given = {**given, **{user_table_name(name): given["inputs"][name] for name in call.inputs}}
+    # The call's own views are narrowed, and have their broadcast axes cut to 1.
+    views = {x: view_of(x, given[x]) for x in ("q", "k", "v", *differentiated(spec, wrt))}
+    shapes, dtypes = (
+        {x: getattr(view, a) for x, view in views.items()} for a in ("shape", "dtype")
+    )
+    return BackwardCall(spec, call, upstream, shapes, dtypes)
 
 
 def require_fixed_order(backward: BackwardCall) -> None:

@@ -86,10 +86,10 @@ def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
         lse = _launch(kernel, qkv, sample.options, out)
         first = [out.numpy(), *lse]
 
-        framed = [_framed(subject, array, rng) for array in (*qkv, blank)]
+        frames = [framed(subject, array, rng) for array in (*qkv, blank)]
         options = map_arrays(subject.to_device, sample.options)
-        lse = _launch(kernel, [x.array for x in framed[:3]], options, framed[3].array)
-        second = [framed[3].read(), *lse]
+        lse = _launch(kernel, [x.array for x in frames[:3]], options, frames[3].array)
+        second = [frames[3].read(), *lse]
 
         same = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
         yield Check(label, expect(spec, call, tight=True).share_used(*first), same)
@@ -107,7 +107,7 @@ def _launch(kernel: Kernel, qkv: list[Any], options: dict[str, Any], out: Any) -
     return [to_host(view_of("lse", kernel.state(*qkv, out=out, **options).lse))]
 
 
-def _framed(subject: Subject, array: Array, rng: random.Random) -> Framed:
+def framed(subject: Subject, array: Array, rng: random.Random) -> Framed:
     """Rows stay contiguous and aligned, so that the kernel reads them where they lie."""
     outer = array.ndim - 1
     margins = [*(rng.choice((0, 0, 1)) for _ in range(outer)), rng.choice((0, 8))]

@@ -43,7 +43,7 @@ def expect_gradients(backward: BackwardCall) -> ExpectedGradients:
             totals.add(step.block, shares)
     bounds = {}
     for name, gradient in exact.arrays.items():
-        given = backward.call.arrays[name].dtype
+        given = backward.dtypes[name]
         dtype = given if given in ROUNDOFF else "float32"
         bound = aligned.arrays[name] + _SPREAD * np.sqrt(scattered.arrays[name])
         stored = 2 * ROUNDOFF[dtype] * np.abs(gradient) + TINIEST[dtype]
@@ -92,10 +92,7 @@ def _errors(
         k=grad_dots.T @ q,
         v=summing * weights.T @ grad_out,
         sink=summing * float(step.sink_weights @ np.abs(step.delta)),
-        lookups=[
-            (name, places, summing * grad_scores * np.abs(x) + _by_row(step, x, drift, delta_error))
-            for name, places, x in lookups
-        ],
+        lookups=[(name, places, summing * grad_scores * np.abs(x)) for name, places, x in lookups],
     )
     scattered = oracle.Shares(
         q=dot_error**2 @ k**2,
@@ -105,15 +102,24 @@ def _errors(
         lookups=[
             (name, places, error_along(x, [others[n][2] for _, others in nearby]) ** 2)
             for n, (name, places, x) in enumerate(lookups)
-        ],
+        ]
+        + [_by_row(step, lookup, drift, delta_error) for lookup in lookups],
     )
     return aligned, scattered
 
 
-def _by_row(step: oracle.Step, slope: Array, drift: Array, delta_error: Array) -> Array:
-    """A row's errors of lse and delta move all its pairs one way. Those of other rows do not."""
-    moved = drift * np.abs(step.grad_scores) + delta_error * step.block.weights
-    return np.asarray(moved * np.abs(slope) * _SPREAD / np.sqrt(len(moved)))
+def _by_row(
+    step: oracle.Step, lookup: oracle.Lookup, drift: Array, delta_error: Array
+) -> oracle.Lookup:
+    """A row's errors of lse and delta move all its pairs one way. These are the rows' squares."""
+    name, places, slope = lookup
+    rows = len(places)
+    keys, joined = np.unique(places * rows + np.arange(rows)[:, None], return_inverse=True)
+    moved = sum(
+        np.abs(np.bincount(joined.ravel(), (x * slope).ravel()))
+        for x in (drift * step.grad_scores, delta_error * step.block.weights)
+    )
+    return name, keys // rows, np.square(moved)
 
 
 def _turning_errors(backward: BackwardCall, power: int) -> Callable[..., Array]:

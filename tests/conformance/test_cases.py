@@ -17,6 +17,9 @@ WIDE = [
     "built_in/more_head_sizes/*",
     "custom/random_functions/[3-9]",
     "custom/random_functions/??",
+    "gradients/drawn/*",
+    "gradients/rows_*",
+    "gradients/variant/[op]*",
     "schedules/each_value_*",
     "schedules/repeats_are_bit_equal/every_pass",
     *(

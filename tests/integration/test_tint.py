@@ -10,8 +10,10 @@ import numpy as np
 import attngen as ag
 from attngen.base.dtypes import KERNEL_DTYPES
 from attngen.compiler.programs.append import build_append_program
+from attngen.compiler.programs.backward import build_backward_program
 from attngen.compiler.programs.merge import build_merge_program
 from attngen.conformance import specs
+from attngen.conformance.gradient_checks import everything_in
 from attngen.conformance.random_functions import INPUTS, random_function
 from attngen.program.arch import PRESETS
 
@@ -79,6 +81,18 @@ def test_append_and_merge():
             build_merge_program(arch, dtype, dtype, "float32"),
         ]
         sources |= {f"{name}, {dtype}, {dim}, {i}": p.source for i, p in enumerate(programs)}
+    assert complaints(sources) == {}
+
+
+def test_backward():
+    archs, sources = cycle(("portable", "desktop")), {}
+    for (name, fields), arch in zip(specs.ALL.items(), archs, strict=False):
+        if name not in specs.PAGED:
+            spec, sliced = ag.Spec(**fields), len(sources) % 3 == 0
+            program = build_backward_program(
+                spec, PRESETS[arch], everything_in(spec), sliced=sliced
+            )
+            sources[f"{name}, {arch}"] = program.source
     assert complaints(sources) == {}
 
 

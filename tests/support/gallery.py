@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import attngen as ag
+from attngen.compiler.programs.backward import build_backward_program
+from attngen.program.arch import PRESETS
 from examples import variants
 
 FOLDER = Path(__file__).parents[2] / "generated"
@@ -45,11 +47,19 @@ KERNELS = {
     "desktop_paged_decode": (LLAMA_PAGED, "desktop"),
     "sm_80_paged_decode": (LLAMA_PAGED, "sm_80"),
 }
+# With what they differentiate beside q, k and v.
+BACKWARD = {
+    "portable_causal_backward": (ag.Spec(causal=True), "portable", ()),
+    "sm_80_llama_backward": (replace(LLAMA_ROPE, takes=("bias",)), "sm_80", ("bias",)),
+}
 
 
 def write(folder):
     for name, (spec, arch) in KERNELS.items():
         program = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode="decode" in name))
+        program.save(folder / program.manifest["target"], name=name)
+    for name, (spec, arch, wrt) in BACKWARD.items():
+        program = build_backward_program(spec, PRESETS[arch], wrt)
         program.save(folder / program.manifest["target"], name=name)
 
 

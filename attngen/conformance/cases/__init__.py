@@ -5,6 +5,7 @@ from attngen.conformance.cases import (  # noqa: F401
     built_in,
     custom,
     faults,
+    gradients,
     known_jobs,
     kv_cache,
     memory,

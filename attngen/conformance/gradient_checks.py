@@ -1,0 +1,75 @@
+"""Hold a kernel's gradients to the oracle's."""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from attngen.api.backward import by_array
+from attngen.api.kernel import Kernel
+from attngen.base.arrays import Array
+from attngen.calls.attention import read_call
+from attngen.calls.backward import read_backward
+from attngen.conformance.asserts import assert_that, normal
+from attngen.conformance.differential import Draw, draw, framed
+from attngen.conformance.subject import Subject
+from attngen.oracle.backward_tolerance import ExpectedGradients, expect_gradients
+from attngen.oracle.samples import Sample, map_arrays
+from attngen.spec import Spec, is_paged
+
+
+def everything_in(spec: Spec) -> list[str]:
+    """All that `wrt` may name."""
+    tables = [name for name, entry in spec.inputs.items() if entry.dtype == "float32"]
+    return ["bias"] * ("bias" in spec.takes) + ["sinks"] * spec.sinks + tables
+
+
+def upstream_for(spec: Spec, out: Array, lse: Array) -> dict[str, Array]:
+    """Random gradients of the results, with NaN in the rows that are padding or see no key."""
+    is_empty = lse == -np.inf
+    grad_out = normal(*out.shape, dtype=spec.dtype, seed=3)
+    grad_out[is_empty if spec.layout == "bhsd" else is_empty.swapaxes(-1, -2)] = np.nan
+    if "lse" not in spec.takes:
+        return {"grad_out": grad_out}
+    return {"grad_out": grad_out, "grad_lse": np.where(is_empty, np.nan, normal(*lse.shape))}
+
+
+def expected_for(spec: Spec, sample: Sample, upstream: dict[str, Array]) -> ExpectedGradients:
+    call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
+    given = sample.options | upstream | dict(q=sample.q, k=sample.k, v=sample.v)
+    return expect_gradients(read_backward(spec, call, given, everything_in(spec)))
+
+
+def assert_gradients(subject: Subject, kernel: Kernel, sample: Sample, label: str = "") -> None:
+    """From host arrays, and then with the same bits from strided ones that lie amid NaN."""
+    spec, qkv = kernel.spec, (sample.q, sample.k, sample.v)
+    out, lse = kernel.state(*qkv, **sample.options)
+    upstream, wrt = upstream_for(spec, out, lse), everything_in(spec)
+    first = by_array(kernel.backward(*qkv, (out, lse), **upstream, wrt=wrt, **sample.options))
+    expected = expected_for(spec, sample, upstream)
+    shares = expected.shares_used(first)
+    label = label or f"{sample.q.shape} on {sample.k.shape}"
+    assert_that(max(shares.values()) <= 1, f"{label}: shares of the tolerance are {shares}")
+
+    rng = random.Random(label)
+    q, k, v, out, grad_out = (
+        framed(subject, x, rng).array for x in (*qkv, out, upstream.pop("grad_out"))
+    )
+    options = map_arrays(subject.to_device, sample.options | upstream)
+    second = kernel.backward(q, k, v, (out, subject.to_device(lse)), grad_out, wrt=wrt, **options)
+    again = {name: _on_host(x) for name, x in by_array(second).items()}
+    for name in {"q", "k", "v", "sinks"} & first.keys():
+        assert_that(again[name].tobytes() == first[name].tobytes(), f"{label}: {name} differed")
+    shares = expected.shares_used(again)
+    assert_that(max(shares.values()) <= 1, f"{label}: on the device, the shares are {shares}")
+
+
+def _on_host(array: Any) -> Array:
+    return np.asarray(array.get() if hasattr(array, "get") else array)
+
+
+def draw_without_pages(subject: Subject, seed: int) -> Draw:
+    """One forward kernel serves all its calls."""
+    drawn = next(x for n in range(99) if not is_paged((x := draw(subject, 99 * seed + n)).spec))
+    return replace(drawn, schedule=subject.schedule(decode=False))
