@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from functools import cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from attngen.api.keywords import AttentionOptions
 from attngen.base import checks, dtypes
-from attngen.base.arrays import View
-from attngen.base.errors import InputError
+from attngen.base.arrays import View, is_torch
+from attngen.base.errors import InputError, NeedsTorch
 from attngen.calls.against_spec import axes_in, check_call, check_values, is_plain, spec_for
 from attngen.calls.attention import read_call
 from attngen.calls.call import Call
@@ -84,6 +85,8 @@ class _Attention(Operation):
 
     def read(self, arguments: Arguments) -> Job:
         options = dict(arguments)
+        if self._has_dropout(options) and options.get("seed") is None and is_torch(options["q"]):
+            raise NeedsTorch("dropout needs a seed.")
         spec, call = self._describe(options.pop("q"), options.pop("k"), options.pop("v"), options)
         check_precision(spec, call, may_wait_for)
         arrays, results, values = dict(call.arrays), {}, attention_values(spec, call)
@@ -100,6 +103,9 @@ class _Attention(Operation):
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
         return describe(q, k, v, options, lse=self._lse)
+
+    def _has_dropout(self, options: Arguments) -> bool:
+        return isinstance(chance := options.get("dropout"), Real) and chance != 0
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
         wanted = as_schedule(arguments.get("schedule"))
@@ -119,6 +125,9 @@ class CompiledAttention(_Attention):
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
         return describe_for(self.repertoire.spec, q, k, v, options)
+
+    def _has_dropout(self, options: Arguments) -> bool:
+        return bool(self.repertoire.spec.dropout)
 
     def site(self, home: Device | None, arguments: Arguments) -> Site:
         device = self.repertoire.site.device

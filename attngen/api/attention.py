@@ -31,7 +31,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
     and the grouping of heads are read off them.
 
     Keywords, for which None means absent:
-        layout, causal, window, softcap, mask_mod, score_mod, rope: As in `Spec`.
+        layout, causal, window, softcap, mask_mod, score_mod, rope, dropout: As in `Spec`.
         scale: Default `head_dim ** -0.5`.
         q_lens, kv_lens: [batch] valid lengths. Padded query rows give zeros.
         q_offset: Position of the first query: an integer, a [batch] array, or "end" (the default).
@@ -42,6 +42,8 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
         q_positions, kv_positions: [length] or [batch, length], for RoPE only.
         rope_tables: The caller's own (cos, sin), each [positions, dim / 2].
         page_table: [batch, max_pages]. k and v are then pools of pages.
+        seed: A 32-bit integer or an array of one, which decides what dropout drops. With torch
+            tensors it defaults to one from torch's generator.
         out: An array to write into.
         target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
     """

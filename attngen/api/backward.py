@@ -114,7 +114,9 @@ def by_array(gradients: Gradients) -> dict[str, Any]:
 
 def _named(found: Mapping[str, Any], tables: Iterable[str]) -> Gradients:
     inputs = {name: found[x] for name in tables if (x := user_table_name(name)) in found}
-    return Gradients(*map(found.get, ("q", "k", "v", "bias", "sinks")), inputs=inputs)  # type: ignore[call-arg,misc]
+    return Gradients(
+        found["q"], found["k"], found["v"], found.get("bias"), found.get("sinks"), inputs
+    )
 
 
 def _refuse_out(options: Mapping[str, Any]) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from attngen.base.errors import NeedsGradients
+from attngen.base.errors import NeedsTorch
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """While torch traces, or if it needs gradients, an operator stands in for the function."""
+    """While torch traces, or if the call needs torch, an operator stands in for the function."""
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -21,11 +21,11 @@ def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
             from attngen.torch.calls import record  # noqa: PLC0415
 
             return record(function, *args, **kwargs)  # type: ignore[no-any-return]
-        # Looking for such tensors beforehand would cost every call time.
+        # Looking for such calls beforehand would cost every call time.
         try:
             return function(*args, **kwargs)
-        except NeedsGradients:
-            from attngen.torch.calls import with_gradients  # noqa: PLC0415
-        return with_gradients(function.__name__, *args, **kwargs)  # type: ignore[no-any-return]
+        except NeedsTorch:
+            from attngen.torch.calls import through_operator  # noqa: PLC0415
+        return through_operator(function.__name__, *args, **kwargs)  # type: ignore[no-any-return]
 
     return call

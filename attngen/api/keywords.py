@@ -26,6 +26,7 @@ class CallOptions(TypedDict, total=False):
     kv_positions: Any
     rope_tables: tuple[Any, Any] | None
     page_table: Any
+    seed: Any
     out: Any
 
 
@@ -37,6 +38,7 @@ class AttentionOptions(CallOptions, total=False):
     mask_mod: Callable[..., Any] | None
     score_mod: Callable[..., Any] | None
     rope: Rope | None
+    dropout: float | None
     target: str | None
     arch: ArchChoice
     schedule: Schedule | None

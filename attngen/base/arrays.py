@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngen.base import checks, dlpack, dtypes
-from attngen.base.errors import DeviceError, InputError, NeedsGradients, UnsupportedError
+from attngen.base.errors import DeviceError, InputError, NeedsTorch, UnsupportedError
 
 Array = NDArray[Any]
 TARGET_OF_HOME = {"torch": "cuda", "cupy": "cuda", "wgsl": "wgsl"}
@@ -184,9 +184,7 @@ def needs_gradients(name: str, tensor: Any) -> bool:
 def _torch_view(name: str, tensor: Any) -> View:
     torch = sys.modules["torch"]
     if needs_gradients(name, tensor):
-        raise NeedsGradients(
-            f"{name} requires gradients, and this has no backward pass. Detach it."
-        )
+        raise NeedsTorch(f"{name} requires gradients, and this has no backward pass. Detach it.")
     if torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
             f"{name} cannot be read inside torch.vmap or torch.func. The functions of "

@@ -17,5 +17,5 @@ class DeviceError(Error, RuntimeError):
     """There is no usable device, or its driver or compiler failed."""
 
 
-class NeedsGradients(UnsupportedError):
-    """A tensor requires gradients, so torch's autograd must see the call."""
+class NeedsTorch(UnsupportedError):
+    """torch must see the call, to record its gradients or to draw its seed."""

@@ -63,7 +63,7 @@ _KEYS = (
     ("rope_theta", "rope", "The number is its base."),
     ("num_key_value_groups", "q_heads_per_kv", ""),
     ("alibi_slopes alibi", None, _ALIBI),
-    ("dropout_p dropout dropout_rate attention_dropout p", None, "attngen has no dropout."),
+    ("dropout_p dropout_rate attention_dropout p", "dropout", ""),
     (
         "enable_gqa q_num_heads kv_num_heads num_heads num_key_value_heads", None,
         "Heads are read off the arrays. A Spec's q_heads_per_kv says how they are grouped.",

@@ -20,7 +20,16 @@ from attngen.spec import Input, Spec, traced_functions, value_dim
 from attngen.spec.operands import MAX_LENGTH, TAKES, Axes, axes_of, user_table_name
 from attngen.spec.rope import check_length, length_limit, rotated_width
 
-SPEC_KEYWORDS = ("layout", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
+SPEC_KEYWORDS = (
+    "layout",
+    "causal",
+    "window",
+    "softcap",
+    "mask_mod",
+    "score_mod",
+    "rope",
+    "dropout",
+)
 _BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
 _SETTLED: dict[str, Callable[[Any], Hashable]] = {
     **dict.fromkeys(("mask_mod", "score_mod", "window"), frozen),
@@ -114,6 +123,8 @@ def check_values(spec: Spec, call: Call) -> None:
     """Refuse a call whose sizes or host values the spec's functions or tables cannot serve."""
     if length_limit(spec.rope):
         check_length(spec.rope, positions_end(call))
+    if spec.dropout:
+        _check_seed(call)
     if spec.rope is not None and call.has("rope_tables"):
         used = list(host_positions(call, keys=spec.rope.rotate == "qk"))
         pairs = rotated_width(spec.rope, spec.head_dim) // 2
@@ -130,6 +141,16 @@ def check_values(spec: Spec, call: Call) -> None:
         if problem := _overflow(function.node, tuple(known.items())):
             raise UnsupportedError(f"For these sizes and tables, {role} {problem}")
     check_coverage(spec, call, _variable_ranges(call))
+
+
+def _check_seed(call: Call) -> None:
+    if (seed := call.arrays.get("seed")) is None:
+        raise InputError(
+            "dropout needs a seed. Pass a new one for each step and layer, and give the backward "
+            "call that of its forward call."
+        )
+    if seed.dtype != "int32":
+        raise InputError(f"A seed on a device must be int32; found {seed.dtype}.")
 
 
 def _alignment_is_open(spec: Spec, call: Call) -> bool:

@@ -86,6 +86,7 @@ kernel_flags = _together(
     ),
     click.option("--softcap", type=float, help="Cap scores with tanh."),
     click.option("--sinks/--no-sinks", default=None, help="Take one more logit for each head."),
+    click.option("--dropout", type=float, help="The chance that a weight is dropped."),
     click.option("--rope", type=Choice(STYLES), help="Rotate q and k, with this pairing."),
     click.option("--rope-base", type=float, help="[default: 10000]"),
     click.option("--rope-dim", type=int, help="Columns that turn.  [default: all]"),

@@ -124,7 +124,7 @@ def features_of(spec: Spec) -> frozenset[str]:
 
 
 def _tables(spec: Spec) -> dict[str, Operand]:
-    takes = {*spec.takes, *("sinks",) * spec.sinks}
+    takes = {*spec.takes, *("sinks",) * spec.sinks, *("seed",) * bool(spec.dropout)}
     ours = [x for x in OPERANDS.values() if x.keyword in takes]
     users = [user_table(name, x.dtype, x.rank) for name, x in spec.inputs.items()]
     # The large ones come first: when bindings run out, the last ones are copied into one.

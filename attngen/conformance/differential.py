@@ -1,6 +1,5 @@
 """The differential test: a seed and a family give a kernel and some calls, to match the oracle."""
 
-import contextlib
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from attngen.api import attention as api
 from attngen.api.kernel import Kernel
 from attngen.api.verify import Check
 from attngen.base.arrays import Array, to_host, view_of
-from attngen.base.errors import UnsupportedError
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.against_spec import check_values
 from attngen.calls.attention import read_call
 from attngen.calls.call import Call
@@ -55,12 +54,23 @@ def draw(subject: Subject, seed: int) -> Draw:
         samples = []
         for _ in range(_ATTEMPTS):
             sample, label = draw_call(spec, schedule, rng)
-            # A random function's integers may overflow at these sizes, and then it is refused.
-            with contextlib.suppress(UnsupportedError):
-                check_values(spec, _call(spec, sample))
+            if _suits(spec, sample):
                 samples.append((sample, label))
             if len(samples) == CALLS_PER_DRAW:
                 return Draw(spec, arch, wanted, samples)
+
+
+def _suits(spec: Spec, sample: Sample) -> bool:
+    """At these sizes, a random function's integers may overflow, or its tables end too soon."""
+    try:
+        check_values(spec, _call(spec, sample))
+    except UnsupportedError:
+        return False
+    except InputError as error:
+        if "is too short" not in str(error):
+            raise
+        return False
+    return True
 
 
 def run_draw(subject: Subject, seed: int) -> None:

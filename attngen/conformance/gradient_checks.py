@@ -25,7 +25,7 @@ def everything_in(spec: Spec) -> list[str]:
     return ["bias"] * ("bias" in spec.takes) + ["sinks"] * spec.sinks + tables
 
 
-def upstream_for(spec: Spec, out: Array, lse: Array) -> dict[str, Array]:
+def upstream_for(spec: Spec, out: Array, lse: Array) -> dict[str, Any]:
     """Random gradients of the results, with NaN in the rows that are padding or see no key."""
     is_empty = lse == -np.inf
     grad_out = normal(*out.shape, dtype=spec.dtype, seed=3)
@@ -43,10 +43,10 @@ def expected_for(spec: Spec, sample: Sample, upstream: dict[str, Array]) -> Expe
 
 def assert_gradients(subject: Subject, kernel: Kernel, sample: Sample, label: str = "") -> None:
     """From host arrays, and then with the same bits from strided ones that lie amid NaN."""
-    spec, qkv = kernel.spec, (sample.q, sample.k, sample.v)
-    out, lse = kernel.state(*qkv, **sample.options)
+    spec, q, k, v = kernel.spec, sample.q, sample.k, sample.v
+    out, lse = kernel.state(q, k, v, **sample.options)
     upstream, wrt = upstream_for(spec, out, lse), everything_in(spec)
-    first = by_array(kernel.backward(*qkv, (out, lse), **upstream, wrt=wrt, **sample.options))
+    first = by_array(kernel.backward(q, k, v, (out, lse), **upstream, wrt=wrt, **sample.options))
     expected = expected_for(spec, sample, upstream)
     shares = expected.shares_used(first)
     label = label or f"{sample.q.shape} on {sample.k.shape}"
@@ -54,7 +54,7 @@ def assert_gradients(subject: Subject, kernel: Kernel, sample: Sample, label: st
 
     rng = random.Random(label)
     q, k, v, out, grad_out = (
-        framed(subject, x, rng).array for x in (*qkv, out, upstream.pop("grad_out"))
+        framed(subject, x, rng).array for x in (q, k, v, out, upstream.pop("grad_out"))
     )
     options = map_arrays(subject.to_device, sample.options | upstream)
     second = kernel.backward(q, k, v, (out, subject.to_device(lse)), grad_out, wrt=wrt, **options)
@@ -70,6 +70,9 @@ def _on_host(array: Any) -> Array:
 
 
 def draw_without_pages(subject: Subject, seed: int) -> Draw:
-    """One forward kernel serves all its calls."""
+    """One forward kernel serves all its calls. Every third has dropout."""
     drawn = next(x for n in range(99) if not is_paged((x := draw(subject, 99 * seed + n)).spec))
-    return replace(drawn, schedule=subject.schedule(decode=False))
+    spec = replace(drawn.spec, dropout=0.3 if seed % 3 == 2 else 0)
+    for number, (sample, _) in enumerate(drawn.samples if spec.dropout else ()):
+        sample.options["seed"] = number
+    return replace(drawn, spec=spec, schedule=subject.schedule(decode=False))

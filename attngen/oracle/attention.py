@@ -36,6 +36,8 @@ class Block:
     scores: Array
     """Minus infinity where a pair is hidden."""
     weights: Array
+    kept: Array | float
+    """What dropout multiplies each weight by."""
     sums: Array
     """Each row's sum of exp(score - its maximum), the sink included."""
     lse: Array
@@ -80,8 +82,13 @@ def blocks(spec: Spec, call: Call, groups: "Iterable[RowGroup] | None" = None) -
             scores = np.where(rows.visible(), rows.adjusted(capped), -np.inf)
             weights, sums, lse = _softmax(scores, rows.sink)
             k_seen, v_seen = (_without_unseen(x, scores) for x in (k_head, v_head))
-            out = _weighted_sums(weights, scores != -np.inf, v_seen)
-        yield Block(rows, q_rows, k_seen, v_seen, scale, capped, scores, weights, sums, lse, out)
+            kept = rows.kept()
+            out = _weighted_sums(
+                weights * kept if spec.dropout else weights, scores != -np.inf, v_seen
+            )
+        yield Block(
+            rows, q_rows, k_seen, v_seen, scale, capped, scores, weights, kept, sums, lse, out
+        )
 
 
 def visible_pairs(spec: Spec, call: Call) -> int:
@@ -136,6 +143,16 @@ class RowGroup:
         if "bias" in self.arrays:
             visible &= self._part("bias") != -np.inf
         return visible
+
+    def kept(self) -> Array | float:
+        if not (chance := self.spec.dropout):
+            return 1.0
+        draws = np.ones((1, 1), np.uint32)
+        for word in (self.arrays["seed"], self.sequence.b, self.h, self.rows, self.kv_idx):
+            draws = draws + np.atleast_2d(word).astype(np.uint32) * np.uint32(0x9E3779B9)
+            for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+                draws = (draws ^ draws >> shift) * np.uint32(factor)
+        return np.where(draws / 2**32 >= chance, 1 / (1 - chance), 0)
 
     def biased(self, scores: Array) -> Array:
         return scores + self._part("bias") if "bias" in self.arrays else scores

@@ -60,7 +60,7 @@ def steps(backward: BackwardCall) -> Iterator[Step]:
         is_empty = block.lse == -np.inf
         through_lse = grad_lse.reshape(-1, call.heads, call.q_len)[block.place]
         with np.errstate(all="ignore"):
-            grad_weights = np.where(visible, grad_out @ block.v.T, 0)
+            grad_weights = np.where(visible, block.kept * (grad_out @ block.v.T), 0)
             delta = np.where(is_empty, 0, (block.weights * grad_weights).sum(axis=1) - through_lse)
             grad_scores = np.where(visible, block.weights * (grad_weights - delta[:, None]), 0)
             sink_weights = np.where(is_empty, 0, np.exp(block.rows.sink - block.lse))
@@ -102,7 +102,7 @@ def shares_of(step: Step, slope: Array, lookups: list[Lookup]) -> Shares:
         return Shares(
             q=grad_dots @ step.block.k,
             k=grad_dots.T @ step.q,
-            v=step.block.weights.T @ step.grad_out,
+            v=(step.block.weights * step.block.kept).T @ step.grad_out,
             sink=-float(step.sink_weights @ step.delta),
             lookups=[(name, places, step.grad_scores * x) for name, places, x in lookups],
         )

@@ -71,7 +71,7 @@ def _errors(
     rounding = 2 * ROUNDOFF[spec.dtype]
     weight_error = (drift + rounding) * weights + TINIEST[spec.dtype] * (block.scores != -np.inf)
     score_error = weight_error * np.abs(step.grad_weights - step.delta[:, None])
-    score_error += weights * (delta_error + roundings * (grad_out @ np.abs(block.v).T))
+    score_error += weights * (delta_error + roundings * block.kept * (grad_out @ np.abs(block.v).T))
 
     nearby = [oracle.score_slopes(backward, block, sign * drift) for sign in (-1, 1)]
 
@@ -90,14 +90,14 @@ def _errors(
         + drift * np.abs((step.grad_scores * slope) @ block.k)
         + delta_error * np.abs((weights * slope) @ block.k),
         k=grad_dots.T @ q,
-        v=summing * weights.T @ grad_out,
+        v=summing * (weights * block.kept).T @ grad_out,
         sink=summing * float(step.sink_weights @ np.abs(step.delta)),
         lookups=[(name, places, summing * grad_scores * np.abs(x)) for name, places, x in lookups],
     )
     scattered = oracle.Shares(
         q=dot_error**2 @ k**2,
         k=dot_error.T**2 @ q**2,
-        v=weight_error.T**2 @ grad_out**2,
+        v=(weight_error * block.kept).T ** 2 @ grad_out**2,
         sink=float((sink_error**2).sum()),
         lookups=[
             (name, places, error_along(x, [others[n][2] for _, others in nearby]) ** 2)

@@ -175,6 +175,8 @@ def _side_arrays(
         options["q_offset"] = max(kv_len - q_len, 0)
     if spec.sinks:
         options["sinks"] = 2 * rng.standard_normal(heads, np.float32)
+    if spec.dropout:
+        options["seed"] = rng.integers(-(2**31), 2**31, 1, np.int32)
     return options
 
 

@@ -18,8 +18,11 @@ SCORE = -1
 _STEP = 1e-100
 # For the steps that have corners: the slope along operand number `n`.
 _PIECEWISE: dict[np.ufunc, Callable[..., Any]] = {
-    **dict.fromkeys((np.absolute, np.fabs), lambda n, x: np.sign(x)),
-    **dict.fromkeys((np.floor, np.ceil, np.floor_divide), lambda n, *operands: 0.0),
+    np.absolute: lambda n, x: np.sign(x),
+    np.fabs: lambda n, x: np.sign(x),
+    np.floor: lambda n, x: 0.0,
+    np.ceil: lambda n, x: 0.0,
+    np.floor_divide: lambda n, a, b: 0.0,
     np.maximum: lambda n, *pair: (pair[n] > pair[1 - n]) + (pair[0] == pair[1]) / 2,
     np.minimum: lambda n, *pair: (pair[n] < pair[1 - n]) + (pair[0] == pair[1]) / 2,
     np.remainder: lambda n, a, b: np.where(b == 0, 0, -(a // b) if n else 1),
@@ -82,7 +85,7 @@ def _values(x: Any) -> Any:
 
 
 def _slope(ufunc: np.ufunc, n: int, values: Sequence[Any]) -> Any:
-    operands = [np.asarray(x, np.float64) for x in values]
+    operands: list[Array] = [np.asarray(x, np.float64) for x in values]
     if ufunc in _PIECEWISE:
         return _PIECEWISE[ufunc](n, *operands)
     operands[n] = operands[n] + 1j * _STEP

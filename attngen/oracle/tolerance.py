@@ -90,8 +90,9 @@ def block_bounds(spec: Spec, block: oracle.Block, tight: bool) -> tuple[Array, A
 
     u = ROUNDOFF[spec.dtype]
     size, v_size = np.abs(block.out), np.abs(block.v)
-    spread = block.weights @ v_size
-    scatter = np.sqrt(block.weights**2 @ block.v**2)
+    weights = block.weights * block.kept if spec.dropout else block.weights
+    spread = weights @ v_size
+    scatter = np.sqrt(weights**2 @ block.v**2)
     keys = visible.sum(axis=1, keepdims=True)
     score_size = largest(block.scale * (np.abs(block.q) @ np.abs(block.k).T), visible)
     score_size += largest(block.scores - block.capped)

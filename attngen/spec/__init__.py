@@ -97,6 +97,7 @@ class Spec:
         score_mod: `(score, b, h, q_idx, kv_idx) -> float`.
         inputs: The tables that those functions name in their keyword-only parameters.
         rope: The rotation of q and k, which the kernel applies.
+        dropout: The chance that a weight is dropped after the softmax. Calls then take a `seed`.
         takes: The optional per-call arrays that the kernel binds.
     """
 
@@ -114,6 +115,7 @@ class Spec:
     score_mod: Callable[..., Any] | None = None
     inputs: Mapping[str, Input] = field(default_factory=dict)
     rope: Rope | None = None
+    dropout: float = 0.0
     takes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -130,6 +132,7 @@ class Spec:
             "window": _checked_window(self.window),
             "softcap": _checked_softcap(self.softcap),
             "sinks": checks.boolean("sinks", self.sinks),
+            "dropout": _checked_dropout(self.dropout),
             "inputs": inputs,
             "takes": _checked_takes(self.takes),
         }
@@ -199,6 +202,9 @@ def traced_functions(spec: Spec) -> dict[str, Traced]:
 def spec_record(spec: Spec) -> dict[str, Any]:
     record = {"version": SPEC_VERSION} | {f.name: getattr(spec, f.name) for f in fields(Spec)}
     record |= {role: codec.encode(f.node) for role, f in traced_functions(spec).items()}
+    # Tuning results are found by this record, so a spec without dropout must keep its own.
+    if not spec.dropout:
+        del record["dropout"]
     return record | {
         "window": spec.window and list(spec.window),
         "inputs": {name: vars(entry).copy() for name, entry in spec.inputs.items()},
@@ -275,6 +281,13 @@ def _checked_softcap(softcap: object) -> float | None:
     if not 1e-30 <= cap <= 1e30:
         raise InputError(f"softcap must be from 1e-30 to 1e30, or None for no cap; found {cap}.")
     return cap
+
+
+def _checked_dropout(dropout: object) -> float:
+    chance = 0.0 if dropout is None else checks.finite("dropout", dropout)
+    if not 0 <= chance <= 1 - 2**-24:
+        raise InputError(f"dropout must be at least 0, and below 1; found {chance}.")
+    return chance
 
 
 def _check_rope(spec: Spec) -> None:

@@ -65,12 +65,13 @@ _TABLE = (
     Operand("rope_sin", "float32", ("positions", "pairs"), part_of="rope_tables"),
     Operand("page_table", "int32", ("batch", "max_pages")),
     Operand("sinks", "float32", ("heads",), strided=False),
+    Operand("seed", "int32", ("one",), broadcasts=("one",)),
 )
 OPERANDS = {operand.name: operand for operand in _TABLE}
 ARRAY_KEYWORDS = tuple(dict.fromkeys(operand.keyword for operand in _TABLE))
 PER_CALL = (*ARRAY_KEYWORDS, "scale", "inputs", "out")
-# Sinks have a field of the spec to themselves.
-TAKES = (*(keyword for keyword in ARRAY_KEYWORDS if keyword != "sinks"), "lse")
+# Sinks and the seed follow from fields of the spec.
+TAKES = (*(keyword for keyword in ARRAY_KEYWORDS if keyword not in ("sinks", "seed")), "lse")
 # Those that say where a sequence's rows and keys lie.
 LENGTH_ARRAYS = tuple(x.name for x in _TABLE if x.dtype == "int32" and not x.strided)
 # The new tokens of an append count as queries.

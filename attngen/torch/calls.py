@@ -17,6 +17,7 @@ from attngen.torch import call_settings
 from attngen.torch.call_operators import CALL, CALL_INTO, WRITTEN
 from attngen.torch.dynamo import untraced
 from attngen.torch.gradients import DIFFERENTIABLE_CALL, require_differentiable
+from attngen.torch.ops import new_seed
 
 _POSITIONAL = {
     **dict.fromkeys(("attention", "attention_state"), ("q", "k", "v")),
@@ -39,15 +40,15 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _as_usual(function, args, kwargs)
 
 
-def with_gradients(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """What the function of this name gives, with a backward pass for torch's autograd."""
+def through_operator(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """What the function of this name gives, with a backward pass and a seed as it needs them."""
     if name not in _POSITIONAL:
         raise UnsupportedError(
             f"A tensor requires gradients, and attngen's {name} has no backward pass. Call it "
             "under torch.no_grad(), or detach the tensor."
         )
     if isinstance(result := _attempt(name, args, kwargs), str):
-        raise UnsupportedError(f"A tensor requires gradients, so torch must see the call. {result}")
+        raise UnsupportedError(f"torch must see this call, for its gradients or its seed. {result}")
     return result
 
 
@@ -85,6 +86,9 @@ def _call(function: str, given: dict[str, Any]) -> Any:
     scale = given.pop("scale") if isinstance(given.get("scale"), float) else None
     is_number = type(given.get("q_offset")) in (int, torch.SymInt)
     q_offset = given.pop("q_offset") if is_number else None
+    dropout = given["self"].spec.dropout if "self" in given else given.get("dropout")
+    if dropout and "seed" not in given and isinstance(given.get("q"), torch.Tensor):
+        given["seed"] = new_seed(given["q"])
     settings, places, tensors = {}, [], []
     for name, value in given.items():
         if name == "inputs" and isinstance(value, dict):

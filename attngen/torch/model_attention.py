@@ -48,8 +48,6 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and gives a contiguous [batch, length, heads, dim]."""
-    if dropout:
-        operands.refuse_dropout("The attention's dropout", dropout)
     if not _NOTABLE.isdisjoint(others):
         _check_others(module, others)
         if layer := others.get(model_pages.KEYWORD):
@@ -66,7 +64,7 @@ def attention_forward(
     mask, documents = attention_mask, documents_of(q, k, attention_mask, others)
     # One token lies alike either way, and a call that allocates for itself is quicker.
     by_token = bool(q.shape[2] != 1)
-    has_extras = not (softcap is position_bias is s_aux is sinks is documents is None)
+    has_extras = dropout or not (softcap is position_bias is s_aux is sinks is documents is None)
     if type(mask) is ModelMask and not (has_extras or is_watched(q)) and mask.serves(q, k):
         out, _ = launch(q, k, v, {**mask.keywords(), "scale": scaling}, by_token)
         return out.transpose(1, 2), None
@@ -83,6 +81,7 @@ def attention_forward(
         "bias": position_bias,
         "by_token": by_token,
         "lse": for_each_row,
+        "dropout": dropout,
     }
     if isinstance(mask, ModelMask) and not mask.describes(q, k):
         mask = mask.dense()

@@ -1,7 +1,5 @@
 """What PyTorch's attention functions do to query, key and value before they compute."""
 
-from typing import NoReturn
-
 import torch
 
 from attngen.base.errors import InputError, UnsupportedError
@@ -34,12 +32,6 @@ def checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, 
         dtype = torch.get_autocast_dtype(kind)
         query, key, value = [x.to(dtype) if x.dtype in _DTYPES else x for x in (query, key, value)]
     return query, key, value
-
-
-def refuse_dropout(name: str, probability: float) -> NoReturn:
-    raise UnsupportedError(
-        f"{name} is {probability}, and attngen has no dropout. Pass 0, or call model.eval()."
-    )
 
 
 def lies_by_token(query: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from attngen.api.attending import ATTENTION, ATTENTION_STATE
 from attngen.base.arrays import needs_gradients
-from attngen.base.errors import InputError, NeedsGradients, UnsupportedError
+from attngen.base.errors import InputError, NeedsTorch, UnsupportedError
 from attngen.calls.precision import was_read
 from attngen.runtime import open_device
 from attngen.spec import Spec
@@ -25,7 +25,7 @@ torch.library.define(
     "(Tensor q, Tensor k, Tensor v, str functions, Tensor[] tables, Tensor? mask, Tensor? bias, "
     "Tensor? sinks, Tensor? q_offset, bool from_end, bool causal, int? left, int? right, "
     "float? softcap, float? scale, bool by_token, bool lse, Tensor? q_starts=None, "
-    "Tensor? kv_starts=None) -> (Tensor, Tensor)",
+    "Tensor? kv_starts=None, float dropout=0.0, Tensor? seed=None) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 OPERATOR = torch.ops.attngen.attention.default
@@ -52,6 +52,7 @@ def attend(
     lse: bool = False,
     q_starts: Tensor | None = None,
     kv_starts: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on [batch, heads, length, dim]: the output, and the log-sum-exp if `lse`.
 
@@ -59,10 +60,12 @@ def attend(
     lays the output out in memory as [batch, length, heads, dim]. With `q_starts` and `kv_starts`,
     the one row holds packed sequences.
     """
-    arguments = (
+    arguments: tuple[Any, ...] = (
         *(q, k, v, functions, list(tables), mask, bias, sinks, q_offset),
         *(from_end, causal, left, right, softcap, scale, by_token, lse, q_starts, kv_starts),
     )
+    if dropout:
+        arguments += (float(dropout), new_seed(q))
     if not is_watched(q):
         # The dispatcher would take about as long as the rest of the call.
         try:
@@ -73,6 +76,11 @@ def attend(
     _needs_gradients(arguments)
     out, log_sum = OPERATOR(*arguments)
     return out, log_sum if lse else None
+
+
+def new_seed(like: Tensor) -> Tensor:
+    """On the device, so that nothing waits, and each replay of a CUDA graph draws another."""
+    return torch.randint(-(2**31), 2**31, (1,), dtype=torch.int32, device=like.device)
 
 
 def is_watched(q: Tensor) -> bool:
@@ -101,10 +109,14 @@ def _launch(*arguments: Any, trains: bool = False) -> tuple[Tensor, Tensor | Non
     (q, k, v), (by_token, lse, *starts) = arguments[:3], arguments[15:]
     keywords = keywords_of(*arguments[3:15])
     # The dispatcher leaves out the last arguments where they have their defaults.
+    if len(starts) == 4:
+        keywords["dropout"], keywords["seed"] = starts[2:]
+    elif len(starts) == 3 and starts[2]:
+        raise InputError("The operator takes a seed with dropout.")
     if not starts or starts[0] is None:
         return (_with_gradients if trains else launch)(q, k, v, keywords, by_token, lse)
     keywords |= {"layout": "bshd", "cu_seqlens_q": starts[0], "cu_seqlens_kv": starts[1]}
-    rows = [x[0].transpose(0, 1) for x in (q, k, v)]
+    rows = q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1)
     if trains or _needs_gradients(arguments):
         out, log_sum = _with_gradients(*rows, keywords, False, lse)
         out = out.transpose(0, 1)[None]
@@ -162,7 +174,7 @@ def launch(
         arguments["out"] = _new_output(q, v, by_token)
     try:
         made = (ATTENTION_STATE if lse else ATTENTION).run(arguments)
-    except NeedsGradients:
+    except NeedsTorch:
         pass
     except UnsupportedError:
         for name, x in (("query", q), ("key", k), ("value", v)):
@@ -177,7 +189,7 @@ def _with_gradients(
     q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], by_token: bool, lse: bool
 ) -> tuple[Tensor, Tensor | None]:
     # It imports this module.
-    from attngen.torch.calls import with_gradients  # noqa: PLC0415
+    from attngen.torch.calls import through_operator  # noqa: PLC0415
 
     keywords = keywords | ({} if q.is_cuda else {"target": "wgsl"})
     if by_token:
@@ -187,7 +199,7 @@ def _with_gradients(
             v.transpose(1, 2),
             "bshd",
         )
-    out, log_sum = with_gradients("attention_state", q, k, v, **keywords)
+    out, log_sum = through_operator("attention_state", q, k, v, **keywords)
     return out.transpose(1, 2) if by_token else out, log_sum if lse else None
 
 

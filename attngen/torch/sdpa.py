@@ -20,22 +20,21 @@ def scaled_dot_product_attention(
     scale: float | Tensor | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     Args:
         query, key, value: [..., heads, length, dim]. The leading axes broadcast.
         attn_mask: Booleans, True where the key is visible, or floats to add to the scores.
+        dropout_p: The chance that a weight is dropped. The seed is from torch's generator.
         is_causal: Row `i` sees keys `j <= i`, whatever the two lengths are.
         scale: A number, or a tensor of one. Default `dim ** -0.5`.
         enable_gqa: Neighbouring query heads share a head of `key` and `value`.
     """
-    if dropout_p:
-        operands.refuse_dropout("dropout_p", dropout_p)
     q, k, v = operands.checked(query, key, value)
     if type(scale) is torch.Tensor:
         scale = _as_number(scale)
     is_plain = _is_plain(q, k, v, enable_gqa)
-    if is_plain and attn_mask is None and not is_watched(q):
+    if is_plain and attn_mask is None and not (dropout_p or is_watched(q)):
         # Each keyword costs host time.
         keywords: dict[str, Any] = {"q_offset": 0, "causal": True} if is_causal else {}
         if scale is not None:
@@ -59,6 +58,7 @@ def scaled_dot_product_attention(
         from_end=from_end,
         causal=bool(is_causal),
         scale=scale,
+        dropout=dropout_p,
         by_token=out_shape is None and operands.lies_by_token(q),
     )
     return out if out_shape is None else out.view(out_shape)

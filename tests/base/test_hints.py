@@ -31,7 +31,7 @@ def refusal(function, *args, **keywords):
         ("key_value_seq_lengths", "Its equivalent is 'kv_lens'."),
         ("cu_seqlens_k", "Its equivalent is 'cu_seqlens_kv'."),
         ("alibi_slopes", "variants.alibi"),
-        ("dropout_p", "no dropout"),
+        ("dropout_p", "'dropout'"),
         ("k_offset", "The choices are"),
         ("softmax_precision", "The choices are"),
     ],

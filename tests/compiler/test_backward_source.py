@@ -48,7 +48,7 @@ def test_the_manifest_follows_its_schema():
 @pytest.mark.parametrize(
     "fields",
     [
-        UNPAGED[RICHEST],
+        UNPAGED[RICHEST] | {"dropout": 0.1},
         *(
             pytest.param(dict(head_dim=n, dtype="bfloat16", causal=True), marks=pytest.mark.wide)
             for n in (128, 512)
@@ -57,6 +57,15 @@ def test_the_manifest_follows_its_schema():
 )
 def test_cuda_does_not_spill(fields):
     assert_no_spills(compiled(program_of(fields, "sm_80")))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("decode", [False, True])
+def test_forward_kernels_with_dropout(decode):
+    spec, schedule = ag.Spec(dropout=0.1, q_heads_per_kv=2), ag.Schedule(decode=decode)
+    wgsl, cuda = (ag.emit(spec, target=x, schedule=schedule) for x in ("wgsl", "cuda"))
+    assert waste(wgsl) == waste(cuda) == complaints(wgsl.source) == []
+    assert_no_spills(compiled(cuda))
 
 
 def test_the_command_in_the_header_makes_it_again(in_a_folder):

@@ -14,6 +14,7 @@ from tests.support.backends import require_subject
 PINNED = json.loads(refusals.PINNED.read_text())
 DRAWS_PER_FAMILY = 3
 WIDE = [
+    "built_in/dropout",
     "built_in/more_head_sizes/*",
     "custom/random_functions/[3-9]",
     "custom/random_functions/??",

@@ -84,7 +84,7 @@ def test_append_and_merge():
     assert complaints(sources) == {}
 
 
-def test_backward():
+def test_backward_and_dropout():
     archs, sources = cycle(("portable", "desktop")), {}
     for (name, fields), arch in zip(specs.ALL.items(), archs, strict=False):
         if name not in specs.PAGED:
@@ -93,6 +93,9 @@ def test_backward():
                 spec, PRESETS[arch], everything_in(spec), sliced=sliced
             )
             sources[f"{name}, {arch}"] = program.source
+    spec = ag.Spec(dropout=0.1)
+    sources["dropout"] = build_backward_program(spec, PRESETS["portable"]).source
+    sources |= {str(x): ag.emit(spec, schedule=ag.Schedule(decode=x)).source for x in (False, True)}
     assert complaints(sources) == {}
 
 

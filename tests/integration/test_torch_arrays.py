@@ -45,12 +45,12 @@ def test_out_is_written_in_place(torch_device):
     assert_close(out.cpu(), q, q, q)
 
 
-def test_gradients_are_refused_not_dropped(torch_device):
+def test_a_replayed_call_drops_no_derivative(torch_device):
     q = torch.randn(1, 4, 8, device=torch_device, requires_grad=True)
     # After this, a call like it is replayed.
     assert_close(ag.attention(q, q, q).cpu(), q, q, q)
-    with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="q requires gradients"):
-        ag.attention(q, q, q)
+    with torch.enable_grad():
+        assert ag.attention(q, q, q).requires_grad
     with forward_ad.dual_level(), pytest.raises(ag.UnsupportedError, match="k has a tangent"):
         ag.attention(q, forward_ad.make_dual(q, torch.ones_like(q)), q)
 

@@ -140,21 +140,6 @@ def test_an_exported_program_is_saved_and_loaded(torch_device, tmp_path):
     assert torch.equal(torch.export.load(tmp_path / "layer.pt2").module()(q, k, v), layer(q, k, v))
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_gradients_are_refused_under_compilation(torch_device, fullgraph):
-    q, k, v = qkv(torch_device)
-    layer = torch.compile(Layer(torch_device), fullgraph=fullgraph, backend="aot_eager")
-    with torch.enable_grad(), pytest.raises(Exception, match="has no backward pass"):
-        layer(q, k, v)
-
-
-def test_the_operator_itself_refuses_gradients(torch_device):
-    q, k, v = qkv(torch_device)
-    rest = ("", [], *[None] * 4, False, True, *[None] * 4, False, False)
-    with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="has no backward pass"):
-        OPERATOR(q.requires_grad_(), k, v, *rest)
-
-
 def test_torch_func_never_gives_a_gradient_of_zero(torch_device):
     q, k, v = qkv(torch_device)
     for attention in (sdpa, torch.vmap(sdpa)):

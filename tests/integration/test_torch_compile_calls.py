@@ -293,7 +293,7 @@ def test_mistakes_are_named(torch_device, fullgraph):
     for options, message in (
         (dict(casual=True), "Unknown keyword 'casual'"),
         (dict(mask_mod=lambda b, h, i, j: i + j), "mask_mod must give a bool"),
-        (dict(bias=torch.zeros(70, 70, requires_grad=True)), "has no backward pass"),
+        (dict(bias=torch.zeros(70, 70, requires_grad=True), out=q), "has no backward pass"),
     ):
         torch.compiler.reset()
         function = torch.compile(ag.attention, fullgraph=fullgraph, backend="aot_eager")

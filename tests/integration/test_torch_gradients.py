@@ -155,6 +155,32 @@ def test_flex_attention_teaches_what_it_captures(device, is_compiled):
     assert_same_gradients(found, wanted, leaves[3:])
 
 
+def with_dropout(q, k, v):
+    return sdpa(q, k, v, dropout_p=0.25, is_causal=True)
+
+
+@pytest.mark.parametrize("way", ["sdpa", "attention", "checkpoint", "compiled"])
+def test_dropout_follows_torchs_generator(device, way):
+    function = {
+        "sdpa": with_dropout,
+        "attention": lambda q, k, v: ag.attention(q, k, v, causal=True, dropout=0.25),
+        "checkpoint": lambda *x: checkpoint(with_dropout, *x, use_reentrant=False),
+        "compiled": compiled(with_dropout, device),
+    }[way]
+    q, k, v = leaves = [x.requires_grad_() for x in qkv(device, 16)]
+
+    def seeded(*arguments):
+        torch.manual_seed(5)
+        return function(*arguments)
+
+    # With one-hot values, the output is the weights.
+    one_hot = torch.eye(16, device=device).expand_as(v).contiguous().requires_grad_()
+    is_kept, weights = seeded(q, k, one_hot) > 0, eager(q, k, one_hot.detach())[0]
+    assert 0.68 < is_kept.sum() / (weights > 0).sum() < 0.82
+    assert not torch.equal(function(q, k, one_hot) > 0, is_kept)
+    assert_same_gradients(seeded(q, k, v), (weights * is_kept / 0.75) @ v.double(), leaves)
+
+
 class Rounded(torch.autograd.Function):
     @staticmethod
     def forward(x):
@@ -176,7 +202,7 @@ def test_a_function_with_gradients_of_its_own_is_refused(device, change, is_comp
     def layer(q, k, v):
         return flex_attention(q, k, v, lambda score, b, h, q_idx, kv_idx: change(score))
 
-    with pytest.raises(Exception, match="uses detach, torch.no_grad or an autograd.Function"):
+    with pytest.raises(Exception, match="no backward pass for those"):
         (compiled(layer, device) if is_compiled else layer)(*learners(device))
 
 

@@ -359,15 +359,10 @@ def test_a_sink_for_each_row(torch_device):
     assert_same(out.transpose(1, 2), torch.cat([q @ k.mT / 4, sinks], -1).softmax(-1)[..., :-1] @ v)
 
 
-def test_training_and_sparse_indices_are_refused(torch_device):
+def test_sparse_indices_are_refused(torch_device):
     (model, _), inputs = small("llama", torch_device), left_padded(torch_device)
-    with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="no backward pass"):
-        model(**inputs)
     with pytest.raises(ag.UnsupportedError, match="picks its keys by `indices`"):
         model(**inputs, indices=inputs["input_ids"])
-    model.model.layers[0].self_attn.attention_dropout = 0.1
-    with pytest.raises(ag.UnsupportedError, match="no dropout"):
-        model.train()(**inputs)
 
 
 def test_a_model_compiles_whole(torch_device):

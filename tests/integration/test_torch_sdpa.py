@@ -130,8 +130,8 @@ def test_autocast(torch_device):
 
 def test_what_cannot_be_done_is_refused(torch_device):
     q, k, v = qkv(torch_device, heads=4, kv_heads=2)
-    with pytest.raises(ag.UnsupportedError, match=r"dropout_p is 0\.1"):
-        sdpa(q, q, q, dropout_p=0.1)
+    with pytest.raises(ag.InputError, match="dropout must be at least 0, and below 1"):
+        sdpa(q, q, q, dropout_p=1.0)
     with pytest.raises(ag.InputError, match="enable_gqa"):
         sdpa(q, k, v)
     with pytest.raises(ag.InputError, match="booleans or floats"):
@@ -140,17 +140,11 @@ def test_what_cannot_be_done_is_refused(torch_device):
         sdpa(*[q.double()] * 3)
 
 
-def test_gradients_are_refused(torch_device):
+def test_a_learned_scale_and_tangents_are_refused(torch_device):
     q, k, v = qkv(torch_device)
     learned = torch.nn.Parameter(torch.randn(70, 70, device=torch_device))
-    sdpa(q, k, v, learned)
-    with torch.enable_grad():
-        with pytest.raises(ag.UnsupportedError, match="The bias requires gradients"):
-            sdpa(q, k, v, learned.half())
-        with pytest.raises(ag.InputError, match="scale must be one number that needs no gradients"):
-            sdpa(q, k, v, scale=learned[0, 0])
-        with pytest.raises(ag.UnsupportedError, match=r"value requires .* no backward pass"):
-            sdpa(q, k, v.clone().requires_grad_())
+    with torch.enable_grad(), pytest.raises(ag.InputError, match="one number that needs no grad"):
+        sdpa(q, k, v, scale=learned[0, 0])
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ag.Error, match="tangent"):
         sdpa(torch.autograd.forward_ad.make_dual(q, q), k, v)
 

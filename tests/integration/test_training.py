@@ -62,3 +62,13 @@ def test_packed_documents_learn_apart(torch_device):
         ours.train()(**packed, use_cache=False).logits.square().sum().backward()
         sum(eager(x).logits.square().sum() for x in documents).backward()
     assert_same_gradients(ours, eager)
+
+
+def test_a_model_drops_weights_only_while_it_trains(torch_device):
+    config = CONFIGS["llama"]()
+    config.attention_dropout = 0.25
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attngen")
+    inputs = batch(torch_device, "1" * 21)
+    for trains in (False, True):
+        first, second = (model.to(torch_device).train(trains)(**inputs).logits for _ in range(2))
+        assert torch.equal(first, second) != trains

@@ -5,7 +5,7 @@ from pathlib import Path
 import attngen as ag
 from attngen.base.dtypes import KERNEL_DTYPES
 from attngen.compiler.families import FAMILIES, choose
-from attngen.compiler.families.base import SHARED_FEATURES
+from attngen.compiler.families.base import WITH_DROPOUT
 from attngen.program.arch import PRESETS
 
 PATH = Path(__file__).parents[2] / "docs" / "support.md"
@@ -25,7 +25,8 @@ At head size 128, for prefill and then for decoding.
 ## What each family takes
 
 All take `causal`, windows, lengths, grouped heads, packed sequences, `softcap`, sinks, `mask`,
-`bias`, custom functions, RoPE and `lse`, apart from what the table says.
+`bias`, custom functions, RoPE, `dropout` and `lse`, apart from what the table says.
+[Gradients](training.md) have one family on each target.
 
 {families}
 """
@@ -61,7 +62,7 @@ def family_row(family, arch):
     dims = [n for n in range(1, 513) if chosen(arch, types[0], family=family.name, head_dim=n)]
     assert dims == list(range(dims[0], dims[-1] + 1, dims[0]))
     sizes = f"{'any' if dims[0] == 1 else f'multiples of {dims[0]}'}, up to {dims[-1]}"
-    refused = [f"`{name}`" for name in sorted(SHARED_FEATURES - family.accepts)]
+    refused = [f"`{name}`" for name in sorted(WITH_DROPOUT - family.accepts)]
     refused += ['`k_rotation="inline"`'] * ("inline" not in family.k_rotations)
     return [f"`{family.name}`", f"`{arch.name}`", ", ".join(types), sizes, ", ".join(refused)]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
-    SHARED_FEATURES,
+    WITH_DROPOUT,
     Family,
     Plan,
     Tiling,
@@ -31,7 +31,7 @@ _SHARED_BYTES = 8 * _TILE**2 + 2 * _CHUNK * (_TILE + 1) * 16 + 16 * _TILE + 32
 
 
 class _Backward(Family):
-    accepts = SHARED_FEATURES - {"page_table"}
+    accepts = WITH_DROPOUT - {"page_table"}
     knobs: ClassVar = {}
     summary = "Scores are computed anew, in float32 and without tensor cores"
 

@@ -82,9 +82,9 @@ def stages_of(spec: Spec, plan: Plan, tables: Mapping[str, bool], *, sinks: bool
         shape = array_batch(spec), heads, f"{side}_len", 4 * ceil_div(spec.head_dim, 4)
         copy, gradient = f"rotated_{name}", f"grad_rotated_{name}"
         both = tuple(scratch(x, *shape, dtype="float32") for x in (copy, gradient))
-        blocks = f"{side}_blocks"
-        opening.append(launch(f"rotate_{name}", blocks, [name, *flag], copy, scratch=both))
-        closing.append(launch(f"unrotate_{name}", blocks, [gradient, *flag], f"grad_{name}"))
+        count = f"{side}_blocks"
+        opening.append(launch(f"rotate_{name}", count, [name, *flag], copy, scratch=both))
+        closing.append(launch(f"unrotate_{name}", count, [gradient, *flag], f"grad_{name}"))
     return Stages(opening, by_query, by_key, closing)
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from attngen.compiler.lowering import DOT, SCALE, lower
 from attngen.compiler.passes.backward import rotated_arrays
 from attngen.compiler.source.rope import rope_code
-from attngen.compiler.source.variant import sequence_lengths
+from attngen.compiler.source.variant import dropout_code, sequence_lengths
 from attngen.expr import bounds
 from attngen.expr.derivative import NO_SLOPE, UNIT_SLOPE, derivative
 from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, Node, make, var, walk
@@ -42,6 +42,7 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
         q_heads_per_kv=spec.q_heads_per_kv,
         packed=is_packed(spec),
         sinks=spec.sinks,
+        dropout=dropout_code(spec),
         takes=spec.takes,
         tables=list(lowered.tables.values()),
         lengths=sequence_lengths(printer, spec, lowered)[:3],

@@ -143,6 +143,8 @@ def _description(spec: Spec) -> str:
         parts.append("a paged cache")
     if spec.sinks:
         parts.append("sinks")
+    if spec.dropout:
+        parts.append(f"dropout {spec.dropout:g}")
     return ", ".join(parts + [f"a custom {role}" for role in traced_functions(spec)])
 
 

@@ -3,6 +3,7 @@
 Templates place them in functions that every family has, and that are trivial when a feature is off.
 """
 
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -71,6 +72,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         q_heads_per_kv=spec.q_heads_per_kv,
         packed=is_packed(spec),
         sinks=spec.sinks,
+        dropout=dropout_code(spec),
         takes=spec.takes,
         tables=list(lowered.tables.values()),
         # The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees.
@@ -109,6 +111,12 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         fan_in=FAN_IN,
         max_length=MAX_LENGTH,
     )
+
+
+def dropout_code(spec: Spec) -> dict[str, object] | None:
+    """A pair is kept if its 32-bit draw reaches the threshold."""
+    factor, threshold = f"{1 / (1 - spec.dropout)!r}f", math.ceil(spec.dropout * 2**32)
+    return dict(factor=factor, threshold=threshold) if spec.dropout else None
 
 
 def _rope(spec: Spec, plan: Plan) -> RopeCode | None:

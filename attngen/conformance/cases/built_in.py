@@ -48,6 +48,13 @@ def offset_per_call(subject: Subject, q_offset: int) -> None:
 
 
 @case()
+def dropout(subject: Subject) -> None:
+    kernel = subject.compile(dropout=0.3, causal=True, sinks=True, q_heads_per_kv=3, takes=LENGTHS)
+    assert_sample(kernel, q_len=70, kv_len=100)
+    assert_sample(kernel, dict(seed=-7), q_len=3, kv_len=1500, fill="probe")
+
+
+@case()
 def more_tiles_than_the_device_runs_at_once(subject: Subject) -> None:
     kernel = subject.compile(causal=True, takes=LENGTHS)
     batch = 70 if subject.target == "cuda" else 5

@@ -21,6 +21,7 @@ _VARIANTS: specs.Specs = {
     "everything": dict(
         specs.CUSTOM["everything"],
         head_dim=20,
+        dropout=0.25,
         score_mod=specs.table_alibi,
         inputs=specs.DOCUMENT_IDS | {"slopes": Input("float32", 1)},
     ),

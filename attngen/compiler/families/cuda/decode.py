@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from attngen.base import dtypes
 from attngen.compiler.families.base import (
+    WITH_DROPOUT,
     Family,
     Plan,
     Split,
@@ -83,6 +84,7 @@ class CudaMmaDecode(Family):
 
 class CudaGeneralDecode(Family):
     name = "decode_general"
+    accepts = WITH_DROPOUT
     knobs: ClassVar = DECODE_TEAM_KNOBS
     target = "cuda"
     template = "cuda/decode_general.cu.jinja"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from attngen.base import dtypes
-from attngen.compiler.families.base import Family, Plan, Tiling, require, require_fit
+from attngen.compiler.families.base import WITH_DROPOUT, Family, Plan, Tiling, require, require_fit
 from attngen.compiler.families.teams import TEAM_KNOBS, arrange, team_schedules
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
@@ -17,6 +17,7 @@ class CudaGeneral(Family):
     name = "general"
     knobs: ClassVar = TEAM_KNOBS
     target = "cuda"
+    accepts = WITH_DROPOUT
     template = "cuda/general.cu.jinja"
     summary = "register-blocked float32 arithmetic and no tensor cores"
 

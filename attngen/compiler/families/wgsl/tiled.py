@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.base import dtypes
-from attngen.compiler.families.base import Family, Plan, Tiling, ceil_div, require, require_fit
+from attngen.compiler.families.base import (
+    WITH_DROPOUT,
+    Family,
+    Plan,
+    Tiling,
+    ceil_div,
+    require,
+    require_fit,
+)
 from attngen.compiler.families.teams import TEAM_KNOBS, Teams, arrange, team_schedules
 from attngen.compiler.families.wgsl.storage import alignments, storage_of
 from attngen.program.arch import REGISTER_BUDGET, Arch
@@ -22,6 +30,7 @@ class WgslTeams(Family):
     """A team's lanes exchange values through workgroup memory, unless it `needs` subgroups."""
 
     target = "wgsl"
+    accepts = WITH_DROPOUT
     most_lanes: int
     """Where they use memory."""
 
