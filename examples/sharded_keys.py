@@ -2,7 +2,7 @@
 
 Each rank keeps one shard of the keys and values, and attends to it with all the queries. The ranks
 then exchange their partial results, whose size does not depend on the context's length, and join
-them with `merge_states`.
+them with `merge_states`. Gradients flow back the same way.
 
     torchrun --nproc-per-node 2 examples/sharded_keys.py --keys 65536 --check
 
@@ -31,8 +31,10 @@ def sharded_attention(q, k, v, *, first_query, first_key):
 
 
 def gathered(x):
+    """Every rank goes on to compute the same loss, so its own part's gradient is the whole one."""
     from_each_rank = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-    dist.all_gather(from_each_rank, x)
+    dist.all_gather(from_each_rank, x.detach())
+    from_each_rank[dist.get_rank()] = x
     return from_each_rank
 
 
@@ -58,17 +60,27 @@ def main(keys, queries, check):
     dist.init_process_group("nccl" if on_gpus else "gloo", device_id=device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    q = random(0, 1, HEADS, queries, DIM).to(device)
+    q = random(0, 1, HEADS, queries, DIM).to(device).requires_grad_()
     first_key, shard = shard_of(rank, keys)
-    k, v = shard.to(device)
-    out = sharded_attention(q, k, v, first_query=keys - queries, first_key=first_key)
+    shard = shard.to(device).requires_grad_()
+    out = sharded_attention(q, *shard, first_query=keys - queries, first_key=first_key)
+    (out.square().sum() / 2).backward()
+    # Each rank has its own shard's gradient, and that shard's share of the queries'.
+    dist.all_reduce(q.grad)
 
     if rank == 0:
         print(f"{ranks} ranks attended to {keys} keys: the output is {tuple(out.shape)}.")
     if rank == 0 and check:
         k, v = torch.cat([shard_of(n, keys)[1] for n in range(ranks)], dim=3)
-        error = np.abs(out.cpu().numpy() - ag.reference(q.cpu(), k, v, causal=True)).max()
+        q, out, grad_q, grad_shard = (
+            x.detach().cpu().numpy() for x in (q, out, q.grad, shard.grad)
+        )
+        error = np.abs(out - ag.reference(q, k, v, causal=True)).max()
         print(f"Largest difference from the oracle: {error:.1e}")
+        wanted = ag.reference_backward(q, k, v, out, causal=True)
+        own = np.stack([wanted.k, wanted.v])[..., : shard.shape[3], :]
+        error = max(np.abs(grad_q - wanted.q).max(), np.abs(grad_shard - own).max())
+        print(f"And in the gradients: {error:.1e}")
     dist.destroy_process_group()
 
 

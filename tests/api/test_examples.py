@@ -47,7 +47,7 @@ def test_multi_axis_rope(capsys):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.wide] * (page in ("tuning", "tutorial")))
+        pytest.param(page, marks=[pytest.mark.wide] * (page in ("training", "tuning", "tutorial")))
         for page in sorted(PAGES)
         if blocks(page, "python") and page not in ("pytorch", "flash-attn")
     ],

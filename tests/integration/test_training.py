@@ -1,14 +1,30 @@
 """Models of transformers learn with `attn_implementation="attngen"` as with eager attention."""
 
+import re
+from functools import partial
+
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 
+from examples import finetune
 from tests.integration.test_torch_models import CONFIGS, batch, pair_of
+
+
+def with_windows(name):
+    """In every layer, since each kind of layer compiles kernels of its own."""
+    config = CONFIGS[name]()
+    config.layer_types = ["sliding_attention"] * 2
+    return config
+
 
 SIZES = dict(vocab_size=99, pad_token_id=0)
 MODELS = {
-    **{name: (transformers.AutoModelForCausalLM, CONFIGS[name]) for name in ("gemma2", "gpt_oss")},
+    **{
+        name: (transformers.AutoModelForCausalLM, partial(with_windows, name))
+        for name in ("gemma2", "gpt_oss")
+    },
     "t5": (
         transformers.AutoModelForSeq2SeqLM,
         lambda: transformers.T5Config(
@@ -56,10 +72,9 @@ def test_packed_documents_learn_apart(torch_device):
     ours, eager = pair_of(lambda **options: make(CONFIGS["llama"](), **options).to(torch_device))
     documents = [torch.randint(1, 99, (1, n), device=torch_device) for n in (37, 20)]
     positions = torch.cat([torch.arange(x.shape[1], device=torch_device) for x in documents])
-    ours.gradient_checkpointing_enable()
     with torch.enable_grad():
         packed = dict(input_ids=torch.cat(documents, 1), position_ids=positions[None])
-        ours.train()(**packed, use_cache=False).logits.square().sum().backward()
+        ours(**packed, use_cache=False).logits.square().sum().backward()
         sum(eager(x).logits.square().sum() for x in documents).backward()
     assert_same_gradients(ours, eager)
 
@@ -72,3 +87,12 @@ def test_a_model_drops_weights_only_while_it_trains(torch_device):
     for trains in (False, True):
         first, second = (model.to(torch_device).train(trains)(**inputs).logits for _ in range(2))
         assert torch.equal(first, second) != trains
+
+
+def test_the_fine_tuning_example(tmp_path):
+    (text := tmp_path / "text").write_text("Attention is computed anew in the backward pass.")
+    arguments = [str(text), "--steps", "2", "--length", "20"]
+    printed = CliRunner().invoke(finetune.main, arguments, catch_exceptions=False).stdout
+    first, second = map(float, re.findall(r"(?m)^ +\d +(\S+)", printed))
+    assert second < first
+    assert float(re.search(r"difference: (\S+)", printed)[1]) < 1e-3
