@@ -1,5 +1,6 @@
 """Build the manifest: all that a host needs to launch a program. See docs/manifest.md."""
 
+from attngen.base import dtypes
 from attngen.base.errors import InputError
 from attngen.compiler.manifest.bindings import cuda_bindings, wgsl_bindings
 from attngen.compiler.manifest.contract import completed
@@ -25,6 +26,7 @@ def build_manifest(
     passes: list[Pass],
     slicing: Slicing | None,
     sliced: bool,
+    offsets: bool,
 ) -> Record:
     """`description` says what the program is, and holds its "requires".
 
@@ -32,12 +34,17 @@ def build_manifest(
     """
     if sliced and not slicing:
         raise InputError("Only WGSL runs in slices: a CUDA kernel takes any size. Leave it out.")
+    if offsets:
+        if arch.target != "wgsl":
+            raise InputError("Only WGSL needs offsets: CUDA takes pointers. Leave it out.")
+        arrays = [array | {"offset_step": _offset_step(array)} for array in arrays]
+        scalars = scalars | {f"{array['name']}_base": 0 for array in arrays}
     scratch = [array for launch in passes for array in launch.scratch]
     derived = derived | {name: size for launch in passes for name, size in launch.sizes.items()}
     further = list(slicing.passes) if slicing and sliced else []
     if slicing:
         renames = slicing.renames if sliced else []
-        bases = {f"{name}_base": 0 for name in slicing.windows}
+        bases = {f"{name}_base": 0 for name in slicing.windows if not offsets}
         derived = bases | slicing.whole | {n: replaced(x, renames) for n, x in derived.items()}
         scratch = [x | {"shape": [replaced(n, renames) for n in x["shape"]]} for x in scratch]
     arrays = arrays + scratch
@@ -65,6 +72,12 @@ def build_manifest(
     if slicing and sliced:
         return manifest | {"sliced": True, "slices": _slices(slicing, launches[: len(further)])}
     return manifest | ({"work": slicing.work} if slicing else {})
+
+
+def _offset_step(array: Record) -> int:
+    """An array with no strides may be written a word at a time."""
+    step: int = array.get("alignment", dtypes.itemsize(array["dtype"]) if "strides" in array else 4)
+    return step
 
 
 def _slices(slicing: Slicing, launches: list[Record]) -> Record:

@@ -21,7 +21,13 @@ from attngen.spec.operands import MAX_LENGTH
 
 
 def build_append_program(
-    spec: Spec, arch: Arch, *, aligned: bool, sliced: bool = False, contiguous: bool = False
+    spec: Spec,
+    arch: Arch,
+    *,
+    aligned: bool,
+    sliced: bool = False,
+    contiguous: bool = False,
+    offsets: bool = False,
 ) -> Program:
     """`aligned` says that CUDA may move up to 16 bytes at a time."""
     size, dims = dtypes.itemsize(spec.dtype), {"k": spec.head_dim, "v": value_dim(spec)}
@@ -75,6 +81,7 @@ def build_append_program(
         ],
         slicing=box.slicing() if arch.target == "wgsl" else None,
         sliced=sliced,
+        offsets=offsets,
     )
     variant = dict(dtype=spec.dtype, head_dim=dims["k"], v_head_dim=dims["v"], takes=spec.takes)
     return assemble(

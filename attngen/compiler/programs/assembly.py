@@ -58,7 +58,8 @@ def _sizes_in_source(
     """What stands for each parameter that need not be one, and the functions that this takes."""
     types = {field["name"]: field["type"] for field in manifest["params"]["fields"]}
     is_wgsl, fixed = manifest["target"] == "wgsl", set(manifest["sizes"])
-    values: dict[str, str] = {}
+    bases = (f"{array['name']}_base" for array in manifest["arrays"])
+    values = {f"p.{name}": "0" for name in bases if name not in types}
     functions = []
     # Each slice has values of its own.
     for name, formula in ({} if "slices" in manifest else manifest["derived"]).items():

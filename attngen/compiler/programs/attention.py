@@ -20,7 +20,13 @@ from attngen.spec.operands import MAX_LENGTH, axes_of
 
 
 def build_program(
-    spec: Spec, arch: Arch, wanted: Schedule, *, sliced: bool = False, contiguous: bool = False
+    spec: Spec,
+    arch: Arch,
+    wanted: Schedule,
+    *,
+    sliced: bool = False,
+    contiguous: bool = False,
+    offsets: bool = False,
 ) -> Program:
     family, plan = choose(spec, arch, wanted)
     description: Record = {
@@ -50,6 +56,7 @@ def build_program(
         passes=passes,
         slicing=attention_slicing(spec, plan, arch, arrays, passes),
         sliced=sliced,
+        offsets=offsets,
     )
     return assemble(
         family.template,

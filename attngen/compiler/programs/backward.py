@@ -70,12 +70,13 @@ def build_backward_program(
         passes=[launch for stage in stages for launch in stage],
         slicing=passes.backward_slicing(spec, plan, stages) if is_wgsl else None,
         sliced=sliced,
+        offsets=False,
     )
     known = {} if is_packed(spec) else {"array_batch": "tile.b", "q_start": "0", "kv_start": "0"}
     return assemble(
         family.template,
         manifest,
-        backward_title_lines(spec, arch, family, wrt, sliced=sliced, contiguous=contiguous),
+        backward_title_lines(spec, arch, family, manifest, wrt, contiguous=contiguous),
         contiguous=contiguous,
         known={f"tile.{field}": value for field, value in known.items()},
         plan=plan,

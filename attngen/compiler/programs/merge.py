@@ -24,7 +24,14 @@ _SLICING = Slicing(
 
 
 def build_merge_program(
-    arch: Arch, a: str, b: str, out: str, *, layout: str = "bhsd", sliced: bool = False
+    arch: Arch,
+    a: str,
+    b: str,
+    out: str,
+    *,
+    layout: str = "bhsd",
+    sliced: bool = False,
+    offsets: bool = False,
 ) -> Program:
     """The arguments are the types of the three outputs. A thread takes two elements."""
     types = {"a": a, "b": b, "out": out}
@@ -60,6 +67,7 @@ def build_merge_program(
         ],
         slicing=_SLICING if arch.target == "wgsl" else None,
         sliced=sliced,
+        offsets=offsets,
     )
     return assemble(
         "cuda/merge_states.cu.jinja" if arch.target == "cuda" else "wgsl/merge_states.wgsl.jinja",
