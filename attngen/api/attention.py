@@ -83,6 +83,7 @@ def emit(
     schedule: Schedule | None = None,
     sliced: bool = False,
     contiguous: bool = False,
+    offsets: bool = False,
 ) -> Program:
     """The source and manifest of a kernel. Needs no device, and gives the same bytes everywhere.
 
@@ -93,9 +94,10 @@ def emit(
         schedule: Fields left out are chosen.
         sliced: For WGSL, the program that also runs calls too large for one launch.
         contiguous: For packed arrays only. The kernel works out all that follows from the sizes.
+        offsets: For WGSL, the program whose arrays may start anywhere in their buffers.
     """
     chosen = as_spec(spec), resolve_arch(arch, target), as_schedule(schedule)
-    return build_program(*chosen, sliced=sliced, contiguous=contiguous)
+    return build_program(*chosen, sliced=sliced, contiguous=contiguous, offsets=offsets)
 
 
 @compilable

@@ -36,6 +36,7 @@ _HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
 )  # fmt: skip
 @click.option("--sliced", is_flag=True, help="The WGSL program that also runs very large calls.")
 @click.option("--contiguous", is_flag=True, help="For packed arrays only, with fewer parameters.")
+@click.option("--offsets", is_flag=True, help="For WGSL arrays that start anywhere in a buffer.")
 @click.option("--tuned", is_flag=True, help="Use this device's tuning result for the shape below.")
 @shape_flags
 @inputs_flag
@@ -84,7 +85,7 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
         raise InputError("Several --arch values make a bundle, which needs --host, and no --tuned.")
     if host and target not in (None, needed := _HOST_TARGETS[host]):
         raise InputError(f"--host {host} launches {needed}; found --target {target}.")
-    for flag in ("sliced", "contiguous"):
+    for flag in ("sliced", "contiguous", "offsets"):
         if host and flags[flag]:
             raise InputError(f"--host chooses the programs that it carries. Leave --{flag} out.")
     if flags["inputs"] and (host, flags["kernel"]) != ("js", "attention"):
@@ -151,7 +152,7 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
     wanted, first = request.placement["schedule"], destinations[0]
     if flags["tuned"] and first.home is None:
         wanted = replace(wanted, decode=any(first.winners))
-    form = {name: flags[name] for name in ("sliced", "contiguous")}
+    form = {name: flags[name] for name in ("sliced", "contiguous", "offsets")}
     return program_for(flags["kernel"], request.spec, first, wanted, flags["wrt"] or (), **form)
 
 
@@ -163,8 +164,8 @@ def _host_files(
     from attngen.hosts import cpp, javascript, rust  # noqa: PLC0415
     from attngen.hosts.page import html as page  # noqa: PLC0415
 
-    spec = request.spec
-    bundles = bundles_for(flags["kernel"], spec, destinations, request.placement["schedule"])
+    spec, wanted, is_js = request.spec, request.placement["schedule"], flags["host"] == "js"
+    bundles = bundles_for(flags["kernel"], spec, destinations, wanted, offsets=is_js)
     if flags["host"] == "cpp":
         return {f"{name}.cuh": cpp.header_source(name, bundles)}
     if flags["host"] == "rust":

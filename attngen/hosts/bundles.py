@@ -63,7 +63,7 @@ def program_for(
     wrt: Sequence[str] = (),
     **form: bool,
 ) -> Program:
-    """`form` may ask for the `sliced` or the `contiguous` program."""
+    """`form` may ask for the `sliced` or the `contiguous` program, and for `offsets`."""
     if kernel != "attention" and (chosen := chosen_fields(wanted)):
         raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
     if kernel == "append":
@@ -72,7 +72,8 @@ def program_for(
         return build_backward_program(spec, destination.arch, wrt, **form)
     if kernel == "merge":
         types, sliced = (spec.dtype, spec.dtype, spec.dtype), form.get("sliced", False)
-        return build_merge_program(destination.arch, *types, layout=spec.layout, sliced=sliced)
+        build = partial(build_merge_program, offsets=form.get("offsets", False))
+        return build(destination.arch, *types, layout=spec.layout, sliced=sliced)
     if bool(wanted.decode) in destination.failures and leaves_kind_open(
         replace(wanted, decode=None)
     ):
@@ -87,23 +88,25 @@ def program_for(
     return build_program(spec, destination.arch, wanted, **form)
 
 
-def carried(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Carried:
-    build = partial(program_for, kernel, spec, destination, wanted)
+def carried(
+    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: bool
+) -> Carried:
+    build = partial(program_for, kernel, spec, destination, wanted, **form)
     sliced = build(sliced=True) if destination.arch.target == "wgsl" else None
     return Carried(**vars(build()), sliced=sliced)
 
 
 def bundles_for(
-    kernel: str, spec: Spec, destinations: Sequence[Destination], wanted: Schedule
+    kernel: str, spec: Spec, destinations: Sequence[Destination], wanted: Schedule, **form: bool
 ) -> list[Bundle]:
     """Best first. Those of WGSL end with one that any device runs."""
     given = [destination.arch for destination in destinations]
-    bundles = [_bundle(kernel, spec, destination, wanted) for destination in destinations]
+    bundles = [_bundle(kernel, spec, destination, wanted, **form) for destination in destinations]
     if given[0].target == "wgsl" and _leaves_out_narrow_subgroups(bundles):
-        bundles.append(_fallback(kernel, spec, MOBILE, wanted, bundles[0]))
+        bundles.append(_fallback(kernel, spec, MOBILE, wanted, bundles[0], **form))
     bundles.sort(key=_rank, reverse=True)
     if given[0].target == "wgsl" and PORTABLE not in given:
-        bundles.append(_fallback(kernel, spec, PORTABLE, wanted, bundles[0]))
+        bundles.append(_fallback(kernel, spec, PORTABLE, wanted, bundles[0], **form))
     return bundles
 
 
@@ -119,10 +122,12 @@ def distinct_programs(bundles: list[Bundle]) -> tuple[list[Carried], list[list[i
     return list(programs.values()), places
 
 
-def _bundle(kernel: str, spec: Spec, destination: Destination, wanted: Schedule) -> Bundle:
+def _bundle(
+    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: bool
+) -> Bundle:
     is_open = kernel == "attention" and leaves_kind_open(wanted)
     schedules = [replace(wanted, decode=True), wanted] if is_open else [wanted]
-    return Bundle(destination, [carried(kernel, spec, destination, x) for x in schedules])
+    return Bundle(destination, [carried(kernel, spec, destination, x, **form) for x in schedules])
 
 
 def _leaves_out_narrow_subgroups(bundles: list[Bundle]) -> bool:
@@ -135,13 +140,15 @@ def _leaves_out_narrow_subgroups(bundles: list[Bundle]) -> bool:
     return min(filter(None, widths), default=0) > MOBILE.subgroup_size
 
 
-def _fallback(kernel: str, spec: Spec, arch: Arch, wanted: Schedule, best: Bundle) -> Bundle:
+def _fallback(
+    kernel: str, spec: Spec, arch: Arch, wanted: Schedule, best: Bundle, **form: bool
+) -> Bundle:
     """The user's schedule was meant for another arch, so this one may have its own."""
     destination = Destination(arch.name, arch)
     with contextlib.suppress(UnsupportedError):
-        return _bundle(kernel, spec, destination, wanted)
+        return _bundle(kernel, spec, destination, wanted, **form)
     decodes = best.programs[-1].manifest["schedule"].get("decode", False)
-    return _bundle(kernel, spec, destination, Schedule(decode=decodes))
+    return _bundle(kernel, spec, destination, Schedule(decode=decodes), **form)
 
 
 def _rank(bundle: Bundle) -> tuple[object, ...]:

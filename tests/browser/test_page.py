@@ -63,7 +63,7 @@ def test_from_a_file_with_tables_and_hostile_names(page, tmp_path):
     rows = page.locator("tbody tr:has(.tag:text('in use'))")
     assert rows.count() == 2
     rows.first.click()
-    assert page.text_content("#source") == ag.emit(spec).source
+    assert page.text_content("#source") == ag.emit(spec, offsets=True).source
     assert page.locator("#checks li").count() == 6
     assert page.is_visible("#cpu")
     assert "document_ids held random values" in page.text_content("#mask-caveat")

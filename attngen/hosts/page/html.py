@@ -95,7 +95,9 @@ class _Candidates:
                 self._add(label, arch, self._built(arch, schedule), is_neighbour=True)
 
     def _built(self, arch: Arch, schedule: Schedule) -> Program:
-        return carried("attention", self._spec, Destination(arch.name, arch), schedule)
+        return carried(
+            "attention", self._spec, Destination(arch.name, arch), schedule, offsets=True
+        )
 
     def _add_default(self, label: str, arch: Arch, like: Schedule) -> Program:
         default = schedule_of(*choose(self._spec, arch, Schedule(decode=like.decode)))
