@@ -20,10 +20,11 @@ if (order.largestBinding) {
   for (const name in device.limits) limits[name] ??= device.limits[name];
   Object.defineProperty(device, "limits", { value: limits });
 }
-let [submissions, largestBound, slicedShaders] = [0, 0, 0];
+let [submissions, largestBound, slicedShaders, bindGroups] = [0, 0, 0, 0];
 const { queue, queue: { submit }, createBindGroup, createShaderModule } = device;
 Object.defineProperty(device, "queue", { value: { submit: (x) => (submissions++, submit.call(queue, x)) } });
 Object.defineProperty(device, "createBindGroup", { value(descriptor) {
+  bindGroups++;
   largestBound = Math.max(largestBound, ...descriptor.entries.map(({ resource }) => resource.size ?? 0));
   return createBindGroup.call(device, descriptor);
 } });
@@ -38,25 +39,42 @@ function finish(report) {
   process.exit(gpu ? 0 : 1);
 }
 
-function upload({ file, usage, ...view }, isWritten) {
-  const [content, offset] = [readFileSync(file), view.offset ?? 0];
-  const buffer = device.createBuffer({
-    size: 4 * Math.ceil((offset + content.length) / 4),
-    usage: usage ?? STORAGE | (isWritten ? COPY_SRC : 0),
-    mappedAtCreation: true,
+// Arrays with one `home` share a buffer. Its other bytes are NaN in every float type.
+function upload(arrays, written) {
+  const [views, homes] = [{}, new Map()];
+  for (const [name, { file, usage, home = name, ...view }] of Object.entries(arrays)) {
+    const part = { name, file, usage, view, content: readFileSync(file), offset: view.offset ?? 0 };
+    homes.set(home, [...(homes.get(home) ?? []), part]);
+  }
+  const results = [...homes.values()].map((parts) => {
+    const size = 4 * Math.ceil(Math.max(...parts.map((x) => x.offset + x.content.length)) / 4);
+    const before = new Uint8Array(size).fill(255);
+    for (const { content, offset } of parts) before.set(content, offset);
+    const outputs = parts.filter(({ name }) => written.includes(name));
+    const usage = parts[0].usage ?? STORAGE | (outputs.length ? COPY_SRC : 0);
+    const buffer = device.createBuffer({ size, usage, mappedAtCreation: true });
+    new Uint8Array(buffer.getMappedRange()).set(before);
+    buffer.unmap();
+    for (const { name, view } of parts) views[name] = Object.keys(view).length ? { buffer, ...view } : buffer;
+    return { buffer, before, outputs };
   });
-  new Uint8Array(buffer.getMappedRange()).set(content, offset);
-  buffer.unmap();
-  return { buffer, ...view };
+  return { views, results: results.filter(({ outputs }) => outputs.length) };
 }
 
-async function download({ buffer, offset = 0 }, file) {
+// Returns how many bytes changed outside the outputs.
+async function download({ buffer, before, outputs }) {
   const copy = device.createBuffer({ size: buffer.size, usage: MAP_READ | COPY_DST });
   const encoder = device.createCommandEncoder();
   encoder.copyBufferToBuffer(buffer, 0, copy, 0, buffer.size);
   device.queue.submit([encoder.finish()]);
   await copy.mapAsync(globals.GPUMapMode.READ);
-  writeFileSync(file, new Uint8Array(copy.getMappedRange().slice(offset)));
+  const after = new Uint8Array(copy.getMappedRange());
+  for (const { file, offset, content } of outputs) {
+    const result = after.slice(offset, offset + content.length);
+    writeFileSync(file, result);
+    before.set(result, offset);
+  }
+  return after.filter((byte, i) => byte !== before[i]).length;
 }
 
 const described = (error) => `${error.name}: ${error.message}`;
@@ -65,25 +83,29 @@ device.pushErrorScope("validation");
 const encoder = device.createCommandEncoder();
 const pass = order.inPass ? encoder.beginComputePass() : null;
 const [refusals, results] = [[], []];
-for (const { arrays, sizes, written } of order.calls) {
-  const views = {};
-  for (const [name, array] of Object.entries(arrays)) {
-    views[name] = array.same_as ? views[array.same_as] : upload(array, written.includes(name));
-  }
-  const bare = Object.entries(views).map(([name, view]) =>
-    [name, Object.keys(view).length > 1 ? view : view.buffer]);
+const calls = order.calls.map(({ arrays, sizes, written }) => ({ sizes, ...upload(arrays, written) }));
+// All are prepared before any is recorded.
+if (order.prepares) calls.forEach((call) => (call.prepared = kernel.prepare(call.views, call.sizes)));
+const groupsBefore = bindGroups;
+for (const call of calls) {
   try {
-    if (order.submits) kernel.submit(Object.fromEntries(bare), sizes);
-    else kernel.encode(pass ?? encoder, Object.fromEntries(bare), sizes);
+    if (order.prepares) call.prepared.encode(pass ?? encoder);
+    else if (order.submits) kernel.submit(call.views, call.sizes);
+    else kernel.encode(pass ?? encoder, call.views, call.sizes);
     refusals.push(null);
-    results.push(...written.map((name) => [views[name], arrays[name].file]));
+    results.push(...call.results);
   } catch (error) {
     refusals.push(described(error));
   }
 }
 pass?.end();
 device.queue.submit([encoder.finish()]);
-for (const [view, file] of results) await download(view, file);
+let strayBytes = 0;
+for (const result of results) strayBytes += await download(result);
 kernel.destroy();
+const afterDestroy = await (async () => calls[0]?.prepared?.submit())().catch(described);
 const error = (await device.popErrorScope())?.message;
-finish({ arch: kernel.arch, passedOver: kernel.passedOver, refusals, submissions, largestBound, slicedShaders, error });
+finish({
+  arch: kernel.arch, passedOver: kernel.passedOver, refusals, submissions, largestBound, slicedShaders,
+  bindGroups: bindGroups - groupsBefore, strayBytes, afterDestroy, error,
+});

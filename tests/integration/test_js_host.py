@@ -39,7 +39,7 @@ def device_file(folder, name="narrow.json", **changes):
 def write_module(folder, spec, *archs, kernel="attention", **schedule):
     """Without the page, whose cases take a second to make."""
     destinations = [read_destination(str(arch), "wgsl", spec) for arch in archs or ["portable"]]
-    bundles = bundles_for(kernel, spec, destinations, ag.Schedule(**schedule))
+    bundles = bundles_for(kernel, spec, destinations, ag.Schedule(**schedule), offsets=True)
     (folder / "attention.js").write_text(javascript.module_source(bundles))
     return bundles
 
@@ -74,6 +74,7 @@ def assert_right(folder, jobs, **order):
     report = run(folder, jobs, **order)
     assert "error" not in report, report["error"]
     assert report["refusals"] == [None] * len(jobs)
+    assert report["strayBytes"] == 0
     hosts.check_results(folder, jobs)
     return report
 
@@ -174,12 +175,12 @@ def test_bad_calls_are_refused_and_record_nothing(tmp_path):
         "scale must be finite": sizes(scale=1e39),
         'q_offset must be "end" or an integer': sizes(q_offset="start"),
         "k needs the usage GPUBufferUsage.STORAGE": view("k", usage=4),
-        "offset of v must be a multiple of": view("v", offset=4),
+        "offset of v must be a multiple of 16 bytes; found 4": view("v", offset=4),
         "must have contiguous rows": view("q", strides=[640, 160, 7, 1]),
         "strides of k must be 4 integers": view("k", strides=[128, 8, 1]),
         "out is written, so it cannot broadcast": view("out", strides=[640, 0, 8, 1]),
         "q must have the shape [2, 4, 20, 8]": view("q", shape=[2, 20, 4, 8]),
-        "out and q share a buffer": view("out", same_as="q"),
+        "out and q overlap": view("out", home="q", offset=5104),
         "Only you know the shape of mask": view("mask", shape=None),
         'takes no array "bias"': replace(good, arrays=good.arrays | {"bias": np.zeros(1)}),
         "takes page_table, which the call lacks": replace(
@@ -234,10 +235,20 @@ def test_a_subgroup_width_needs_both_the_adapters_word_and_the_probe(tmp_path):
     assert reason(apples, **fixed) is None
 
 
+def check_types(folder, code):
+    (folder / "use.ts").write_text(code)
+    modules = HERE / "node_modules"
+    flags = ["--noEmit", "--strict", "--target", "es2022", "--module", "preserve"]
+    types = modules / "@webgpu" / "types" / "dist" / "index.d.ts"
+    subprocess.run([modules / ".bin" / "tsc", *flags, types, folder / "use.ts"], check=True)
+
+
 def test_the_declarations(tmp_path):
     spec = ag.Spec(head_dim=8, takes=("mask", "kv_lens"))
     hosts.emit(tmp_path, spec, "--host js --q-len 64")
-    (tmp_path / "use.ts").write_text("""
+    check_types(
+        tmp_path,
+        """
         import { deviceDescriptor, load } from "./attention.js";
         declare const adapter: GPUAdapter, b: GPUBuffer;
         const device = await adapter.requestDevice(deviceDescriptor(adapter));
@@ -245,10 +256,8 @@ def test_the_declarations(tmp_path):
         const arrays = { q: b, k: b, v: { buffer: b, offset: 0 }, out: b, kv_lens: b };
         const sizes = { batch: 1, heads: 1, q_len: 1, kv_len: 1 }, mask = { buffer: b, shape: [1] };
         kernel.encode(device.createCommandEncoder(), { ...arrays, mask }, { ...sizes, scale: 1 });
+        kernel.prepare({ ...arrays, mask }, sizes).encode(device.createCommandEncoder());
         // @ts-expect-error: a mask needs its shape
         kernel.encode(device.createCommandEncoder(), { ...arrays, mask: b }, sizes);
-    """)
-    modules = HERE / "node_modules"
-    flags = ["--noEmit", "--strict", "--target", "es2022", "--module", "preserve"]
-    types = modules / "@webgpu" / "types" / "dist" / "index.d.ts"
-    subprocess.run([modules / ".bin" / "tsc", *flags, types, tmp_path / "use.ts"], check=True)
+    """,
+    )

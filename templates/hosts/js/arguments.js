@@ -2,8 +2,10 @@
 
 const ITEM_BYTES = { float32: 4, int32: 4, float16: 2, bfloat16: 2, bool: 1 };
 const LARGEST_INT = 2 ** 31 - 1;
+const VIEW_KEYS = ["buffer", "offset", "shape", "strides"];
 
 const isCallers = (entry) => ["input", "output", "updated"].includes(entry.role);
+const bufferOf = (given) => given?.buffer ?? given;
 
 // The sizes and scalars, under the manifest's names.
 function readSizes(manifest, sizes) {
@@ -30,14 +32,17 @@ function readSizes(manifest, sizes) {
   return values;
 }
 
-// A view of each of the caller's arrays. Adds their sizes and strides to `values`.
-function readArrays(device, manifest, arrays, values) {
+// A view of each of the caller's arrays. Adds their sizes, strides and bases to `values`. In place
+// of its buffer, a view has a `slot`: the number of the first array in that buffer.
+function readArrays(memory, manifest, arrays, values) {
   const entries = manifest.arrays.filter(isCallers);
   const names = entries.map((entry) => entry.name);
   demand(arrays && typeof arrays === "object", () =>
     `Pass the buffers { ${names.join(", ")} }; found ${shown(arrays)}.`);
   demandKnown("array", arrays, names);
-  const views = entries.map((entry) => readArray(device, entry, arrays[entry.name], values));
+  const buffers = names.map((name) => bufferOf(arrays[name]));
+  const views = entries.map((entry, i) =>
+    readArray(memory, entry, arrays[entry.name], buffers.indexOf(buffers[i]), values));
   const used = views.filter((view) => view.bytes);
   for (const written of used.filter((view) => view.isWritten)) {
     for (const other of used.filter((view) => view !== written)) demandApart(written, other);
@@ -45,36 +50,48 @@ function readArrays(device, manifest, arrays, values) {
   return new Map(views.map((view) => [view.name, view]));
 }
 
-function readArray(device, entry, given, values) {
+function readArray(memory, entry, given, slot, values) {
   const { name, dtype } = entry;
   demand(given != null, () => `This kernel takes ${name}, which the call lacks.`);
   const parts = given.buffer ? given : { buffer: given };
   const { buffer, offset = 0 } = parts;
   demand(typeof buffer.usage === "number", () =>
     `${name} must be a GPUBuffer, or { buffer, offset, shape, strides } with one.`);
-  demandKnown(`key in ${name} named`, parts, ["buffer", "offset", "shape", "strides"]);
-  demand(buffer.usage & USAGE.STORAGE, () => `${name} needs the usage GPUBufferUsage.STORAGE.`);
-  const step = device.limits.minStorageBufferOffsetAlignment;
+  demandKnown(`key in ${name} named`, parts, VIEW_KEYS);
+  const step = entry.offset_step ?? memory.alignment;
   demand(isCount(offset) && offset % step === 0, () =>
     `The offset of ${name} must be a multiple of ${step} bytes; found ${shown(offset)}.`);
 
   const shape = readShape(entry, parts.shape, values);
   const strides = readStrides(entry, parts.strides, shape);
   const span = shape.includes(0) ? 0 : 1 + sum(shape.map((size, i) => (size - 1) * strides[i]));
-  const bytes = roundUp(span * ITEM_BYTES[dtype], 4);
-  demand(!bytes || offset + bytes <= buffer.size, () =>
-    `${name} is ${dtype}${shown(shape)} and needs ${bytes} bytes from offset ${offset}; ` +
-    `its buffer has ${buffer.size}.`);
+  // `offset` and `bytes` are those of the binding, which starts `lead` bytes before the array.
+  const lead = span && offset % memory.alignment;
+  const bytes = roundUp(lead + span * ITEM_BYTES[dtype], 4);
+  const isWritten = entry.role !== "input";
+  const fillsWords = lead % 4 === 0 && product(shape) * ITEM_BYTES[dtype] === bytes - lead;
+  const isReplaced = entry.role === "output" && fillsWords;
+  const view = { name, dtype, shape, slot, offset: offset - lead, lead, bytes, isWritten, isReplaced };
+  demandHolds(buffer, view);
   demand(!entry.strides || entry.alignment || span <= LARGEST_INT, () =>
     `${name} spans ${span} elements, and tables are indexed in 32 bits.`, "UnsupportedError");
   Object.assign(values, entry.sets);
+  values[`${name}_base`] = (0 - lead) / ITEM_BYTES[dtype];
   if (entry.strides) {
     const numbers = [...shape, ...strides];
     [...entry.shape, ...entry.strides].forEach((formula, i) => {
       if (typeof formula === "string") values[formula] ??= numbers[i];
     });
   }
-  return { name, dtype, buffer, offset, bytes, isWritten: entry.role !== "input" };
+  return view;
+}
+
+function demandHolds(buffer, { name, dtype, shape, offset, lead, bytes }) {
+  demand(buffer?.usage & USAGE.STORAGE, () =>
+    `${name} needs the usage GPUBufferUsage.STORAGE, on a GPUBuffer.`);
+  demand(!bytes || offset + bytes <= buffer.size, () =>
+    `${name} is ${dtype}${shown(shape)} and needs ${bytes - lead} bytes from offset ` +
+    `${offset + lead}; its buffer has ${buffer.size}.`);
 }
 
 // Leading axes that are left out have size 1.
@@ -120,14 +137,11 @@ function readStrides(entry, given, shape) {
   return strides.map((stride, axis) => (moves[axis] ? stride : 0));
 }
 
+// Ends are rounded up to whole words, so two arrays that pass have no word in common.
 function demandApart(written, other) {
-  if (written.buffer !== other.buffer) return;
-  demand(other.isWritten, () =>
-    `${written.name} and ${other.name} share a buffer, and WebGPU cannot bind one buffer for ` +
-    "both writing and reading.");
-  const [first, second] = written.offset < other.offset ? [written, other] : [other, written];
-  demand(first.offset + first.bytes <= second.offset, () =>
-    `${written.name} and ${other.name} overlap.`);
+  const precedes = (a, b) => a.offset + a.bytes <= b.offset + b.lead;
+  demand(written.slot !== other.slot || precedes(written, other) || precedes(other, written), () =>
+    `${written.name} and ${other.name} overlap. Give ${written.name} a range of its own.`);
 }
 
 function derive(manifest, values) {

@@ -88,23 +88,43 @@ async function utility(device, code) {
   return device.createComputePipelineAsync({ layout: "auto", compute });
 }
 
-// `resources` are by binding number.
-function dispatch(device, pass, { pipeline, layout, resources, grid }) {
-  const entries = resources.map((resource, binding) => ({ binding, resource })).filter(Boolean);
-  pass.setPipeline(pipeline);
-  pass.setBindGroup(0, device.createBindGroup({ layout, entries }));
-  pass.dispatchWorkgroups(...grid);
+// A step's `resources` are by binding number. One with a `slot` has that one of `buffers`.
+function dispatchOf(device, { pipeline, layout, resources, grid: [x, y = 1, z = 1] }, buffers) {
+  const entries = [];
+  resources.forEach(({ slot, buffer = buffers[slot], offset, size }, binding) =>
+    entries.push({ binding, resource: { buffer, offset, size } }));
+  return { pipeline, group: device.createBindGroup({ layout, entries }), x, y, z };
+}
+
+const OWN_PASS = { label: "attngen" };
+
+// Runs for every layer of every token, so it makes no object.
+function recordDispatches(encoder, dispatches) {
+  const pass = encoder?.beginComputePass?.(OWN_PASS) ?? encoder;
+  if (!pass?.dispatchWorkgroups) {
+    throw failure("InputError",
+      `Pass a GPUCommandEncoder or a GPUComputePassEncoder first; found ${shown(encoder)}.`);
+  }
+  for (let i = 0; i < dispatches.length; i++) {
+    const { pipeline, group, x, y, z } = dispatches[i];
+    pass.setPipeline(pipeline);
+    pass.setBindGroup(0, group);
+    pass.dispatchWorkgroups(x, y, z);
+  }
+  if (pass !== encoder) pass.end();
+}
+
+function submitDispatches(device, dispatches) {
+  const encoder = device.createCommandEncoder();
+  recordDispatches(encoder, dispatches);
+  device.queue.submit([encoder.finish()]);
 }
 
 async function runProbe(device, code, words) {
   const pipeline = await utility(device, code);
   const buffer = filledBuffer(device, USAGE.STORAGE | USAGE.COPY_SRC, words.buffer);
-  const encoder = device.createCommandEncoder();
-  const pass = encoder.beginComputePass();
-  const layout = pipeline.getBindGroupLayout(0);
-  dispatch(device, pass, { pipeline, layout, resources: [{ buffer }], grid: [1] });
-  pass.end();
-  device.queue.submit([encoder.finish()]);
+  const step = { pipeline, layout: pipeline.getBindGroupLayout(0), resources: [{ buffer }], grid: [1] };
+  submitDispatches(device, [dispatchOf(device, step)]);
   const found = new Uint32Array(await readBack(device, buffer));
   buffer.destroy();
   return found;
@@ -155,7 +175,7 @@ function offerOf(device, info = device.adapterInfo) {
 // What a program needs and the device lacks, in words.
 function shortfalls({ manifest, sliced }, offer) {
   const { requires } = manifest;
-  const passes = [manifest, sliced.manifest].flatMap(passesOf);
+  const passes = [manifest, sliced?.manifest ?? manifest].flatMap(passesOf);
   const features = requires.features.filter((name) => !offer.features.has(name));
   if (features.length) return features.map((name) => `the feature ${name}`);
   const { shared_bytes: shared, subgroup_size: lanes, matrix_size: matrix } = requires;

@@ -14,11 +14,14 @@ function shown(value) {
   return typeof value === "string" ? JSON.stringify(value) : String(value);
 }
 
-function demandKnown(what, given, known) {
-  for (const [name, value] of Object.entries(given)) {
-    demand(value == null || known.includes(name), () =>
-      `This kernel takes no ${what} ${shown(name)}. It takes: ${known.join(", ")}.`);
-  }
+function firstUnknown(given, known) {
+  for (const name of Object.keys(given)) if (!known.includes(name) && given[name] != null) return name;
+}
+
+function demandKnown(what, given, known, taker = "kernel") {
+  const name = firstUnknown(given, known);
+  demand(name === undefined, () =>
+    `This ${taker} takes no ${what} ${shown(name)}. It takes: ${known.join(", ")}.`);
 }
 
 const sum = (terms) => terms.reduce((a, b) => a + b, 0);
@@ -28,23 +31,26 @@ const isCount = (value) => Number.isSafeInteger(value) && value >= 0;
 
 // A zero divisor gives 0, so that it is a precondition that names the fault.
 const OPERATIONS = {
-  "+": sum,
-  "-": ([a, b]) => Math.max(a - b, 0),
-  "*": product,
-  "//": ([a, b]) => b && Math.floor(a / b),
-  "%": ([a, b]) => b && a % b,
-  "<=": ([a, b]) => Number(a <= b),
-  "==": ([a, b]) => Number(a === b),
-  ceil_div: ([a, b]) => b && Math.ceil(a / b),
-  min: (operands) => Math.min(...operands),
-  max: (operands) => Math.max(...operands),
-  if: ([condition, a, b]) => (condition ? a : b),
+  "+": (a, b) => a + b,
+  "-": (a, b) => Math.max(a - b, 0),
+  "*": (a, b) => a * b,
+  "//": (a, b) => b && Math.floor(a / b),
+  "%": (a, b) => b && a % b,
+  "<=": (a, b) => Number(a <= b),
+  "==": (a, b) => Number(a === b),
+  ceil_div: (a, b) => b && Math.ceil(a / b),
+  min: Math.min,
+  max: Math.max,
 };
 
 function evaluate(formula, values) {
   if (typeof formula === "number") return formula;
   if (typeof formula === "string") return values[formula];
-  return OPERATIONS[formula[0]](evaluateAll(formula.slice(1), values));
+  let value = evaluate(formula[1], values);
+  if (formula[0] === "if") return evaluate(formula[value ? 2 : 3], values);
+  const operation = OPERATIONS[formula[0]];
+  for (let i = 2; i < formula.length; i++) value = operation(value, evaluate(formula[i], values));
+  return value;
 }
 
 function evaluateAll(formulas, values) {
@@ -52,6 +58,6 @@ function evaluateAll(formulas, values) {
 }
 
 function evaluateInOrder(formulas, values) {
-  for (const [name, formula] of Object.entries(formulas)) values[name] = evaluate(formula, values);
+  for (const name in formulas) values[name] = evaluate(formulas[name], values);
   return values;
 }

@@ -1,37 +1,26 @@
 // ---- Kernels, and the choice among them ----
 
 class Kernel {
-  #memory;
-  #programs;
+  #calls;
 
   constructor(device, programs) {
-    this.#memory = new Memory(device);
-    this.#programs = programs;
+    this.#calls = new Calls(device, programs);
+  }
+
+  prepare(arrays, sizes) {
+    return this.#calls.prepared(arrays, sizes);
   }
 
   encode(encoder, arrays, sizes) {
-    demand(encoder?.beginComputePass || encoder?.dispatchWorkgroups, () =>
-      `Pass a GPUCommandEncoder or a GPUComputePassEncoder first; found ${shown(encoder)}.`);
-    this.#record(encoder, stepsOf(this.#memory, this.#programs, arrays, sizes).flat());
+    this.prepare(arrays, sizes).encode(encoder);
   }
 
   submit(arrays, sizes) {
-    const { device } = this.#memory;
-    for (const steps of stepsOf(this.#memory, this.#programs, arrays, sizes)) {
-      const encoder = device.createCommandEncoder();
-      this.#record(encoder, steps);
-      device.queue.submit([encoder.finish()]);
-    }
-  }
-
-  #record(encoder, steps) {
-    const pass = encoder.beginComputePass?.({ label: "attngen" }) ?? encoder;
-    for (const step of steps) dispatch(this.#memory.device, pass, step);
-    if (pass !== encoder) pass.end();
+    this.prepare(arrays, sizes).submit();
   }
 
   destroy() {
-    this.#memory.destroy();
+    this.#calls.destroy();
   }
 }
 
@@ -61,4 +50,18 @@ async function loadBest(device, bundles) {
   const reasons = passedOver.map(({ arch, reason }) => `\n  ${arch}: ${reason}`).join("");
   throw failure("UnsupportedError",
     `No bundled kernel runs on this device. Request it with deviceDescriptor(adapter).${reasons}`);
+}
+
+async function loadChosen(device, bundles, options) {
+  demand(device?.createShaderModule, () => `load takes a GPUDevice; found ${shown(device)}.`);
+  demandKnown("option", options, ["arch"]);
+  const chosen = bundles.filter(({ arch }) => arch === (options.arch ?? arch));
+  demand(chosen.length, () =>
+    `arch must be one of ${shown(bundles.map(({ arch }) => arch))}; found ${shown(options.arch)}.`);
+  await offerOf(device);
+  return loadBest(device, chosen);
+}
+
+function featuresOf(bundles) {
+  return bundles.flatMap(({ programs }) => programs.flatMap((p) => p.manifest.requires.features));
 }

@@ -7,9 +7,13 @@ const MOST_UNIFORMS = 256;
 class Memory {
   #scratch = new Map();
   #uniforms = new Map();
+  // How often it has been destroyed.
+  epoch = 0;
 
   constructor(device) {
     this.device = device;
+    this.mostWork = mostWork(device);
+    this.alignment = device.limits.minStorageBufferOffsetAlignment;
     const { maxStorageBufferBindingSize, maxBufferSize } = device.limits;
     this.largest = 16 * Math.floor(Math.min(maxStorageBufferBindingSize, maxBufferSize, 2 ** 32 - 1) / 16);
   }
@@ -39,7 +43,7 @@ class Memory {
   binding(view) {
     if (!view.bytes) return { buffer: this.scratch(`empty ${view.name}`, 16).buffer };
     this.#demandFit(view.name, view.bytes);
-    return { buffer: view.buffer, offset: view.offset, size: view.bytes };
+    return { buffer: view.buffer, slot: view.slot, offset: view.offset, size: view.bytes };
   }
 
   #demandFit(name, bytes) {
@@ -49,6 +53,7 @@ class Memory {
   }
 
   destroy() {
+    this.epoch++;
     for (const held of [this.#scratch, this.#uniforms]) {
       held.forEach((buffer) => buffer.destroy());
       held.clear();

@@ -15,9 +15,10 @@ function needsSlices(manifest, values, views) {
 // The part of `view` that a slice binds. Sets the parameter that says where it starts.
 function windowOf(view, { first, count }, values) {
   const itemBytes = ITEM_BYTES[view.dtype];
-  const [start, length] = evaluateAll([first, count], values).map((size) => size * itemBytes);
+  const start = view.lead + evaluate(first, values) * itemBytes;
+  const length = evaluate(count, values) * itemBytes;
   const skipped = start - (start % WINDOW_ALIGNMENT);
-  values[`${view.name}_base`] = skipped / itemBytes;
+  values[`${view.name}_base`] = (skipped - view.lead) / itemBytes;
   const end = Math.min(roundUp(start + length, 16), view.bytes);
   return { ...view, offset: view.offset + skipped, bytes: Math.max(end - skipped, 0) };
 }
