@@ -45,6 +45,12 @@ class LayerKind:
     spec: Spec
 
 
+def query_heads(config: Config, layer: int) -> int:
+    """A spec holds only how many of them share a KV head."""
+    model, settings = identify(load(config))
+    return model.view(settings, layer).count("num_attention_heads")
+
+
 def from_config(
     config: Config,
     *,
