@@ -11,6 +11,7 @@ from attngen.base.errors import Error, InputError
 EXIT_CHECK_FAILED, EXIT_BAD_INPUT, EXIT_UNSUPPORTED = 1, 2, 3
 _MODULES = {
     "emit": "emit",
+    "model": "model",
     "verify": "verify",
     "bench": "bench",
     "run": "run",

@@ -28,6 +28,7 @@ def declarations(bundles: list[Bundle]) -> str:
     return render("hosts/js/module.d.ts.jinja", manifest=manifest, arrays=arrays, archs=archs)
 
 
-def literal(value: object) -> str:
+def literal(value: object, separators: tuple[str, str] | None = None) -> str:
     """JSON that stays data even inside a <script> element."""
-    return json.dumps(value, allow_nan=False).replace("<", "\\u003c").replace('"\\u003c="', '"<="')
+    text = json.dumps(value, allow_nan=False, separators=separators)
+    return text.replace("<", "\\u003c").replace('"\\u003c="', '"<="')
