@@ -49,7 +49,7 @@ test-integration: setup $(VENV)/integration-installed tests/integration/node_mod
 	$(PYTEST) tests/integration/test_*.py
 
 # Needs chromium on PATH, or a browser named in ATTNGEN_TEST_BROWSER.
-test-browser: $(VENV)/browser-installed
+test-browser: $(VENV)/browser-installed $(VENV)/integration-installed
 	$(PYTEST) tests/browser/test_*.py
 
 # Needs Debian's wine, wine64, xvfb, xauth and binutils.
