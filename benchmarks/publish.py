@@ -7,7 +7,7 @@ from benchmarks import chart, records
 from benchmarks.suites import HEADLINES
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "shipping.md")
 CHART = ROOT / "docs" / "speed.svg"
 _MARKED = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 

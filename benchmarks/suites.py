@@ -43,6 +43,8 @@ SUITES = {
     "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
     "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),
     "wgsl-first-call": Suite("first_call.on_wgsl", "nothing cached", "ms"),
+    "wgsl-js-prepared": Suite("js_host.prepared", "cached bind groups", "µs"),
+    "wgsl-js-encode": Suite("js_host.unprepared", "fresh bind groups", "µs"),
 }
 
 # What the chart and the README show: each suite's work and peer.
