@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import BACKWARD_FAMILIES, choose, schedule_of
 from attngen.compiler.families.base import Plan
 from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
@@ -30,8 +31,11 @@ def build_backward_program(
     *,
     sliced: bool = False,
     contiguous: bool = False,
+    offsets: bool = False,
 ) -> Program:
     """A spec that takes "lse" gives a program that takes grad_lse."""
+    if offsets:
+        raise UnsupportedError("The backward kernel has no form with offsets. Leave it out.")
     wanted = differentiated(spec, wrt := sorted(set(wrt)))
     family, plan = choose(spec, arch, Schedule(), BACKWARD_FAMILIES)
     tables = table_gradients(spec, wanted)
@@ -70,7 +74,7 @@ def build_backward_program(
         passes=[launch for stage in stages for launch in stage],
         slicing=passes.backward_slicing(spec, plan, stages) if is_wgsl else None,
         sliced=sliced,
-        offsets=False,
+        offsets=offsets,
     )
     known = {} if is_packed(spec) else {"array_batch": "tile.b", "q_start": "0", "kv_start": "0"}
     return assemble(
