@@ -51,9 +51,13 @@ def child_environment() -> dict[str, str]:
 
 
 def _data_folders() -> str:
-    """Every release of the loader searches these, and the system's drivers stay in view."""
+    """Every release of the loader searches these, and the system's drivers stay in view.
+
+    The installed driver comes first, since it cannot load after one of theirs has brought in an
+    older libxcb.
+    """
     searched = (os.environ.get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share").split(":")
-    return ":".join(dict.fromkeys([*searched, str(prefix() / "share")]))
+    return ":".join(dict.fromkeys([str(prefix() / "share"), *searched]))
 
 
 def install() -> None:
