@@ -325,10 +325,8 @@ DEVICE void check_lengths(const Params& p) {
   }
 }
 
-// The `turns` blocks that have these rows share out the keys.
-DEVICE void check_tile(const Params& p, const Tile& tile, int turn, int turns) {
-  if (tile.kv_len == 0) return;
-  // A page that holds no visible key may be anything, as when a window has left it behind.
+// A page that holds no visible key may be anything, as when a window has left it behind.
+DEVICE void check_pages(const Params& p, const Tile& tile, int turn, int turns) {
   const unsigned first_key = earliest_key(tile, 0);
   const unsigned entries = first_key < tile.kv_len ? (tile.kv_len - 1u) / p.page_size + 1 : 0;
   #pragma unroll 1
@@ -410,11 +408,6 @@ DEVICE Share share_of(const Params& p, int unit) {
   share.part = unit / row_groups;
   share.parts = min(UNITS / row_groups, MOST_PARTS);
   return share;
-}
-
-// The block's number among those that have the same queries.
-DEVICE int turn_of(const Params& p, const Share& share) {
-  return share.split * (p.heads / Q_HEADS_PER_KV) + share.tile.h / Q_HEADS_PER_KV;
 }
 
 DEVICE int query_of(const Share& share, unsigned row) {
@@ -737,8 +730,8 @@ attention(const __grid_constant__ Params p) {
     }
   };
   read_pages();
+  bool met_a_stray_page = false;
   check_lengths(p);
-  check_tile(p, tile, turn_of(p, share), p.heads / Q_HEADS_PER_KV * share.splits);
 
   const auto fill = [&](int stage) {
     if (ahead < tile.kv_len) {
@@ -747,6 +740,11 @@ attention(const __grid_constant__ Params p) {
                                      [&](int row, int i) { return k_row(p, tile, places[i]); });
       gather_tile<TILE_KV, V_HEAD_DIM>(k_tile + K_BYTES, tile.kv_len - ahead, policy,
                                        [&](int row, int i) { return v_row(p, tile, places[i]); });
+      #pragma unroll
+      for (int i = 0; i * THREADS < 8 * TILE_KV; ++i) {
+        const int key = ahead + (i * THREADS + threadIdx.x) / 8;
+        met_a_stray_page |= key < tile.kv_len && unsigned(places[i].page) >= p.pages;
+      }
       ahead = after(ahead);
       read_pages();
     }
@@ -834,6 +832,7 @@ attention(const __grid_constant__ Params p) {
 
   // The stages are free once every warp has come this far.
   await_copies<0>();
+  if (__syncthreads_or(met_a_stray_page)) check_pages(p, tile, 0, 1);
   #pragma unroll
   for (int r = 0; r < 2; ++r) {
     float sum = strip.sum[r];
