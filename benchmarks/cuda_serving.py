@@ -119,6 +119,14 @@ def serving() -> Iterator[Result]:
         yield _against_flash(name, Batch(mix, Heads(), 16))
 
 
+def invariance() -> Iterator[Result]:
+    for name, mix in SERVING.items():
+        batch = Batch(mix, Heads(), 16)
+        yield compare(
+            name, batch.flops, timer(batch.ours(batch_invariant=True)), timer(batch.ours())
+        )
+
+
 def packed() -> Iterator[Result]:
     for name, (mix, heads) in PACKED.items():
         yield _against_flash(name, Batch(mix, heads, None))

@@ -25,6 +25,7 @@ SUITES = {
     "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s"),
     "cuda-serving": Suite("cuda_serving.serving", "FlashAttention-4", "µs"),
     "cuda-serving-mixes": Suite("cuda_serving.drawn_mixes", "FlashAttention-4", "µs"),
+    "cuda-invariance": Suite("cuda_serving.invariance", "without it", "µs"),
     "cuda-packed": Suite("cuda_serving.packed", "FlashAttention-4", "µs"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
     "cuda-first-call": Suite("first_call.on_cuda", "nothing cached", "ms"),

@@ -108,7 +108,7 @@ class _Attention(Operation):
         return isinstance(chance := options.get("dropout"), Real) and chance != 0
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
-        wanted = as_schedule(arguments.get("schedule"))
+        wanted = as_schedule(arguments.get("schedule"), arguments.get("batch_invariant"))
         return Repertoire(job.variant, site, wanted, winners_for(job.variant, site, wanted)).choose
 
     def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:

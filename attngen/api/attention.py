@@ -45,7 +45,8 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
         seed: A 32-bit integer or an array of one, which decides what dropout drops. With torch
             tensors it defaults to one from torch's generator.
         out: An array to write into.
-        target, arch, schedule: As in `compile`; `target` defaults to where the arrays live.
+        target, arch, schedule, batch_invariant: As in `compile`. `target` defaults to where the
+            arrays live.
     """
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, **options}
     return (ATTENTION.run(arguments) or [arguments["out"]])[0]
@@ -81,6 +82,7 @@ def emit(
     target: str | None = None,
     arch: ArchChoice = None,
     schedule: Schedule | None = None,
+    batch_invariant: bool | None = None,
     sliced: bool = False,
     contiguous: bool = False,
     offsets: bool = False,
@@ -92,11 +94,12 @@ def emit(
         arch: What the kernel may use: "portable" (the WGSL default), "desktop", "sm_80" (the CUDA
             default), "sm_90", another CUDA preset, or a file from `attngen devices --json`.
         schedule: Fields left out are chosen.
+        batch_invariant: Keep each sequence's bits the same, whatever else is in its call.
         sliced: For WGSL, the program that also runs calls too large for one launch.
         contiguous: For packed arrays only. The kernel works out all that follows from the sizes.
         offsets: For WGSL, the program whose arrays may start anywhere in their buffers.
     """
-    chosen = as_spec(spec), resolve_arch(arch, target), as_schedule(schedule)
+    chosen = as_spec(spec), resolve_arch(arch, target), as_schedule(schedule, batch_invariant)
     return build_program(*chosen, sliced=sliced, contiguous=contiguous, offsets=offsets)
 
 
@@ -107,6 +110,7 @@ def compile(
     target: str | None = None,
     arch: ArchChoice = None,
     schedule: Schedule | None = None,
+    batch_invariant: bool | None = None,
 ) -> Kernel:
     """Compile `spec` for the device at hand.
 
@@ -114,8 +118,9 @@ def compile(
         target: "wgsl" or "cuda". Defaults to that of `arch`, or else to CUDA if it works.
         arch: Use no more than this offers, such as "sm_80" on an H100.
         schedule: Fields left out are chosen.
+        batch_invariant: Keep each sequence's bits the same, whatever else is in its call.
     """
-    spec, schedule = as_spec(spec), as_schedule(schedule)
+    spec, schedule = as_spec(spec), as_schedule(schedule, batch_invariant)
     return Kernel(spec, place(None, target, arch), schedule)
 
 

@@ -42,3 +42,4 @@ class AttentionOptions(CallOptions, total=False):
     target: str | None
     arch: ArchChoice
     schedule: Schedule | None
+    batch_invariant: bool | None

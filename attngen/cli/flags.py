@@ -113,6 +113,10 @@ kernel_flags = _together(
     click.option("--lanes", type=int, help="Threads that share a row."),
     click.option("--stages", type=int, help="Key tiles in flight."),
     click.option("--k-rotation", type=Choice(K_ROTATIONS), help="Where RoPE rotates keys."),
+    click.option(
+        "--batch-invariant", is_flag=True, default=None,
+        help="Keep a sequence's bits the same in any batch.",
+    ),
 )  # fmt: skip
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

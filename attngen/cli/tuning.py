@@ -26,6 +26,8 @@ from attngen.program.schedule import Schedule, chosen_fields
 def autotune(budget: float, force: bool, inputs: Path | None, as_json: bool, **flags: Any) -> None:
     """Find the fastest schedule for a shape on this device, store it, and print its flags."""
     request = read_flags(flags)
+    if flags["batch_invariant"]:
+        raise InputError("A batch-invariant call runs one kernel at every shape, so none is tuned.")
     if chosen := chosen_fields(request.placement["schedule"]):
         raise InputError(f"autotune chooses {', '.join(chosen)} itself. Leave that flag out.")
     with warnings.catch_warnings(record=True) as caught:

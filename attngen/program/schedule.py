@@ -1,6 +1,6 @@
 """How a kernel divides its work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from attngen.base import checks
@@ -24,6 +24,7 @@ class Schedule:
         lanes: Threads that split one row between them, in families without tensor cores.
         stages: Key tiles in flight, in families that pipeline their loads.
         k_rotation: Where RoPE rotates keys: "inline", in the attention pass, or in a "prepass".
+        batch_invariant: Whether a sequence's bits must not depend on the others of its call.
     """
 
     decode: bool | None = None
@@ -34,11 +35,14 @@ class Schedule:
     lanes: int | None = None
     stages: int | None = None
     k_rotation: str | None = None
+    batch_invariant: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in chosen_fields(self).items():
             if name == "decode":
                 object.__setattr__(self, name, checks.boolean(name, value))
+            elif name == "batch_invariant":
+                object.__setattr__(self, name, checks.boolean(name, value) or None)
             elif name == "k_rotation":
                 checks.one_of(name, value, K_ROTATIONS)
             elif name != "family":
@@ -68,12 +72,14 @@ def leaves_kind_open(schedule: Schedule) -> bool:
     return chosen_fields(schedule).keys() <= {"k_rotation"}
 
 
-def as_schedule(schedule: object) -> Schedule:
+def as_schedule(schedule: object, batch_invariant: bool | None = None) -> Schedule:
     if schedule is None:
-        return _OPEN
-    if not isinstance(schedule, Schedule):
+        schedule = _OPEN
+    elif not isinstance(schedule, Schedule):
         raise InputError(f"schedule must be an attngen.Schedule; found {checks.shown(schedule)}.")
-    return schedule
+    if batch_invariant is None:
+        return schedule
+    return replace(schedule, batch_invariant=batch_invariant)
 
 
 _OPEN = Schedule()

@@ -17,6 +17,7 @@ from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, is_paged
+from attngen.spec.rope import switch_position
 
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
 FAMILIES: tuple[Family, ...] = (
@@ -59,6 +60,7 @@ def schedule_of(family: Family, plan: Plan) -> Schedule:
         lanes=plan.lanes or None,
         stages=plan.stages or None,
         k_rotation=plan.k_rotation,
+        batch_invariant=plan.batch_invariant,
     )
 
 
@@ -73,6 +75,11 @@ def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
     return choice
 
 
+def _invariant(spec: Spec, plan: Plan) -> Plan:
+    ragged = plan.ragged and plan.ragged.for_invariance(is_padded="q_lens" in spec.takes)
+    return replace(plan, batch_invariant=True, ragged=ragged)
+
+
 def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:
     for feature in family.needs:
         require(feature in arch.features, f"needs {feature}, which {arch.name} lacks")
@@ -80,11 +87,16 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
     require(not refused, f"does not take {', '.join(sorted(refused))}")
     k_rotation = _k_rotation(family, spec, wanted)
     require(wanted.decode in (None, family.decodes), f"cannot run with decode={wanted.decode}")
+    if is_invariant := bool(wanted.batch_invariant):
+        require(not family.decodes, "splits keys to suit the batch, so is not batch_invariant")
+        switches = spec.rope and switch_position(spec.rope)
+        require(not switches, "cannot be batch_invariant: one sequence switches LongRoPE for all")
     wanted, refusal = replace(wanted, k_rotation=None, decode=None), None
     for candidate in family.candidates(spec, arch, wanted):
         numbers = {name: getattr(wanted, name) or x for name, x in chosen_fields(candidate).items()}
         try:
             plan = family.plan(spec, arch, Tiling(**numbers))
+            plan = _invariant(spec, plan) if is_invariant else plan
             derived = schedule_of(family, plan)
             for name, value in chosen_fields(wanted).items():
                 require(getattr(derived, name) == value, f"cannot run with {name}={value}")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from attngen.base import dtypes
@@ -48,6 +48,10 @@ class Ragged:
     most_splits: int = 32
     threads: int = 512
 
+    def for_invariance(self, *, is_padded: bool) -> "Ragged":
+        """Splits cannot suit the batch, so they are few. Padded rows would each need scratch."""
+        return replace(self, least_split_keys=2048, most_splits=1 if is_padded else 8)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
@@ -66,6 +70,7 @@ class Plan(Tiling):
 
     k_rotation: str | None = None
     """None if keys are not rotated."""
+    batch_invariant: bool = False
     shared_bytes: int
     alignments: dict[str, int]
     """For q, k, v and out: the bytes that the start and every stride must be a multiple of."""

@@ -10,7 +10,7 @@ from attngen.base import dtypes
 from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Slicing, product
 from attngen.program import Record
-from attngen.program.formula import Formula
+from attngen.program.formula import Formula, replaced
 from attngen.spec.operands import ROWS, axes_of
 
 # A binding starts up to 256 bytes before its window, and ends a little after it.
@@ -72,6 +72,11 @@ class Box:
 
     def kv_heads(self, heads: Formula) -> Formula:
         return heads if self.group == 1 else ["ceil_div", heads, self.group]
+
+    def holds_all_keys(self) -> Formula:
+        """Whether the bindings have room for all the keys of one head."""
+        most = self._limit("keys", "kv_len", self._moves("keys", {}), self.spare_keys)
+        return ["==", "kv_len", replaced(most, [("room_bytes", ROOM_BYTES)])]
 
     def slicing(self) -> Slicing:
         renames: list[tuple[Formula, Formula]] = [

@@ -41,6 +41,7 @@ def build_manifest(
         scalars = scalars | {f"{array['name']}_base": 0 for array in arrays}
     scratch = [array for launch in passes for array in launch.scratch]
     derived = derived | {name: size for launch in passes for name, size in launch.sizes.items()}
+    conditions = [*conditions, *(slicing.conditions if slicing else ())]
     further = list(slicing.passes) if slicing and sliced else []
     if slicing:
         renames = slicing.renames if sliced else []

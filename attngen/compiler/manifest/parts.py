@@ -40,6 +40,7 @@ class Slicing:
     windows: dict[str, Record]
     redirects: tuple[Record, ...] = ()
     passes: tuple[Pass, ...] = ()
+    conditions: tuple[tuple[Formula, str], ...] = ()
 
 
 def scratch(name: str, *shape: Formula, role: str = "scratch", dtype: str = "int32") -> Record:

@@ -16,6 +16,10 @@ def scheduled(spec: Spec, plan: Plan, ragged: Ragged, attention: Pass) -> list[P
     splits = ["min", ["ceil_div", "kv_len", ragged.least_split_keys], ragged.most_splits]
     all_rows = product(array_batch(spec), "heads", "q_len", "most_splits")
     split_rows = ["min", all_rows, product(_SPLITS_TO_A_BLOCK * plan.tile_q, "blocks")]
+    if plan.batch_invariant:
+        # Only a sequence of one tile is split, and each of its rows' splits takes a key or more.
+        tile_rows = product("batch", "heads", plan.tile_q, "most_splits")
+        split_rows = ["min", all_rows, tile_rows, product("batch", "kv_len")]
     sizes: dict[str, Formula] = {
         "tile_count": attention.sizes["work_count"],
         "most_splits": ["max", splits, 1],

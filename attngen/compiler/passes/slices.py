@@ -79,6 +79,17 @@ def attention_slicing(
         each=slicing.each | each,
         redirects=({"when": _KEYS_ARE_SLICED, "array": "out", "to": "carry"},),
         passes=(_join(spec),),
+        conditions=_whole_keys(spec, plan, box) if plan.batch_invariant else (),
+    )
+
+
+def _whole_keys(spec: Spec, plan: Plan, box: Box) -> tuple[tuple[Formula, str], ...]:
+    """Where keys are cut depends on the whole call, so a batch-invariant one has them uncut."""
+    work = product(_LEAST_ROWS, _pair_work(spec), most_seen(spec, plan, "kv"))
+    rule = "with batch_invariant, a head's keys must "
+    return (
+        (box.holds_all_keys(), rule + "fit in one binding: use pages, or leave it out"),
+        (["<=", work, "max_work"], rule + "be few enough for this GPU's watchdog: leave it out"),
     )
 
 
@@ -101,6 +112,7 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
         words = ["ceil_div", box.key_reach, TILES_PER_WORD * plan.tile_kv]
         limits.append(product(["//", "room_bytes", ["*", 4, words]], plan.tile_q))
     filling: Formula = ["min", _busy_rows(spec, plan), _FILLING_ROWS]
+    keys: Formula = ["if", ["<=", "seen_keys", "timely_keys"], "kv_len", "timely_keys"]
     group_rows: Formula = ["max", ["//", "row_budget", box.group], 1]
     return replace(
         box,
@@ -113,7 +125,7 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
             "heads": {"head_rows": ["max", "row_step", ["ceil_div", "padded_rows", "row_slices"]]},
         },
         budgets={
-            "keys": ["if", ["<=", "seen_keys", "timely_keys"], "kv_len", "timely_keys"],
+            "keys": "kv_len" if plan.batch_invariant else keys,
             "rows": ["ceil_div", "q_len", ["ceil_div", "padded_rows", group_rows]],
             "heads": ["max", box.group, ["//", "row_budget", "head_rows"]],
             "batch": ["//", "row_budget", ["*", "head_rows", "head_step"]],

@@ -1,11 +1,19 @@
 """Schedules other than the default, and races: each schedule is right, and repeats bit for bit."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from attngen.base.arrays import Array
-from attngen.conformance.asserts import assert_sample, assert_that, assert_verified
+from attngen.conformance.asserts import (
+    assert_close,
+    assert_sample,
+    assert_that,
+    assert_verified,
+    normal,
+    qkv,
+)
 from attngen.conformance.case import case
 from attngen.conformance.specs import HALF, LENGTHS
 from attngen.conformance.subject import Refused, Subject
@@ -104,3 +112,36 @@ def repeats_are_bit_equal(subject: Subject, fields: dict[str, Any]) -> None:
         states = [kernel.state(q, k, v, out=out, **options) for out in outs]
         results |= {tuple(array.numpy().tobytes() for array in state) for state in states}
     assert_that(len(results) == 1, f"{REPEATS} equal calls gave {len(results)} different results")
+
+
+@case(
+    options={
+        "causal": dict(causal=True),
+        "window and RoPE": dict(window=(4200, 0), rope=replace(HALF, rotate="q"), softcap=5.0),
+    }
+)
+def a_sequence_has_the_same_bits_in_any_batch(subject: Subject, options: dict[str, Any]) -> None:
+    """Alone, and then among others that would change the choice of kernel and of splits."""
+    if subject.decodes:
+        raise Refused
+    q_lens = np.array([1, 5, 40, 150, *[1] * (2 if subject.is_software else 200)])
+    kv_lens = np.array([4500, 2100, 4400, 200, *range(1, len(q_lens) - 3)])
+    starts, table = np.cumsum([0, *q_lens]), np.random.default_rng(0).integers(0, 30, (204, 300))
+    q = normal(starts[-1], 2, subject.head_dim, dtype=subject.dtype)
+    _, k, v = qkv(30, 16, 1, subject.head_dim, dtype=subject.dtype)
+
+    def call(first: int, end: int) -> tuple[Array, dict[str, Any]]:
+        pages = table[first:end, : -(-kv_lens[first:end].max() // 16)]
+        keywords = dict(cu_seqlens_q=starts[first : end + 1] - starts[first], layout="bshd")
+        keywords |= dict(kv_lens=kv_lens[first:end], page_table=pages, **options)
+        return q[starts[first] : starts[end]], keywords
+
+    rows, keywords = call(0, len(q_lens))
+    out, lse = subject.attention_state(rows, k, v, batch_invariant=True, **keywords)
+    assert_close(out, rows, k, v, lse=lse, **keywords)
+    for b in range(5):
+        rows, keywords = call(b, b + 1)
+        alone = subject.attention_state(rows, k, v, batch_invariant=True, **keywords)
+        own = slice(starts[b], starts[b + 1])
+        is_equal = np.array_equal(alone.out, out[own]) and np.array_equal(alone.lse, lse[:, own])
+        assert_that(is_equal, f"sequence {b} has other bits when it is alone")

@@ -100,7 +100,8 @@ class _Candidates:
         )
 
     def _add_default(self, label: str, arch: Arch, like: Schedule) -> Program:
-        default = schedule_of(*choose(self._spec, arch, Schedule(decode=like.decode)))
+        kind = Schedule(decode=like.decode, batch_invariant=like.batch_invariant)
+        default = schedule_of(*choose(self._spec, arch, kind))
         self._centres.append((label, arch, default))
         self._add(label, arch, program := self._built(arch, default))
         return program
@@ -115,7 +116,7 @@ class _Candidates:
 
 def _open(schedule: Schedule) -> Schedule:
     """With its numbers left to the family."""
-    return Schedule(family=schedule.family, k_rotation=schedule.k_rotation)
+    return replace(schedule, decode=None, tile_q=None, tile_kv=None, threads=None, lanes=None)
 
 
 def _with_fewer_registers(spec: Spec, arch: Arch, centre: Schedule) -> Iterator[Arch]:

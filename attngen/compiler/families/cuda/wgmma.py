@@ -147,8 +147,8 @@ class CudaScheduledWgmma(CudaWgmma):
     barrier_bytes = 1024
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        is_needed = wanted.family or is_packed(spec) or is_paged(spec)
-        require(is_needed, "is the default only for packed and paged calls")
+        is_needed = wanted.family or wanted.batch_invariant or is_packed(spec) or is_paged(spec)
+        require(is_needed, "is the default only for packed, paged and batch-invariant calls")
         tile_q = max(wanted.threads // 2 - 64, 1) if wanted.threads else 128
         for tile_kv in (128, 96, 64, 48, 32):
             if wanted.tile_kv or _is_roomy(spec, tile_kv):
