@@ -6,6 +6,7 @@ rule with expr/derivative.py.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from attngen.base.arrays import Array
 from attngen.expr.evaluate import erf
 from attngen.expr.numbers import as_table
+from attngen.expr.rows import Row
 
 SCORE = -1
 _STEP = 1e-100
@@ -116,6 +118,8 @@ class _Table:
         return self.found(self.table[key], None if self.places is None else self.places[key])
 
     def found(self, values: Any, places: Any) -> Any:
+        if isinstance(values, Row):
+            return Row(map(self.found, values, repeat(None) if places is None else places))
         if not isinstance(values, np.ndarray):
             return _Table(self.name, values, places, self.lookups)
         if places is None:
