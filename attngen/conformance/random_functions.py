@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attngen.expr.node import walk
+from attngen.expr.lookups import direct_indices
+from attngen.expr.node import KV_IDX, Q_IDX, TRUE, walk
 from attngen.expr.ranges import fits, integer_ranges
 from attngen.spec import Input, Spec, traced_functions
 from attngen.spec.variants import Mod, erf
@@ -97,5 +98,7 @@ def random_function(seed: int, kind: str, *, tables: bool = True) -> Mod:
         ranges = integer_ranges(node, _REACH)
         # Casts from floats have no known range, so the size of products of them is kept down too.
         unknown = [n for n in walk(node) if n.type == "int" and n not in ranges and n.op == "mul"]
-        if all(map(fits, ranges.values())) and len(unknown) < 2:
+        # The tables are short, and a call that indexes one by position is refused.
+        by_position = any(x.index in (Q_IDX, KV_IDX) for x in direct_indices({node: TRUE}))
+        if all(map(fits, ranges.values())) and len(unknown) < 2 and not by_position:
             return function
