@@ -161,10 +161,14 @@ def describe_mask(
         if 1 < (rows := attention_mask.shape[0]) < batch_size:
             raise InputError(f"attention_mask has {rows} rows for a batch of {batch_size}.")
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        padding = padding[:, kv_offset : kv_offset + kv_length]
+        if kv_offset or padding.shape[1] != kv_length:
+            padding = padding[:, kv_offset : kv_offset + kv_length]
         knows_last = is_causal and not isinstance(shift, torch.Tensor)
         reach = shift + q_length if knows_last else kv_length
-        if not may_read_back(padding) or (spans := _spans(padding.cpu().numpy())) is None:
+        shown = padding.cpu().numpy() if may_read_back(padding) else None
+        if shown is not None and shown.all():
+            pass  # Tokenizers give a mask even where nothing is padding.
+        elif shown is None or (spans := _spans(shown)) is None:
             options["mask"] = padding[:, None, None, :]
         elif spans[:, 0].any() or (spans[:, 1] < min(reach, kv_length)).any():
             # One row may stand for every sequence.
