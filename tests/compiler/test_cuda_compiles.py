@@ -17,6 +17,7 @@ from attngen.runtime.cuda import nvrtc
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
 ARCHS |= {"wgmma_scheduled": "sm_90", "decode_mma": "sm_80", "decode_general": "sm_80"}
+ARCHS |= {"mma_scheduled": "sm_80"}
 DTYPES = dict.fromkeys((x for x in ARCHS if "mma" in x), "bfloat16") | {"turing_mma": "float16"}
 SIZES = ["64", "72", "80", "96", "128", "192/128", "256"]
 COMMON = [

@@ -9,6 +9,7 @@ from attngen.compiler.families.base import Family, Plan, Tiling, require
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
+from attngen.compiler.families.cuda.mma_scheduled import CudaScheduledMma
 from attngen.compiler.families.cuda.wgmma import CudaScheduledWgmma, CudaWgmma
 from attngen.compiler.families.wgsl.decode import WgslDecode, WgslSubgroupDecode
 from attngen.compiler.families.wgsl.matrix import WgslMatrix
@@ -22,7 +23,8 @@ from attngen.spec.rope import switch_position
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
 FAMILIES: tuple[Family, ...] = (
     *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
-    *(CudaScheduledWgmma(), CudaWgmma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
+    *(CudaScheduledWgmma(), CudaWgmma(), CudaScheduledMma(), CudaMma()),
+    *(CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
 BACKWARD_FAMILIES: tuple[Family, ...] = (WgslBackward(), CudaBackward())

@@ -44,6 +44,8 @@ class Ragged:
     """How a first pass shares out sequences by their lengths. See templates/cuda/lib/ragged."""
 
     cached_keys: int
+    residents: int = 1
+    """The blocks to a multiprocessor."""
     least_split_keys: int = 512
     most_splits: int = 32
     threads: int = 512
@@ -87,8 +89,15 @@ class Plan(Tiling):
     split: Split | None = None
     """For decode kernels."""
     ragged: Ragged | None = None
+    column_parts: int = 1
+    """How many warps share the columns of a strip's output."""
     details: Any = None
     """Whatever else the family's template needs."""
+
+    @property
+    def strip_dim(self) -> str:
+        """The name in the source for the columns that a warp holds."""
+        return "PART_DIM" if self.column_parts > 1 else "V_HEAD_DIM"
 
 
 class Family(ABC):

@@ -14,8 +14,9 @@ DECODE_QUERIES = 16
 MOST_DECODED = 2**25 - 2**20
 # So few rows leave most of a GPU idle in prefill, and that many keys are worth splitting.
 _FEW_ROWS, _MANY_KEYS = 1024, 512
-# Beyond about one stream of keys to a multiprocessor, a schedule pays for its own pass.
-_FEW_STREAMS = 128
+# A schedule pays for its own pass beyond so many streams of keys: about one to a multiprocessor
+# where chunks may lie among the decodes, and a few where all sequences have equally few queries.
+_FEW_PACKED_STREAMS, _FEW_STREAMS = 128, 512
 
 
 def suits_decoding(spec: Spec, arch: Arch) -> Formula:
@@ -26,8 +27,13 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
     rows, group = ["*", "batch", "heads", queries], spec.q_heads_per_kv
     suits: Formula = ["<=", queries, DECODE_QUERIES]
     if _is_scheduled(spec, arch):
-        is_small = ["<=", ["*", "batch", "heads"], _FEW_STREAMS * group]
-        suits = ["min", ["<=", queries, max(DECODE_QUERIES // group, 1)], is_small]
+        streams = _FEW_PACKED_STREAMS if is_packed(spec) else _FEW_STREAMS
+        suits = ["<=", queries, max(DECODE_QUERIES // group, 1)]
+        # Rows of padding cost too much in float32.
+        if spec.dtype != "float32" or is_packed(spec):
+            suits = ["min", suits, ["<=", ["*", "batch", "heads"], streams * group]]
+        if spec.dtype != "float32" and not choose(spec, arch, Schedule(decode=True))[1].features:
+            return 0
     elif "wgmma" not in arch.features or spec.dtype == "float32":
         suits = ["max", suits, ["min", ["<=", rows, _FEW_ROWS], ["<=", _MANY_KEYS, keys]]]
     return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]
@@ -36,5 +42,5 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
 def _is_scheduled(spec: Spec, arch: Arch) -> bool:
     """Whether its prefill kernel shares keys among heads and splits them, as decoding does."""
     with contextlib.suppress(UnsupportedError):
-        return "wgmma" in arch.features and choose(spec, arch, Schedule())[1].ragged is not None
+        return arch.target == "cuda" and choose(spec, arch, Schedule())[1].ragged is not None
     return False

@@ -23,8 +23,11 @@ def scheduled(spec: Spec, plan: Plan, ragged: Ragged, attention: Pass) -> list[P
     sizes: dict[str, Formula] = {
         "tile_count": attention.sizes["work_count"],
         "most_splits": ["max", splits, 1],
-        "blocks": ["min", ["*", "tile_count", "most_splits"], "multiprocessors"],
-        "work_count": ["max", "tile_count", "blocks"],
+        "blocks": [
+            "min",
+            ["*", "tile_count", "most_splits"],
+            product(ragged.residents, "multiprocessors"),
+        ],
         "partial_rows": ["if", ["<=", "most_splits", 1], 0, split_rows],
         # What follows the last packed sequence is padding, which is a job too.
         "job_count": ["+", "batch", 1] if is_packed(spec) else "batch",
@@ -38,9 +41,11 @@ def scheduled(spec: Spec, plan: Plan, ragged: Ragged, attention: Pass) -> list[P
         writes=("jobs", "tickets"),
         scratch=(scratch("jobs", ["+", "job_count", 1], 4), scratch("tickets", 2)),
     )
+    rows, columns = product(plan.column_parts, "partial_rows"), value_dim(spec) // plan.column_parts
     partials = (
-        scratch("partials", "partial_rows", value_dim(spec) + 8, dtype="float32"),
-        scratch("arrivals", "partial_rows", role="counters"),
+        scratch("partials", rows, columns + 8, dtype="float32"),
+        scratch("arrivals", rows, role="counters"),
     )
     writes = (*results(spec), "tickets", "partials", "arrivals")
-    return [schedule, replace(attention, sizes={}, writes=writes, scratch=partials)]
+    attention = replace(attention, count="blocks", persistent=False, sizes={})
+    return [schedule, replace(attention, writes=writes, scratch=partials)]

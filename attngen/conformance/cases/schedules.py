@@ -27,6 +27,7 @@ _MMA_TILES = [(16, 16), (48, 80), (64, 128), (256, 32)]
 _TILES = {
     "wgmma": [(64, 16), (64, 256), (128, 48), (192, 64)],
     "wgmma_scheduled": [(64, 16), (128, 48), (64, 128)],
+    "mma_scheduled": [(16, 16), (48, 80), (128, 32)],
     "mma": _MMA_TILES,
     "turing_mma": _MMA_TILES,
     "decode_mma": [(1, 16), (7, 48), (64, 256)],
@@ -34,6 +35,7 @@ _TILES = {
 _KNOBS = {
     "wgmma": [dict(stages=2), dict(stages=4), dict(threads=256)],
     "wgmma_scheduled": [dict(stages=4), dict(threads=256)],
+    "mma_scheduled": [dict(threads=64), dict(threads=256)],
     "mma": [dict(tile_q=64, threads=128), dict(threads=256)],
     "turing_mma": [dict(tile_q=64, threads=128), dict(threads=128)],
     "decode_mma": [dict(threads=32, stages=2), dict(threads=224, stages=5)],

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from attngen.compiler.families.base import Plan, ceil_div, require
 from attngen.spec import Spec, value_dim
 
+# The output columns that one warp's registers hold.
+WIDEST = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class TensorCorePlan(Plan):
@@ -16,8 +19,8 @@ class TensorCorePlan(Plan):
 def require_spec(spec: Spec) -> None:
     require(spec.dtype != "float32", "takes only float16 and bfloat16")
     require(
-        all(dim % 8 == 0 and dim <= 256 for dim in (spec.head_dim, value_dim(spec))),
-        "takes only head sizes that are multiples of 8, up to 256",
+        all(dim % 8 == 0 and dim <= WIDEST for dim in (spec.head_dim, value_dim(spec))),
+        f"takes only head sizes that are multiples of 8, up to {WIDEST}",
     )
 
 
