@@ -1,8 +1,9 @@
-"""Plain and causal attention on CUDA, against the back ends of PyTorch's SDPA."""
+"""Plain and causal attention on CUDA, against PyTorch's back ends and FlashAttention-4."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -21,6 +22,16 @@ def against_cudnn() -> Iterator[Result]:
 
 def mma_against_flash() -> Iterator[Result]:
     return _yardstick(SDPBackend.FLASH_ATTENTION, arch="sm_80")
+
+
+def against_flash_4() -> Iterator[Result]:
+    from flash_attn.cute import flash_attn_func  # noqa: PLC0415
+
+    def peer(*arrays: torch.Tensor, is_causal: bool) -> torch.Tensor:
+        out, _ = flash_attn_func(*(x.transpose(1, 2) for x in arrays), causal=is_causal)
+        return out.transpose(1, 2)
+
+    return _yardstick(SDPBackend.MATH, arch=None, function=peer)
 
 
 def head_sizes() -> Iterator[Result]:
@@ -51,9 +62,9 @@ def options() -> Iterator[Result]:
             yield compare(f"{_name(dim, dim, causal)}, {name}", flops, timer(call), plain)
 
 
-def _yardstick(backend: SDPBackend, arch: str | None) -> Iterator[Result]:
+def _yardstick(backend: SDPBackend, arch: str | None, **peer: Any) -> Iterator[Result]:
     for dim, causal, length in product((64, 128, 256), (False, True), (1024, 4096, 16384)):
-        yield _case(backend, arch, dim, dim, WIDTH // dim, length, causal)
+        yield _case(backend, arch, dim, dim, WIDTH // dim, length, causal, **peer)
 
 
 def _case(
@@ -64,11 +75,12 @@ def _case(
     heads: int,
     length: int,
     causal: bool,
+    function: Callable[..., torch.Tensor] = scaled_dot_product_attention,
 ) -> Result:
     batch = TOKENS // length
     q, k, v = (normal(batch, heads, length, size) for size in (dim, dim, v_dim))
     ours = partial(ag.attention, q, k, v, causal=causal, arch=arch)
-    peer = partial(scaled_dot_product_attention, q, k, v, is_causal=causal)
+    peer = partial(function, q, k, v, is_causal=causal)
     flops = flops_of(dense_pairs(batch, heads, length, causal), dim, v_dim)
     with sdpa_kernel(backend):
         for side in (ours, peer):

@@ -1,4 +1,4 @@
-"""The batches that serving engines make, and packed sequences, against FlashAttention-4."""
+"""The batches that serving engines make, and packed sequences, against FlashAttention."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import torch
 
 import attngen as ag
 from benchmarks.compare import Result, compare, flops_of
-from benchmarks.cuda_timing import normal, timer
+from benchmarks.cuda_timing import fastest, normal, timer
 
 # Each sequence's new queries, and the keys before them.
 Mix = list[tuple[int, int]]
@@ -98,6 +98,13 @@ class Batch:
         options |= dict(causal=self.heads.causal, num_splits=splits)
         return self.checked(lambda: flash_attn_varlen_func(self.q, self.k, self.v, **options)[0])
 
+    def flash_2(self) -> Callable[[], Any]:
+        """As PyTorch carries it. It takes no pages."""
+        starts = self.options["cu_seqlens_q"], self.options["cu_seqlens_kv"]
+        longest = int(self.q_lens.max()), int(self.kv_lens.max())
+        arguments = (self.q, self.k, self.v, *starts, *longest, 0.0, self.heads.causal, False)
+        return self.checked(lambda: torch.ops.aten._flash_attention_forward(*arguments)[0])
+
     def checked(self, call: Callable[[], Any]) -> Callable[[], Any]:
         """The last query of the first and of the last sequence, against the oracle."""
         out, table = call(), self.options.get("page_table")
@@ -153,9 +160,10 @@ def drawn_mixes() -> Iterator[Result]:
 
 
 def _against_flash(name: str, batch: Batch) -> Result:
-    """The peer counts at its better of no splits and its own choice of them."""
-    peers = [timer(batch.flash(splits)) for splits in (1, 0)]
-    return compare(name, batch.flops, timer(batch.ours()), min(peers, key=lambda peer: peer()))
+    """FlashAttention-4 runs with no splits, and with its own choice of them."""
+    peers = [partial(batch.flash, splits) for splits in (1, 0)]
+    peers += [batch.flash_2] * ("cu_seqlens_kv" in batch.options)
+    return compare(name, batch.flops, timer(batch.ours()), fastest(peers))
 
 
 def _ints(values: Any) -> torch.Tensor:

@@ -13,6 +13,9 @@ class Suite(NamedTuple):
 SUITES = {
     "cuda-dense": Suite("cuda_dense.against_cudnn", "cuDNN"),
     "cuda-dense-mma": Suite("cuda_dense.mma_against_flash", "FlashAttention-2"),
+    "cuda-dense-flash": Suite("cuda_dense.against_flash_4", "FlashAttention-4"),
+    "cuda-models": Suite("cuda_models.models", "best peer", "µs"),
+    "cuda-drawn-calls": Suite("cuda_models.drawn_calls", "best back end", "µs"),
     "cuda-head-sizes": Suite("cuda_dense.head_sizes", "cuDNN"),
     "cuda-options": Suite("cuda_dense.options", "plain attngen"),
     "cuda-variants": Suite("cuda_variants.against_flex", "FlexAttention"),
@@ -26,7 +29,7 @@ SUITES = {
     "cuda-serving": Suite("cuda_serving.serving", "FlashAttention-4", "µs"),
     "cuda-serving-mixes": Suite("cuda_serving.drawn_mixes", "FlashAttention-4", "µs"),
     "cuda-invariance": Suite("cuda_serving.invariance", "without it", "µs"),
-    "cuda-packed": Suite("cuda_serving.packed", "FlashAttention-4", "µs"),
+    "cuda-packed": Suite("cuda_serving.packed", "FlashAttention-2 or 4", "µs"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
     "cuda-first-call": Suite("first_call.on_cuda", "nothing cached", "ms"),
     "cuda-defaults": Suite("tuner.defaults_against_tuned", "tuned"),
