@@ -17,6 +17,7 @@ from attngen.program.arch import PRESETS, TARGETS, Arch
 from attngen.program.schedule import Schedule
 from attngen.runtime.device import Device
 from attngen.spec import Spec
+from attngen.spec.rope import Rope
 
 _SOFTWARE_DRIVERS = ("llvmpipe", "swiftshader", "basic render")
 
@@ -70,8 +71,9 @@ class Subject:
 
     @cached_property
     def dtype(self) -> str:
-        """The most precise type that the family takes."""
-        return "float32" if self.takes(Spec(dtype="float32")) else "float16"
+        """The most precise type in which the family takes RoPE."""
+        spec = Spec(dtype="float32", rope=Rope(style="half", rotate="q"))
+        return "float32" if self.takes(spec) else "float16"
 
     @cached_property
     def head_dim(self) -> int:

@@ -35,6 +35,8 @@ KERNELS = {
     "sm_75_vit": (VIT, "sm_75"),
     "sm_80_float32": (ag.Spec(causal=True), "sm_80"),
     "sm_80_llama": (LLAMA, "sm_80"),
+    "sm_75_float32": (ag.Spec(causal=True), "sm_75"),
+    "sm_90_serving": (replace(LLAMA_PAGED, takes=(*LLAMA_PAGED.takes, "cu_seqlens_q")), "sm_90"),
     "sm_80_packed": (PACKED, "sm_80"),
     "sm_90_vit": (VIT, "sm_90"),
     "sm_90_llama": (LLAMA, "sm_90"),

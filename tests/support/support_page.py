@@ -18,7 +18,7 @@ works. `make generated` writes this page from the code.
 
 ## The family that each arch chooses
 
-At head size 128, for prefill and then for decoding.
+At head size 128, for prefill and then for decoding. [Pages and packed sequences](serving.md) may get another.
 
 {archs}
 
@@ -31,6 +31,8 @@ All take `causal`, windows, lengths, grouped heads, packed sequences, `softcap`,
 {families}
 """
 
+ROPE = ag.Rope(style="half")
+
 
 def table(head, rows):
     lines = [head, ["---"] * len(head), *rows]
@@ -38,7 +40,9 @@ def table(head, rows):
 
 
 def chosen(arch, dtype, **schedule):
-    spec = ag.Spec(head_dim=schedule.pop("head_dim", 128), dtype=dtype)
+    spec = ag.Spec(
+        head_dim=schedule.pop("head_dim", 128), dtype=dtype, rope=schedule.pop("rope", None)
+    )
     try:
         return choose(spec, arch, ag.Schedule(**schedule))[0].name
     except ag.UnsupportedError:
@@ -60,10 +64,13 @@ def family_rows(family):
 def family_row(family, arch):
     types = [dtype for dtype in KERNEL_DTYPES if chosen(arch, dtype, family=family.name)]
     dims = [n for n in range(1, 513) if chosen(arch, types[0], family=family.name, head_dim=n)]
-    assert dims == list(range(dims[0], dims[-1] + 1, dims[0]))
-    sizes = f"{'any' if dims[0] == 1 else f'multiples of {dims[0]}'}, up to {dims[-1]}"
+    regular = [n for count, n in enumerate(dims, 1) if n == count * dims[0]]
+    sizes = f"{'any' if dims[0] == 1 else f'multiples of {dims[0]}'}, up to {regular[-1]}"
+    sizes += "".join(f"; {n}" for n in dims[len(regular) :])
     refused = [f"`{name}`" for name in sorted(WITH_DROPOUT - family.accepts)]
     refused += ['`k_rotation="inline"`'] * ("inline" not in family.k_rotations)
+    if "float32" in types and not chosen(arch, "float32", family=family.name, rope=ROPE):
+        refused.append("`rope` in float32")
     return [f"`{family.name}`", f"`{arch.name}`", ", ".join(types), sizes, ", ".join(refused)]
 
 

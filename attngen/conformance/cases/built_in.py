@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from attngen.conformance.asserts import assert_sample, assert_verified
+import numpy as np
+
+from attngen.conformance.asserts import assert_close, assert_sample, assert_verified, normal, qkv
 from attngen.conformance.case import case
 from attngen.conformance.specs import BUILT_IN, LENGTHS
 from attngen.conformance.subject import Subject
@@ -59,3 +61,16 @@ def more_tiles_than_the_device_runs_at_once(subject: Subject) -> None:
     kernel = subject.compile(causal=True, takes=LENGTHS)
     batch = 70 if subject.target == "cuda" else 5
     assert_sample(kernel, q_len=450, kv_len=520, batch=batch, kv_heads=3)
+
+
+@case(dtype=["float32", "bfloat16"], dims=[(128, 128), (320, 256), (264, 384), (512, 512)])
+def few_rows_on_many_keys(subject: Subject, dtype: str, dims: tuple[int, int]) -> None:
+    """Keys are split, and heads share tiles. The gaps hide NaN."""
+    sizes = dict(head_dim=dims[0], v_head_dim=dims[1], q_heads_per_kv=2)
+    kernel = subject.compile(**sizes, dtype=dtype, takes=("mask", "lse"))
+    q, k, _ = qkv(1, 2, 9, dims[0], dtype=kernel.spec.dtype, keys=(1, 1, 1100))
+    v, shown = normal(1, 1, 1100, dims[1], dtype=kernel.spec.dtype), np.arange(1100) % 50 != 7
+    for hidden in (1.0, np.nan):
+        v[..., ~shown, -1] = hidden
+        out, lse = kernel.state(q, k, v, mask=shown)
+        assert_close(out, q, k, v, lse=lse, mask=shown)
