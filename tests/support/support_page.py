@@ -18,7 +18,8 @@ works. `make generated` writes this page from the code.
 
 ## The family that each arch chooses
 
-At head size 128, for prefill and then for decoding. [Pages and packed sequences](serving.md) may get another.
+At head size 128, for prefill and then for decoding.
+[Pages and packed sequences](serving.md) may get another.
 
 {archs}
 
