@@ -55,11 +55,10 @@ def assert_no_spills(log):
 @pytest.mark.parametrize(
     ("family", "sizes", "causal"),
     [
-        # Causal changes the schedule of prefill on tensor cores, and little else.
-        pytest.param(
-            *case, marks=[pytest.mark.wide] * (case[0] not in ("wgmma", "mma") and case[2])
-        )
+        pytest.param(*case, marks=[] if case[1:] == ("128", True) else pytest.mark.wide)
         for case in product(ARCHS, SIZES, (False, True))
+        # Causal changes the schedule of prefill on tensor cores, and little else.
+        if case[2] or case[0] in ("wgmma", "mma")
     ],
 )
 def test_default_schedules_do_not_spill(family, sizes, causal):
@@ -67,10 +66,24 @@ def test_default_schedules_do_not_spill(family, sizes, causal):
     assert_no_spills(report(family, head_dim=dims[0], v_head_dim=dims[-1], causal=causal))
 
 
-@pytest.mark.parametrize("head_dim", [pytest.param(64, marks=pytest.mark.wide), 128])
-@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, COMMON)))
+@pytest.mark.parametrize(
+    ("family", "name", "head_dim"),
+    [
+        pytest.param(*case, marks=pytest.mark.wide if turn % 6 != 1 else [])
+        for turn, case in enumerate(product(ARCHS, COMMON, (64, 128)))
+    ],
+)
 def test_common_variants_do_not_spill(family, head_dim, name):
     assert_no_spills(report(family, **specs.ALL[name] | {"head_dim": head_dim}))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [("bfloat16", 512), ("float32", 64), ("float32", 128)]
+)
+def test_wide_heads_and_float32_are_on_tensor_cores(dtype, head_dim):
+    program = ag.emit(ag.Spec(head_dim=head_dim, dtype=dtype, causal=True), arch="sm_86")
+    assert program.manifest["requires"]["features"] == ["mma"]
+    assert_no_spills(compiled(program, 86))
 
 
 @pytest.mark.wide

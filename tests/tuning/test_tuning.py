@@ -263,10 +263,12 @@ def test_candidates_fit_the_device():
     assert max(schedule.tile_kv for schedule in found) * 256 * 4 <= PORTABLE.shared_bytes
 
 
-@pytest.mark.parametrize(("arch", "family"), [("sm_75", "turing_mma"), ("sm_80", "mma")])
-def test_each_chip_searches_its_own_tensor_core_family(arch, family):
+@pytest.mark.parametrize(
+    ("arch", "families"), [("sm_75", ["turing_mma"]), ("sm_80", ["mma", "mma_scheduled"])]
+)
+def test_each_chip_searches_its_own_tensor_core_families(arch, families):
     found = search.candidates(ag.Spec(dtype="float16"), PRESETS[arch], Shape(1, 1, 4096, 4096))
-    assert {schedule.family for schedule in found} == {family, "general"}
+    assert {schedule.family for schedule in found} == {*families, "general"}
 
 
 def test_the_commands(timed, tmp_path):
