@@ -1,8 +1,10 @@
 """Write new tokens into a KV cache, on the device."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from attngen.api.compiling import compilable
+from attngen.api.uniform_scales import scale_factors, unit_scales
 from attngen.base import checks, dtypes
 from attngen.base.arrays import View
 from attngen.calls.against_spec import axes_in, is_plain
@@ -12,6 +14,8 @@ from attngen.dispatch.devices import Site
 from attngen.dispatch.loading import load
 from attngen.dispatch.run import Arguments, Chooser, Job, Operation
 from attngen.program.arch import ArchChoice
+from attngen.runtime.device import Device, Memory
+from attngen.spec.operands import SCALES
 from attngen.spec.rope import Rope
 
 
@@ -33,35 +37,56 @@ def append_kv(
     rope_tables: tuple[Any, Any] | None = None,
     target: str | None = None,
     arch: ArchChoice = None,
+    kv_dtype: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    compute_scales: bool | None = False,
 ) -> None:
     """Write each sequence's new keys and values after the `kv_lens` that it holds, in place.
 
     A token that has no room is an error, unless its page on the device is negative: that pads a
-    batch. `kv_lens` is not changed.
+    batch. `kv_lens` is not changed. For a latent cache, `v_cache` and `v_new` are None.
 
     Args:
         page_table: [batch, max_pages]. The caches are then pools of pages.
         rope: Rotates the keys as they are written. Attend to them with `rotate="q"`.
         q_lens, cu_seqlens_q, q_positions, rope_tables: As for the step's queries, which are the
             same tokens. Positions default to `kv_lens + i`.
+        kv_dtype, k_scale, v_scale: As for attention. Keys are rotated, divided by their scale,
+            rounded and saturated.
+        compute_scales: Write each new token's scales, for each head, from its largest element.
     """
-    _APPEND.run({name: value for name, value in locals().items() if value is not None})
+    given = {name: x for name, x in locals().items() if x is not None and x is not False}
+    (_SCALING_APPEND if "compute_scales" in given else _APPEND).run(given)
 
 
 class _Append(Operation):
-    leaders, updates = ROW_ARRAYS, ROW_ARRAYS[2:]
+    leaders = ROW_ARRAYS
+    updates: ClassVar[tuple[str, ...]] = ROW_ARRAYS[2:]
 
     def read(self, arguments: Arguments) -> Job:
         spec, call = read_append(dict.fromkeys(ROW_ARRAYS) | arguments)
-        return Job(spec, call.arrays, {}, call.sizes, axes_in(spec, call), is_plain(spec, call))
+        values = call.sizes | scale_factors(call)
+        return Job(spec, call.arrays, {}, values, axes_in(spec, call), is_plain(spec, call))
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
-        aligned = all(_moves_in_vectors(job.arrays[name]) for name in ROW_ARRAYS)
-        launcher = load(build_append_program, site, spec=job.variant, aligned=aligned)
+        aligned = all(_moves_in_vectors(x) for name, x in job.arrays.items() if name in ROW_ARRAYS)
+        form = dict(aligned=aligned, compute_scales="compute_scales" in arguments)
+        launcher = load(build_append_program, site, spec=job.variant, **form)
         return lambda *sizes: launcher
 
+    def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:
+        return unit_scales(job, device)
 
-_APPEND = _Append()
+    def has_work(self, arrays: Mapping[str, View]) -> bool:
+        return bool(arrays["k_new"].size and arrays["k_cache"].size)
+
+
+class _ScalingAppend(_Append):
+    updates = (*_Append.updates, *SCALES)
+
+
+_APPEND, _SCALING_APPEND = _Append(), _ScalingAppend()
 
 
 def _moves_in_vectors(view: View) -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from attngen.api.keywords import AttentionOptions
+from attngen.api.uniform_scales import scale_factors, unit_scales
 from attngen.base import checks, dtypes
 from attngen.base.arrays import View, is_torch
 from attngen.base.errors import InputError, NeedsTorch
 from attngen.calls.against_spec import axes_in, check_call, check_values, is_plain, spec_for
-from attngen.calls.attention import read_call
+from attngen.calls.attention import notice_latent_view, read_call, read_call_for
 from attngen.calls.call import Call
 from attngen.calls.precision import check_precision, watch_wide_tables
 from attngen.dispatch.devices import Site
@@ -36,12 +37,18 @@ def describe(
     checks.known_keys("keyword", options, _KEYWORDS)
     layout = options.get("layout")
     call = read_call(q, k, v, "bhsd" if layout is None else layout, options)
+    notice_latent_view(call, options)
     dtype = call.arrays["q"].dtype
     if exact and dtype == "float64":
         dtype = "float32"
     if dtype not in dtypes.KERNEL_DTYPES:
+        names, them = ("q, k and v have", "them") if dtype == call.kv_dtype else ("q has", "it")
         raise InputError(
-            f"q, k and v have the dtype {dtype}. Convert them to float32, float16 or bfloat16."
+            f"{names} the dtype {dtype}. Convert {them} to float32, float16 or bfloat16."
+        )
+    if call.kv_dtype == "float64" and not exact:
+        raise InputError(
+            "k and v have the dtype float64. Convert them to float32 or a narrower one."
         )
     spec = spec_for(call, options, lse=lse, dtype=dtype)
     check_values(spec, call)
@@ -53,7 +60,7 @@ def describe_for(
 ) -> tuple[Spec, Call]:
     """`describe`, for a kernel that was compiled for `spec`."""
     checks.known_keys("per-call keyword", options, PER_CALL)
-    call = read_call(q, k, v, spec.layout, options)
+    call = read_call_for(spec, q, k, v, options)
     check_call(spec, call)
     check_values(spec, call)
     return spec, call
@@ -61,7 +68,7 @@ def describe_for(
 
 def attention_values(spec: Spec, call: Call) -> dict[str, Any]:
     """A manifest's sizes and scalars."""
-    values = dict[str, Any](call.sizes)
+    values = dict[str, Any](call.sizes) | scale_factors(call)
     if call.q_offset is not None or "q_offset" in spec.takes:
         values["align_end"] = int(call.q_offset in (None, "end"))
     if isinstance(call.q_offset, int):
@@ -99,7 +106,8 @@ class _Attention(Operation):
         if "lse" in spec.takes:
             results["lse"] = (call.lse_shape, "float32")
         axes = axes_in(spec, call)
-        return Job(spec, arrays, results, values, axes, is_plain(spec, call), call.was_read_back)
+        job = Job(spec, arrays, results, values, axes, is_plain(spec, call), call.was_read_back)
+        return job._replace(views=(("v", "k"),)) if spec.v_in_k and "v" in arrays else job
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
         return describe(q, k, v, options, lse=self._lse)
@@ -113,9 +121,10 @@ class _Attention(Operation):
 
     def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:
         watch_wide_tables(job.variant, job.arrays, memory)
+        supplied = unit_scales(job, device)
         if "q_offset" in job.variant.takes and "q_offset" not in job.arrays:
-            return {"q_offset": _zero_offsets(device, job.values["batch"].bit_length())}
-        return {}
+            supplied["q_offset"] = _zero_offsets(device, job.values["batch"].bit_length())
+        return supplied
 
 
 class CompiledAttention(_Attention):

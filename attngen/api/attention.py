@@ -32,6 +32,11 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
 
     Keywords, for which None means absent:
         layout, causal, window, softcap, mask_mod, score_mod, rope, dropout: As in `Spec`.
+        kv_dtype: How k and v are stored. Only "q8_0" and "q4_0" need naming: their arrays are
+            uint8, and the last axis counts bytes.
+        k_scale, v_scale: The kernel computes with `k * k_scale`. A number, or an array that
+            broadcasts against k with 1 as its last axis.
+        v_head_dim: With `v=None`, the values are so many of the first columns of k.
         scale: Default `head_dim ** -0.5`.
         q_lens, kv_lens: [batch] valid lengths. Padded query rows give zeros.
         q_offset: Position of the first query: an integer, a [batch] array, or "end" (the default).
@@ -128,7 +133,8 @@ def compile(
 def to_device(array: Any, *, target: str | None = None, arch: ArchChoice = None) -> DeviceArray:
     """Copy `array` to the device of `target`, where it stays between calls.
 
-    Integers are held in 32 bits, and float64 becomes float32. `arch` matters for "dawn-matrix",
-    which runs on a device of its own.
+    Integers are held in 32 bits, and float64 becomes float32. An 8-bit array of three or more axes
+    may be a cache, and stays as it is. `arch` matters for "dawn-matrix", which runs on a device of
+    its own.
     """
     return resident(array, place(None, target, arch).device)

@@ -28,6 +28,8 @@ class CallOptions(TypedDict, total=False):
     page_table: Any
     seed: Any
     out: Any
+    k_scale: Any
+    v_scale: Any
 
 
 class AttentionOptions(CallOptions, total=False):
@@ -42,4 +44,6 @@ class AttentionOptions(CallOptions, total=False):
     target: str | None
     arch: ArchChoice
     schedule: Schedule | None
+    kv_dtype: Any
+    v_head_dim: int | None
     batch_invariant: bool | None

@@ -24,7 +24,8 @@ def resident(array: Any, device: Device) -> DeviceArray:
     dtype, kind = host.dtype.name, dtypes.table_dtype(host.dtype.name)
     if kind is None:
         raise InputError(f"array must hold booleans, integers or floats; found {dtype}.")
-    stored = host if dtype in dtypes.KERNEL_DTYPES else narrowed("array", host)
+    may_be_cache = dtype in (dtypes.FLOAT8, "int8", "uint8") and host.ndim >= 3
+    stored = host if dtype in dtypes.KERNEL_DTYPES or may_be_cache else narrowed("array", host)
     stored = np.asarray(stored, dtypes.numpy_dtype(stored.dtype.name), order="C")
     view = device.memory("ours").empty(stored.shape, stored.dtype.name)
     device.write(view, stored)

@@ -12,7 +12,7 @@ from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.calls.attention import read_call
+from attngen.calls.attention import read_call_for
 from attngen.oracle.samples import Sample, longest_sample, make_sample, sample_kv_heads
 from attngen.oracle.tolerance import expect
 from attngen.spec import traced_functions
@@ -121,7 +121,7 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
 
 
 def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool = True) -> Check:
-    call = read_call(sample.q, sample.k, sample.v, kernel.spec.layout, sample.options)
+    call = read_call_for(kernel.spec, sample.q, sample.k, sample.v, sample.options)
 
     def launch() -> list[Array]:
         # The output starts as NaN, so that an element which is never written shows.

@@ -200,6 +200,9 @@ def _torch_view(name: str, tensor: Any) -> View:
         return host_view(
             tensor.detach().view(torch.int16).numpy().view(dtypes.numpy_dtype("bfloat16"))
         )
+    if tensor.dtype == torch.float8_e4m3fn:
+        codes = tensor.detach().view(torch.uint8).numpy()
+        return host_view(codes.view(dtypes.numpy_dtype(dtypes.FLOAT8)))
     try:
         return host_view(tensor.detach().numpy())
     except TypeError as error:
@@ -251,7 +254,7 @@ def narrowed(name: str, array: Array) -> Array:
 
 def known_of(given: Array, stored: Array) -> Known | None:
     """What to remember of an array on its way to a device, for the checks of later calls."""
-    if stored.dtype.kind in "bi":
+    if stored.dtype.name in ("bool", "int32"):
         return Known(np.array(stored))
     is_rounded = stored.dtype == np.float32 and given.dtype != stored.dtype
     return Known(np.array(given)) if is_rounded and (given != stored).any() else None

@@ -8,22 +8,25 @@ import numpy as np
 from attngen.base import checks
 
 KERNEL_DTYPES = ("float32", "float16", "bfloat16")
+FLOAT8 = "float8_e4m3fn"
+# numpy lacks these.
+_EXTRA_SIZES = {"bfloat16": 2, FLOAT8: 1}
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name not in _EXTRA_SIZES:
         return np.dtype(name)
     # Importing it takes longer than all of `attngen emit`.
     import ml_dtypes  # noqa: PLC0415
 
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+    extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return extra
 
 
 @cache
 def itemsize(name: str) -> int:
-    return 2 if name == "bfloat16" else numpy_dtype(name).itemsize
+    return _EXTRA_SIZES.get(name) or numpy_dtype(name).itemsize
 
 
 def name_of(dtype: object) -> str:

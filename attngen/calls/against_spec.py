@@ -16,7 +16,7 @@ from attngen.calls.sequences import host_positions, positions_end
 from attngen.expr.captures import MayChange, frozen
 from attngen.expr.node import Node, walk
 from attngen.expr.ranges import Range, fits, integer_ranges
-from attngen.spec import Input, Spec, traced_functions, value_dim
+from attngen.spec import Input, Spec, cache_type, traced_functions, value_dim
 from attngen.spec.operands import MAX_LENGTH, TAKES, Axes, axes_of, user_table_name
 from attngen.spec.rope import check_length, length_limit, rotated_width
 
@@ -44,7 +44,9 @@ def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -
     given = {name: options[name] for name in SPEC_KEYWORDS if options.get(name) is not None}
     given |= {
         "head_dim": call.arrays["q"].shape[-1],
-        "v_head_dim": call.arrays["v"].shape[-1],
+        "v_head_dim": call.v_head_dim,
+        "kv_dtype": None if call.kv_dtype == "float64" else call.kv_dtype,
+        "v_in_k": call.v_in_k,
         "dtype": dtype,
         "q_heads_per_kv": call.heads // call.kv_heads if call.kv_heads else 1,
         "sinks": "sinks" in call.arrays,
@@ -89,14 +91,19 @@ def is_plain(spec: Spec, call: Call) -> bool:
 
 def check_call(spec: Spec, call: Call) -> None:
     """Refuse a call that a kernel compiled for `spec` cannot take."""
-    q, v = call.arrays["q"], call.arrays["v"]
-    found = (q.dtype, q.shape[-1], v.shape[-1], call.heads)
+    q = call.arrays["q"]
+    found = (q.dtype, q.shape[-1], call.v_head_dim, call.heads)
     if found != (spec.dtype, spec.head_dim, value_dim(spec), call.kv_heads * spec.q_heads_per_kv):
         raise InputError(
             f"This kernel has dtype {spec.dtype}, head_dim {spec.head_dim}, v_head_dim "
             f"{value_dim(spec)} and q_heads_per_kv {spec.q_heads_per_kv}; the arrays have "
-            f"{q.dtype}, {q.shape[-1]}, {v.shape[-1]} and {call.heads} query heads for "
+            f"{q.dtype}, {q.shape[-1]}, {call.v_head_dim} and {call.heads} query heads for "
             f"{call.kv_heads} KV heads. Compile a kernel for them."
+        )
+    if call.kv_dtype != cache_type(spec).name:
+        raise InputError(
+            f"This kernel takes k and v of the dtype {cache_type(spec).name}; found "
+            f"{call.kv_dtype}. Compile a kernel with that kv_dtype."
         )
     for name in _BOUND_ARRAYS:
         if call.has(name) and name not in spec.takes:

@@ -1,7 +1,9 @@
 """Read and check the arguments of `append_kv`, before anything is written."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,11 @@ from attngen.calls.array_checks import (
     pages_holding,
     writable,
 )
+from attngen.calls.caches import read_cache_type, read_scales, row_elements
 from attngen.calls.call import Call, lengths_between, read_side_arrays
 from attngen.spec import LAYOUTS, Spec
-from attngen.spec.operands import APPEND_TAKES
+from attngen.spec.caches import CacheType, require_computable_scales
+from attngen.spec.operands import APPEND_TAKES, SCALES
 from attngen.spec.rope import as_rope, check_length, length_limit, require_one_list, rotated_width
 
 ROW_ARRAYS = ("k_new", "v_new", "k_cache", "v_cache")
@@ -25,20 +29,32 @@ ROW_ARRAYS = ("k_new", "v_new", "k_cache", "v_cache")
 
 def read_append(given: Mapping[str, Any]) -> tuple[Spec, Call]:
     """The new tokens count as the queries of both."""
-    arrays = {name: view_of(name, given[name]) for name in ROW_ARRAYS[:2]}
-    arrays |= {name: writable(name, given[name]) for name in ROW_ARRAYS[2:]}
+    if (given["v_cache"] is None) != (given["v_new"] is None):
+        raise InputError("v_cache and v_new must both be arrays, or for a latent cache both None.")
+    sides = "k" if given["v_cache"] is None else "kv"
+    arrays = {f"{x}_new": view_of(f"{x}_new", given[f"{x}_new"]) for x in sides}
+    arrays |= {f"{x}_cache": writable(f"{x}_cache", given[f"{x}_cache"]) for x in sides}
+    kind = read_cache_type(arrays, [f"{x}_cache" for x in sides], given.get("kv_dtype"))
     takes = tuple(name for name in APPEND_TAKES if given.get(name) is not None)
     if "kv_lens" not in takes:
         raise InputError("append_kv needs kv_lens: each sequence's length before the append.")
     if "cu_seqlens_q" in takes and "page_table" not in takes:
         raise InputError("Packed tokens need a page_table. For a contiguous cache, pass q_lens.")
     layout = checks.one_of("layout", given.get("layout") or "bhsd", LAYOUTS)
-    call = Call(arrays, {}, None, layout, *_sizes(arrays, layout, "page_table" in takes))
+    call = Call(arrays, {}, None, layout, *_sizes(arrays, kind, layout, "page_table" in takes))
     read_side_arrays(call, given, takes)
+    computes = checks.boolean("compute_scales", given.get("compute_scales") or False)
+    read_scales(call, arrays["k_cache"], given, written=computes)
+    takes += tuple(filter(call.has, SCALES))
     if rope := as_rope(given.get("rope")):
         require_one_list(rope, "append_kv")
-    dims = arrays["k_new"].shape[-1], arrays["v_new"].shape[-1]
-    spec = _spec(*dims, dtypes.kernel_dtype(arrays["k_new"].dtype), layout, rope, takes)
+    dims = [arrays[f"{x}_new"].shape[-1] for x in sides]
+    dtype = dtypes.kernel_dtype(arrays["k_new"].dtype)
+    spec = _spec(tuple(dims), dtype, layout, rope, takes, kind.name)
+    if computes:
+        require_computable_scales(kind.name)
+        if missing := [f"{x}_scale" for x in sides if f"{x}_scale" not in takes]:
+            raise InputError(f"compute_scales writes to {missing[0]}, which the call lacks.")
     counts = _new_counts(call)
     _check_room(call, counts)
     if length_limit(rope):
@@ -47,30 +63,41 @@ def read_append(given: Mapping[str, Any]) -> tuple[Spec, Call]:
     if rope and "rope_cos" in arrays:
         pairs = rotated_width(rope, spec.head_dim) // 2
         check_rope_tables(arrays["rope_cos"], pairs, _known_positions(arrays, counts))
-    _check_apart(*(arrays[name] for name in ROW_ARRAYS))
+    _check_apart(arrays, sides, "cache")
+    if computes:
+        _check_apart(arrays, sides, "scale")
     return spec, call
 
 
 @lru_cache(maxsize=64)
-def _spec(head_dim: int, v_head_dim: int, *others: Any) -> Spec:
-    fields = dict(zip(("dtype", "layout", "rope", "takes"), others, strict=True))
-    return Spec(head_dim=head_dim, v_head_dim=v_head_dim, **fields)
+def _spec(dims: tuple[int, ...], *others: Any) -> Spec:
+    fields = dict(zip(("dtype", "layout", "rope", "takes", "kv_dtype"), others, strict=True))
+    if len(dims) == 2:
+        return Spec(head_dim=dims[0], v_head_dim=dims[1], **fields)
+    # Which columns are values makes no difference here. Attention finds the keys rotated.
+    fields["rope"] = fields["rope"] and replace(fields["rope"], rotate="q")
+    return Spec(head_dim=dims[0], v_head_dim=1, v_in_k=True, **fields)
 
 
-def _sizes(arrays: Mapping[str, View], layout: str, paged: bool) -> tuple[int, int, int, int, int]:
-    k_new, v_new, k_cache, v_cache = views = [arrays[name] for name in ROW_ARRAYS]
+def _sizes(
+    arrays: Mapping[str, View], kind: CacheType, layout: str, paged: bool
+) -> tuple[int, int, int, int, int]:
+    k_new, k_cache = arrays["k_new"], arrays["k_cache"]
+    v_new, v_cache = arrays.get("v_new", k_new), arrays.get("v_cache", k_cache)
     heads, length = (-3, -2) if layout == "bhsd" else (-2, -3)
-    if len({view.dtype for view in views}) > 1:
-        found = ", ".join(view.dtype for view in views)
-        raise InputError(f"The caches and the new tokens must share one dtype; found {found}.")
+    if k_new.dtype != v_new.dtype:
+        raise InputError(
+            f"k_new and v_new must share one dtype; found {k_new.dtype} and {v_new.dtype}."
+        )
     if not (
-        all(len(view.shape) in (3, 4) for view in views)
+        all(len(view.shape) in (3, 4) for view in arrays.values())
         and (k_cache.shape[:-1], k_new.shape[:-1]) == (v_cache.shape[:-1], v_new.shape[:-1])
-        and (k_cache.shape[-1], v_cache.shape[-1]) == (k_new.shape[-1], v_new.shape[-1])
+        and _holds_rows_of(kind, "k_cache", k_cache, k_new)
+        and _holds_rows_of(kind, "v_cache", v_cache, v_new)
         and k_cache.shape[heads] == k_new.shape[heads]
         and (paged or k_cache.shape[:-3] == k_new.shape[:-3])
     ):
-        found = ", ".join(f"{name} {arrays[name].shape}" for name in ROW_ARRAYS)
+        found = ", ".join(f"{name} {view.shape}" for name, view in arrays.items())
         raise InputError(
             f'With layout="{layout}", the caches and the new tokens must agree in all but their '
             f"length, and keys and values in all but their last axis; found {found}."
@@ -79,16 +106,22 @@ def _sizes(arrays: Mapping[str, View], layout: str, paged: bool) -> tuple[int, i
     return batch, k_new.shape[heads], k_new.shape[heads], k_new.shape[length], k_cache.shape[length]
 
 
-def _check_apart(k_new: View, v_new: View, k_cache: View, v_cache: View) -> None:
+def _holds_rows_of(kind: CacheType, name: str, cache: View, new: View) -> bool:
+    kind.require_whole_blocks("the head size", new.shape[-1])
+    return row_elements(kind, name, cache) == new.shape[-1]
+
+
+def _check_apart(arrays: Mapping[str, View], sides: str, role: str) -> None:
     def clash(a: View, b: View) -> bool:
         if a.home == b.home == "host":
             return bool(np.shares_memory(a.data, b.data))
         return a.data is b.data or (a.address != 0 and a.address == b.address)
 
     # A cache on the host is a copy by the time that it is written.
-    pairs = [(x, new) for x in (k_cache, v_cache) if x.home != "host" for new in (k_new, v_new)]
-    if k_cache.size and k_new.size and any(clash(*x) for x in [(k_cache, v_cache), *pairs]):
-        raise InputError("k_cache and v_cache must each be an array of its own.")
+    written, new = ([arrays[f"{x}_{part}"] for x in sides] for part in (role, "new"))
+    pairs = [*combinations(written, 2), *product([x for x in written if x.home != "host"], new)]
+    if written[0].size and new[0].size and any(clash(*x) for x in pairs):
+        raise InputError(f"k_{role} and v_{role} must each be an array of its own.")
 
 
 def _new_counts(call: Call) -> Array | None:

@@ -40,10 +40,17 @@ class Call:
     """Those of `inputs` as they were given, before their broadcast axes were cut to 1."""
     was_read_back: bool = False
     """Whether a check relied on values that may change unseen."""
+    kv_dtype: str = ""
+    v_head_dim: int = 0
+    v_in_k: bool = False
+    """If `arrays` has a v even so, it is a view of k."""
+    uniform_scales: dict[str, float] = field(default_factory=dict)
+    """k_scale and v_scale, where they are numbers."""
 
     def has(self, name: str) -> bool:
         """Whether the call brings what a spec's `takes` calls `name`."""
-        return ("rope_cos" if name == "rope_tables" else name) in self.arrays
+        array = "rope_cos" if name == "rope_tables" else name
+        return array in self.arrays or name in self.uniform_scales
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -52,7 +59,7 @@ class Call:
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.arrays["q"].shape[:-1], self.arrays["v"].shape[-1])
+        return (*self.arrays["q"].shape[:-1], self.v_head_dim)
 
     @property
     def lse_shape(self) -> tuple[int, ...]:

@@ -37,6 +37,7 @@ _HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
 @click.option("--sliced", is_flag=True, help="The WGSL program that also runs very large calls.")
 @click.option("--contiguous", is_flag=True, help="For packed arrays only, with fewer parameters.")
 @click.option("--offsets", is_flag=True, help="For WGSL arrays that start anywhere in a buffer.")
+@click.option("--compute-scales", is_flag=True, help="For append: write each new token's scales.")
 @click.option("--tuned", is_flag=True, help="Use this device's tuning result for the shape below.")
 @shape_flags
 @inputs_flag
@@ -94,6 +95,8 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
         raise InputError(f"The {flags['kernel']} kernel has no schedule. Leave --tuned out.")
     if flags["wrt"] and flags["kernel"] != "backward":
         raise InputError("--wrt is for --kernel backward.")
+    if flags["compute_scales"] and flags["kernel"] != "append":
+        raise InputError("--compute-scales is for --kernel append.")
     if host and flags["kernel"] == "backward":
         raise InputError("No host launches the backward kernel. Leave --host out.")
     if flags["name"] is not None:
@@ -152,8 +155,12 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
     wanted, first = request.placement["schedule"], destinations[0]
     if flags["tuned"] and first.home is None:
         wanted = replace(wanted, decode=any(first.winners))
-    form = {name: flags[name] for name in ("sliced", "contiguous", "offsets")}
+    form = {name: flags[name] for name in ("sliced", "contiguous", "offsets")} | _scaling(flags)
     return program_for(flags["kernel"], request.spec, first, wanted, flags["wrt"] or (), **form)
+
+
+def _scaling(flags: dict[str, Any]) -> dict[str, bool]:
+    return {"compute_scales": True} if flags["compute_scales"] else {}
 
 
 def _host_files(
@@ -165,7 +172,9 @@ def _host_files(
     from attngen.hosts.page import html as page  # noqa: PLC0415
 
     spec, wanted, is_js = request.spec, request.placement["schedule"], flags["host"] == "js"
-    bundles = bundles_for(flags["kernel"], spec, destinations, wanted, offsets=is_js)
+    bundles = bundles_for(
+        flags["kernel"], spec, destinations, wanted, offsets=is_js, **_scaling(flags)
+    )
     if flags["host"] == "cpp":
         return {f"{name}.cuh": cpp.header_source(name, bundles)}
     if flags["host"] == "rust":

@@ -14,6 +14,7 @@ from attngen.base.errors import InputError
 from attngen.program.arch import TARGETS
 from attngen.program.schedule import K_ROTATIONS
 from attngen.spec import LAYOUTS
+from attngen.spec.caches import CACHE_TYPES
 from attngen.spec.operands import TAKES
 from attngen.spec.rope import ROTATED, STYLES, scaling_from_record
 
@@ -74,9 +75,13 @@ kernel_flags = _together(
     click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from a spec or manifest."),
     click.option("--config", type=Path, metavar="config.json", help="Start from a model's config."),
     click.option("--layer", type=int, help="The layer of that model, from 0."),
-    click.option("--head-dim", type=int, help="From 1 to 512.  [default: 64]"),
+    click.option("--head-dim", type=int, help="From 1 to 576.  [default: 64]"),
     click.option("--v-head-dim", type=int, help="[default: the head size]"),
     click.option("--dtype", type=Choice(KERNEL_DTYPES), help="[default: float32]"),
+    click.option(
+        "--kv-dtype", type=Choice(list(CACHE_TYPES)), help="Of k and v.  [default: the dtype]"
+    ),
+    click.option("--v-in-k/--no-v-in-k", default=None, help="The values are k's first columns."),
     click.option("--layout", type=Choice(LAYOUTS), help="[default: bhsd]"),
     click.option("--q-heads-per-kv", type=int, help="Query heads that share a KV head."),
     click.option("--scale", type=float, help="[default: head_dim ** -0.5]"),

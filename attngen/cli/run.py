@@ -50,15 +50,21 @@ def run(
     fields, declared = request.fields, request.spec
     if os.path.exists(output) and output.samefile(source):
         raise InputError(f"{output} is the input file. Write the result to another.")
-    if missing := [name for name in ("q", "k", "v", *declared.inputs) if name not in arrays]:
+    sides = "k" if declared.v_in_k else "kv"
+    if missing := [name for name in ("q", *sides, *declared.inputs) if name not in arrays]:
         hint = " Name the arrays, as in numpy.savez(path, q=q, k=k, v=v)." * ("arr_0" in arrays)
         raise InputError(
             f"{source} lacks {', '.join(missing)}; it holds "
             f"{', '.join(map(checks.shown, arrays)) or 'nothing'}.{hint}"
         )
-    q, k, v = (_converted(name, arrays[name], fields.get("dtype")) for name in "qkv")
+    if declared.v_in_k and "v" in arrays:
+        refuse_unused(source, "v", " With --v-in-k the values are columns of k.")
+    q = _converted("q", arrays["q"], fields.get("dtype"))
+    k, v = (_cache(name, arrays[name], fields) if name in sides else None for name in "kv")
 
     options = {name: fields.get(name) for name in (*SPEC_KEYWORDS, "scale")}
+    options["kv_dtype"] = fields.get("kv_dtype")
+    options["v_head_dim"] = declared.v_head_dim if declared.v_in_k else None
     options["inputs"] = {name: arrays[name] for name in declared.inputs}
     options |= _per_call(source, arrays, request.spec, flags)
     if flags["scale"] is not None:
@@ -80,6 +86,12 @@ def run(
         click.echo(f"{'ok' if share <= 1 else 'FAIL'}: {share:.2f} of the tolerance")
         if share > 1:
             raise SystemExit(EXIT_CHECK_FAILED)
+
+
+def _cache(name: str, array: Array, fields: dict[str, Any]) -> Array:
+    """Floats are converted to a float type. Quantized arrays come as they are stored."""
+    stored = dtypes.name_of(fields["kv_dtype"]) if fields.get("kv_dtype") else fields.get("dtype")
+    return _converted(name, array, stored) if stored in (None, *dtypes.KERNEL_DTYPES) else array
 
 
 def _converted(name: str, array: Array, dtype: str | None) -> Array:

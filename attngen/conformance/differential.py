@@ -13,7 +13,7 @@ from attngen.api.verify import Check
 from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.against_spec import check_values
-from attngen.calls.attention import read_call
+from attngen.calls.attention import read_call_for
 from attngen.calls.call import Call
 from attngen.compiler.families import choose, schedule_of
 from attngen.conformance.asserts import assert_that
@@ -96,17 +96,18 @@ def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
         lse = _launch(kernel, qkv, sample.options, out)
         first = [out.numpy(), *lse]
 
-        frames = [framed(subject, array, rng) for array in (*qkv, blank)]
+        frames = [framed(subject, array, rng) for array in (*qkv, blank) if array is not None]
+        inputs = [*(x.array for x in frames[:-1]), None][:3]
         options = map_arrays(subject.to_device, sample.options)
-        lse = _launch(kernel, [x.array for x in frames[:3]], options, frames[3].array)
-        second = [frames[3].read(), *lse]
+        lse = _launch(kernel, inputs, options, frames[-1].array)
+        second = [frames[-1].read(), *lse]
 
         same = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
         yield Check(label, expect(spec, call, tight=True).share_used(*first), same)
 
 
 def _call(spec: Spec, sample: Sample) -> Call:
-    return read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
+    return read_call_for(spec, sample.q, sample.k, sample.v, sample.options)
 
 
 def _launch(kernel: Kernel, qkv: list[Any], options: dict[str, Any], out: Any) -> list[Array]:
@@ -121,6 +122,7 @@ def framed(subject: Subject, array: Array, rng: random.Random) -> Framed:
     """Rows stay contiguous and aligned, so that the kernel reads them where they lie."""
     outer = array.ndim - 1
     margins = [*(rng.choice((0, 0, 1)) for _ in range(outer)), rng.choice((0, 8))]
+    margins[-1] *= 2 if array.itemsize == 1 else 1
     return Framed(subject, array, margins, [*rng.sample(range(outer), outer), outer])
 
 

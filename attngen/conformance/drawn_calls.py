@@ -8,7 +8,14 @@ import numpy as np
 
 from attngen.base.arrays import Array
 from attngen.conformance.random_functions import TABLES
-from attngen.oracle.samples import FILLS, Sample, make_sample, sample_kv_heads
+from attngen.oracle.samples import (
+    FILLS,
+    Sample,
+    in_cache,
+    make_sample,
+    sample_kv_heads,
+    with_plain_cache,
+)
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, is_packed, is_paged, value_dim
 
@@ -21,6 +28,7 @@ _MOST_CACHE_ELEMENTS = 2**21
 def draw_call(spec: Spec, schedule: Schedule, rng: random.Random) -> tuple[Sample, str]:
     """The arrays, and a line that describes them."""
     shape, fill = _shape(spec, schedule, rng), rng.choice(FILLS)
+    cached, spec = spec, with_plain_cache(spec)
     unpacked = [name for name in spec.takes if not name.startswith("cu_seqlens")]
     sample = make_sample(
         replace(spec, takes=tuple(unpacked)),
@@ -36,6 +44,8 @@ def draw_call(spec: Spec, schedule: Schedule, rng: random.Random) -> tuple[Sampl
     elif shape["batch"] == 1 and rng.random() < 0.3:
         k, v = (x if is_paged(spec) else x[0] for x in (sample.k, sample.v))
         sample = Sample(sample.q[0], k, v, sample.options)
+    if cached != spec:
+        sample = in_cache(cached, sample, rng.getrandbits(32))
     return sample, ", ".join([fill, *(f"{name} {size}" for name, size in shape.items())])
 
 

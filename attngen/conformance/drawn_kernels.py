@@ -1,12 +1,13 @@
 """A whole spec, arch and schedule for a family, drawn at random."""
 
+import contextlib
 import random
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from attngen.base.dtypes import KERNEL_DTYPES
-from attngen.base.errors import UnsupportedError
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.compiler.families import choose
 from attngen.conformance.random_functions import INPUTS, random_function
 from attngen.conformance.specs import hiding_score, table_alibi
@@ -14,6 +15,8 @@ from attngen.conformance.subject import Subject
 from attngen.program.arch import PRESETS, Arch
 from attngen.program.schedule import K_ROTATIONS, Schedule
 from attngen.spec import LAYOUTS, MAX_HEAD_DIM, Input, Spec, scaling, value_dim, variants
+from attngen.spec.caches import CACHE_TYPES
+from attngen.spec.operands import SCALES
 from attngen.spec.rope import STYLES, Rope
 
 Fields = dict[str, Any]
@@ -51,7 +54,20 @@ def draw_kernel(subject: Subject, rng: random.Random) -> tuple[Spec, str | None,
     largest = _LARGEST_EMULATED if arch.matrix_size and subject.is_software else MAX_HEAD_DIM
     plain = served(lambda: _sizes(rng, largest))
     spec = served(lambda: replace(plain, **_features(rng, plain.head_dim)))
+    if rng.random() < 0.3:
+        spec = _with_cache(rng, spec, lambda x: _serves(x, arch, subject.schedule()))
     return spec, arch_name, _schedule(subject, rng, spec, arch)
+
+
+def _with_cache(rng: random.Random, spec: Spec, serves: Callable[[Spec], bool]) -> Spec:
+    """Or `spec` itself, if no cache that is drawn suits its sizes and the family."""
+    for _ in range(2 * len(CACHE_TYPES)):
+        fields: Fields = dict(kv_dtype=rng.choice(list(CACHE_TYPES)), v_in_k=rng.random() < 0.3)
+        scales = [name for name in SCALES if rng.random() < 0.6]
+        with contextlib.suppress(InputError):
+            if serves(cached := replace(spec, **fields, takes=(*spec.takes, *scales))):
+                return cached
+    return spec
 
 
 def _arch(subject: Subject, rng: random.Random) -> str | None:

@@ -32,6 +32,8 @@ class Framed:
         self._axes = tuple(int(axis) for axis in np.argsort(order))
 
         guard = _GUARDS[str(dtypes.table_dtype(values.dtype.name))]
+        if values.dtype in (np.int8, np.uint8):
+            guard = 127
         self._written = np.full([sum(sizes[axis]) for axis in order], guard, values.dtype)
         inner = self._inner(self._written)
         inner[...] = values
@@ -40,6 +42,9 @@ class Framed:
         self.array: Any
         if subject.target == "cuda":
             self.array = self._inner(whole.data)
+            if whole.dtype == dtypes.FLOAT8:
+                view = replace(view_of("frame", self.array), dtype=whole.dtype)
+                self.array = DeviceArray(view, whole.owner)
         else:
             strides = tuple(whole.strides[axis] for axis in self._axes)
             view = replace(whole, shape=inner.shape, strides=strides, known=None)

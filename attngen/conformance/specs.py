@@ -144,4 +144,41 @@ PAGED: Specs = {
         takes=(*PAGES, "cu_seqlens_q", "q_lens", "mask", "lse"),
     ),
 }
+SCALED = ("k_scale", "v_scale")
+E4M3 = "float8_e4m3fn"
+LATENT: dict[str, Any] = dict(head_dim=576, v_head_dim=512, v_in_k=True, causal=True)
+LATENT_ROPE = replace(INTERLEAVED, dim_offset=512, rotate="q")
+CACHES: Specs = {
+    "paged e4m3": dict(
+        PAGED["paged"], kv_dtype=E4M3, takes=(*PAGES, *SCALED), rope=replace(HALF, rotate="q")
+    ),
+    "int8 with gaps": dict(
+        head_dim=80,
+        v_head_dim=48,
+        dtype="float16",
+        kv_dtype="int8",
+        layout="bshd",
+        softcap=30,
+        takes=(*SCALED, "mask", "kv_lens", "lse"),
+    ),
+    "packed e4m3": dict(PACKED, head_dim=32, dtype="float16", kv_dtype=E4M3, window=(90, 0)),
+    "odd int8": dict(
+        head_dim=11, v_head_dim=6, kv_dtype="int8", rope=replace(HALF, dim=6), takes=SCALED
+    ),
+    "float16 for float32": dict(dtype="float32", kv_dtype="float16", causal=True),
+    "odd bfloat16 for float16": dict(head_dim=9, dtype="float16", kv_dtype="bfloat16"),
+    "float32 for bfloat16": dict(dtype="bfloat16", kv_dtype="float32", takes=("v_scale",)),
+    "q8_0": dict(head_dim=96, v_head_dim=32, kv_dtype="q8_0", rope=HALF, takes=("kv_lens", "mask")),
+    "paged q4_0": dict(head_dim=32, kv_dtype="q4_0", q_heads_per_kv=3, causal=True, takes=PAGES),
+    "small latent": dict(
+        LATENT,
+        head_dim=48,
+        v_head_dim=32,
+        dtype="float16",
+        rope=replace(HALF, dim_offset=32),
+        takes=("mask", "kv_lens"),
+    ),
+    "latent": dict(LATENT, dtype="bfloat16", q_heads_per_kv=5, rope=LATENT_ROPE, takes=PAGES),
+    "latent e4m3": dict(LATENT, dtype="bfloat16", kv_dtype=E4M3, takes=(*PAGES, "k_scale", "lse")),
+}
 ALL = BUILT_IN | CUSTOM | ROTARY | PAGED

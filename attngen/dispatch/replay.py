@@ -49,6 +49,8 @@ class Job(NamedTuple):
     is_plain: bool = True
     """Whether a call at other lengths has nothing to check but that its shapes agree."""
     is_checked_each_time: bool = False
+    views: tuple[tuple[str, str], ...] = ()
+    """Pairs of arrays that the program takes to have one start, and the same strides."""
 
 
 class Route(NamedTuple):
@@ -94,13 +96,14 @@ class Pattern:
             for name, x in zip(names, map(job.arrays.__getitem__, names), strict=True)
         }
         # Caches may be views that interleave, so only an equal start shows a clash.
-        pairs = combinations([name for name in names if name in ROWS], 2)
+        pairs = combinations([name for name in names if name in ROWS or name in updates], 2)
         self._apart = [(a, b) for a, b in pairs if a in updates or b in updates]
+        self._views, self._has_pairs = job.views, bool(job.views or self._apart)
 
     def launch(self, replay: Replay, handles: Handles) -> list[Any] | None:
         """The results that it made, or None if these arrays need the long way."""
         launch, shapes, spans = replay
-        if (spans or self._apart) and self._clash(handles, spans):
+        if (spans or self._has_pairs) and self._clash(handles, spans):
             return None
         device, library, _, _, supplied, wraps = self._route
         memory, results = device.memory(library), []
@@ -120,6 +123,9 @@ class Pattern:
     def _clash(self, handles: Handles, spans: dict[str, int]) -> bool:
         for a, b in self._apart:
             if handles[a] == handles[b]:
+                return True
+        for a, b in self._views:
+            if handles[a] != handles[b]:
                 return True
         for name, span in spans.items():
             x, out = handles[name], handles["out"]
@@ -194,14 +200,17 @@ class Pattern:
             batch: Formula = ["-", sizes["boundaries"], 1]
             guards += [batch, ["==", batch, sizes.setdefault("batch", batch)]]
         layouts, shapes = self._layouts(inputs), {}
-        spans = self._spans(layouts)
+        spans, steps = self._spans(layouts), {name: strides for name, _, strides in layouts}
+        guards += [["==", *x] for a, b in self._views for x in zip(steps[a], steps[b], strict=True)]
         guards += [["<=", 0, x] for _, _, strides in layouts for x in strides if spans]
         for name, (shape, _) in self._results.items():
             axes = zip(self._axes[name][-len(shape) :], shape, strict=True)
             made = shapes[name] = tuple(size_of(axis, size, size) for axis, size in axes)
             layouts.append((name, made, [["*", 1, *made[i + 1 :]] for i in range(len(made))]))
         # What stands in for an array is only as long as this batch needed.
-        guards += [["<=", sizes.get("batch", 1), x.size] for x in self._route.supplied.values()]
+        for name, x in self._route.supplied.items():
+            guards += [["<=", sizes.get("batch", 1), size] for size in x.shape]
+            layouts.append((name, x.shape, x.strides))
         choose, launcher, given = self._route.choose, self._route.launcher, self._values | sizes
         guards.append([lambda *x: choose(*x) is launcher, *(given.get(x, 0) for x in PAIR_AXES)])
         sheet = launcher.sheet(given, layouts, self._overrides)

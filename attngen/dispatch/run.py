@@ -64,7 +64,7 @@ class Operation(ABC):
         return {}
 
     def has_work(self, arrays: Mapping[str, View]) -> bool:
-        return all(arrays[name].size for name in (self.leaders if self.updates else ["out"]))
+        return bool(arrays["out"].size)
 
     def forget(self) -> None:
         self._histories.clear()

@@ -14,7 +14,7 @@ from attngen.program import Program
 from attngen.program.arch import MOBILE, PORTABLE, PRESETS, Arch
 from attngen.program.schedule import Schedule, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, is_packed, is_paged
-from attngen.spec.operands import APPEND_TAKES
+from attngen.spec.operands import APPEND_TAKES, SCALES
 from attngen.spec.rope import require_one_list
 
 KERNELS = ("attention", "append", "merge", "backward")
@@ -63,7 +63,10 @@ def program_for(
     wrt: Sequence[str] = (),
     **form: bool,
 ) -> Program:
-    """`form` may ask for the `sliced` or the `contiguous` program, and for `offsets`."""
+    """`form` may ask for the `sliced` or the `contiguous` program, and for `offsets`.
+
+    An append may also `compute_scales`.
+    """
     if kernel != "attention" and (chosen := chosen_fields(wanted)):
         raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
     if kernel == "append":
@@ -177,5 +180,7 @@ def _append_spec(spec: Spec) -> Spec:
         dtype=spec.dtype,
         layout=spec.layout,
         rope=spec.rope,
-        takes=("kv_lens", *(name for name in spec.takes if name in APPEND_TAKES)),
+        takes=("kv_lens", *(name for name in spec.takes if name in (*APPEND_TAKES, *SCALES))),
+        kv_dtype=spec.kv_dtype,
+        v_in_k=spec.v_in_k,
     )

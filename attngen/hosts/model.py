@@ -12,11 +12,11 @@ from attngen.hosts.destinations import one_for_each_device, read_destination
 from attngen.hosts.javascript import literal
 from attngen.program import Program, Record
 from attngen.program.schedule import Schedule
-from attngen.spec import Spec, value_dim
+from attngen.spec import Spec, cache_type, value_dim
 from attngen.spec.configs import layer_kinds
 from attngen.spec.configs.layers import Config, query_heads
 from attngen.spec.configs.settings import load
-from attngen.spec.operands import MAX_LENGTH
+from attngen.spec.operands import MAX_LENGTH, SCALES
 from attngen.spec.rope import switch_position
 
 # No host reads these keys. `work` only says when to slice, and steps are never sliced.
@@ -24,16 +24,22 @@ _UNREAD = ("schema", "target", "spec", "schedule", "work")
 _compact = partial(literal, separators=(",", ":"))
 
 
-def model_texts(config: Config, *, dtype: str, archs: Sequence[str], rope: bool) -> dict[str, str]:
+def model_texts(
+    config: Config, *, dtype: str, archs: Sequence[str], rope: bool, kv_dtype: str | None = None
+) -> dict[str, str]:
     """The module and its declarations, by their suffixes."""
     config = load(config).given
     kinds = layer_kinds(config, dtype=dtype, layout="bshd")
-    specs = {kind.name: _against_cache(kind.spec, rope=rope) for kind in kinds}
+    specs = {
+        kind.name: _against_cache(replace(kind.spec, kv_dtype=kv_dtype), rope=rope)
+        for kind in kinds
+    }
     bundles = {name: _bundles(spec, archs) for name, spec in specs.items()}
     places = {layer: place for place, kind in enumerate(kinds) for layer in kind.layers}
     bundled = [x.destination.name for own in bundles.values() for x in own["attention"]]
     context = dict(
         dtype=dtype,
+        kv_dtype=kv_dtype or dtype,
         shapes=[_shape(x.name, x.spec, query_heads(config, x.layers[0])) for x in kinds],
         places=sorted(places.items()),
         rotates=any(spec.rope for spec in specs.values()),
@@ -58,15 +64,17 @@ def _against_cache(spec: Spec, *, rope: bool) -> Spec:
     if rotation and switch_position(rotation) is None:
         rotation = replace(rotation, rotate="q")
     takes = ("q_lens", "kv_lens", *("page_table",) * bool(spec.window))
-    return replace(spec, rope=rotation, takes=takes)
+    scales = SCALES if cache_type(spec).full_scale else ()
+    return replace(spec, rope=rotation, takes=(*takes, *scales))
 
 
 def _bundles(spec: Spec, archs: Sequence[str]) -> dict[str, list[Bundle]]:
     destinations = one_for_each_device([read_destination(arch, "wgsl", spec) for arch in archs])
     appended = spec if spec.rope and spec.rope.rotate == "q" else replace(spec, rope=None)
+    form = dict(offsets=True, compute_scales="k_scale" in spec.takes)
     return {
         "attention": bundles_for("attention", spec, destinations, Schedule(), offsets=True),
-        "append": bundles_for("append", appended, destinations, Schedule(), offsets=True),
+        "append": bundles_for("append", appended, destinations, Schedule(), **form),
     }
 
 

@@ -15,6 +15,7 @@ from attngen.base.arrays import Array, own_values, to_host
 from attngen.calls.call import Call
 from attngen.calls.sequences import Sequence, sequences, side_arrays
 from attngen.expr.numbers import as_numbers, as_table
+from attngen.oracle.caches import keys_and_values
 from attngen.spec import Spec, default_scale
 from attngen.spec.rope import Rope, magnitude
 
@@ -65,7 +66,7 @@ def as_bhsd(array: Array, layout: str) -> Array:
 
 def blocks(spec: Spec, call: Call, groups: "Iterable[RowGroup] | None" = None) -> Iterator[Block]:
     """Those of `groups`, or else of the whole call."""
-    q, k, v = (as_bhsd(to_host(call.arrays[name]), call.layout) for name in "qkv")
+    q, k, v = (as_bhsd(x, call.layout) for x in (to_host(call.arrays["q"]), *keys_and_values(call)))
     scale = default_scale(spec) if call.scale is None else call.scale
     held, k_head, v_head, turn = None, k, v, rotation(spec, call)
     for rows in row_groups(spec, call) if groups is None else groups:

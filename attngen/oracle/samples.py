@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,18 @@ from attngen.base import checks, dtypes
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError
 from attngen.expr.node import walk
-from attngen.spec import Input, Spec, is_packed, is_paged, traced_functions, value_dim
-from attngen.spec.operands import MAX_LENGTH, OPERANDS, PAIR_AXES, Operand
+from attngen.oracle.caches import quantized, token_scales
+from attngen.spec import (
+    Input,
+    Spec,
+    cache_type,
+    converts_cache,
+    is_packed,
+    is_paged,
+    traced_functions,
+    value_dim,
+)
+from attngen.spec.operands import MAX_LENGTH, OPERANDS, PAIR_AXES, SCALES, Operand
 from attngen.spec.pairs import claimed_counts, direct_indices_of
 from attngen.spec.rope import length_limit, rotated_width
 
@@ -30,7 +40,8 @@ _PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 class Sample:
     q: Array
     k: Array
-    v: Array
+    v: Any
+    """None if the values lie in k."""
     options: dict[str, Any]
 
 
@@ -40,7 +51,7 @@ def map_arrays(function: Callable[[Array], Any], value: Any) -> Any:
         return {name: map_arrays(function, item) for name, item in value.items()}
     if isinstance(value, tuple):
         return tuple(map_arrays(function, item) for item in value)
-    return value if type(value) in (str, int, float) else function(value)
+    return value if value is None or type(value) in (str, int, float) else function(value)
 
 
 def make_sample(
@@ -59,6 +70,7 @@ def make_sample(
     """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN."""
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict of arrays by name; found {checks.shown(inputs)}.")
+    cached, spec = spec, with_plain_cache(spec)
     rng = np.random.default_rng(seed)
     page_size = page_size or _PAGE_SIZES[seed % len(_PAGE_SIZES)]
     if is_paged(spec):
@@ -100,7 +112,41 @@ def make_sample(
         k, v = (_pool(array, table, page_size) for array in (k, v))
         lens = options.get("kv_lens", np.full(batch, kv_len))[:, None]
         options["page_table"] = np.where(np.arange(0, kv_len, page_size) < lens, table, -1)
-    return Sample(_stored(spec, q, "q"), _stored(spec, k, "kv"), _stored(spec, v, "kv"), options)
+    arrays = _stored(spec, q, "q"), _stored(spec, k, "kv"), _stored(spec, v, "kv")
+    return in_cache(cached, Sample(*arrays, options), seed)
+
+
+def with_plain_cache(spec: Spec) -> Spec:
+    if not (converts_cache(spec) or spec.v_in_k):
+        return spec
+    takes = tuple(name for name in spec.takes if name not in SCALES)
+    return replace(spec, kv_dtype=None, v_in_k=False, takes=takes)
+
+
+def in_cache(spec: Spec, sample: Sample, seed: int = 0) -> Sample:
+    """A sample for `with_plain_cache(spec)`, stored as `spec` has it."""
+    arrays, options, kind = {"k": sample.k, "v": sample.v}, dict(sample.options), cache_type(spec)
+    if spec.v_in_k:
+        arrays = {"k": np.concatenate([sample.v, sample.k[..., value_dim(spec) :]], axis=-1)}
+    for name, values in arrays.items() if converts_cache(spec) else ():
+        scale = np.ones((), np.float32)
+        if f"{name}_scale" in spec.takes:
+            scale = options[f"{name}_scale"] = _scales(spec, values, seed + (name == "v"))
+        # Whatever a cache's own type can hold of the padding's NaN, it does.
+        arrays[name] = quantized(values.astype(np.float32) / scale, kind.name)
+    return Sample(sample.q, arrays["k"], arrays.get("v"), options)
+
+
+def _scales(spec: Spec, values: Array, seed: int) -> Array:
+    """By the seed: for each token and head, for each head, or one in all. Some saturate."""
+    is_byte = cache_type(spec).full_scale is not None
+    fitting = token_scales(values, cache_type(spec).name if is_byte else "int8")
+    heads = values.ndim - (3 if spec.layout == "bhsd" else 2)
+    shared = [(), tuple(set(range(values.ndim)) - {heads}), None][seed % 3]
+    if shared != ():
+        fitting = np.nan_to_num(fitting).max(axis=shared, keepdims=bool(shared), initial=2**-10)
+    spread = np.random.default_rng(seed).uniform(0.9, 2, fitting.shape)
+    return np.asarray(np.maximum(fitting, 2**-10) * spread, np.float32)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,8 @@ from attngen.base import checks, dtypes, files
 from attngen.base.errors import InputError
 from attngen.expr import codec
 from attngen.expr.trace import PARAMETERS, TableTypes, Traced, trace
-from attngen.spec.operands import ELEMENT_TYPES, TAKES
+from attngen.spec.caches import CACHE_TYPES, CacheType
+from attngen.spec.operands import ELEMENT_TYPES, SCALES, TAKES
 from attngen.spec.rope import (
     Rope,
     as_rope,
@@ -21,6 +22,8 @@ from attngen.spec.rope import (
 
 SPEC_VERSION = 1
 MAX_HEAD_DIM = 512
+# Room for a latent of that size, and the part that RoPE turns.
+MAX_KEY_DIM = 576
 MAX_INPUTS = 256
 LAYOUTS = ("bhsd", "bshd")
 ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
@@ -83,8 +86,8 @@ class Spec:
     """An attention variant. Lengths, batch size and head count are not part of it.
 
     Attributes:
-        head_dim: Size of a query and a key, from 1 to 512.
-        v_head_dim: Size of a value; `head_dim` if left out.
+        head_dim: Size of a query and a key, from 1 to 576.
+        v_head_dim: Size of a value, up to 512; `head_dim` if left out.
         dtype: "float32", "float16" or "bfloat16". Scores and sums are always float32.
         layout: "bhsd" for [batch, heads, length, dim], or "bshd".
         q_heads_per_kv: Query head `h` reads KV head `h // q_heads_per_kv`.
@@ -99,6 +102,9 @@ class Spec:
         rope: The rotation of q and k, which the kernel applies.
         dropout: The chance that a weight is dropped after the softmax. Calls then take a `seed`.
         takes: The optional per-call arrays that the kernel binds.
+        kv_dtype: How k and v are stored: a float type, "float8_e4m3fn", "int8", "q8_0" or "q4_0".
+            None stands for `dtype`.
+        v_in_k: The values are the first `v_head_dim` columns of k, and calls pass `v=None`.
     """
 
     head_dim: int = 64
@@ -117,12 +123,14 @@ class Spec:
     rope: Rope | None = None
     dropout: float = 0.0
     takes: tuple[str, ...] = ()
+    kv_dtype: str | None = None
+    v_in_k: bool = False
 
     def __post_init__(self) -> None:
         v_head_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
         inputs = _checked_inputs(self.inputs)
         checked: dict[str, object] = {
-            "head_dim": checks.integer("head_dim", self.head_dim, 1, MAX_HEAD_DIM),
+            "head_dim": checks.integer("head_dim", self.head_dim, 1, MAX_KEY_DIM),
             "v_head_dim": checks.integer("v_head_dim", v_head_dim, 1, MAX_HEAD_DIM),
             "dtype": dtypes.kernel_dtype(self.dtype),
             "layout": checks.one_of("layout", self.layout, LAYOUTS),
@@ -135,6 +143,8 @@ class Spec:
             "dropout": _checked_dropout(self.dropout),
             "inputs": inputs,
             "takes": _checked_takes(self.takes),
+            "kv_dtype": _checked_kv_dtype(self.kv_dtype, self.dtype),
+            "v_in_k": checks.boolean("v_in_k", self.v_in_k),
         }
         for role in PARAMETERS:
             if (function := getattr(self, role)) is not None:
@@ -144,6 +154,7 @@ class Spec:
         if is_packed(self) and self.layout != "bshd":
             raise InputError('Packed sequences are [tokens, heads, dim]: pass layout="bshd".')
         _check_rope(self)
+        _check_cache(self)
 
     def to_json(self) -> str:
         """The spec as JSON text, its functions included."""
@@ -169,6 +180,15 @@ def as_spec(spec: object) -> Spec:
 
 def value_dim(spec: Spec) -> int:
     return spec.v_head_dim or spec.head_dim
+
+
+def cache_type(spec: Spec) -> CacheType:
+    return CACHE_TYPES[spec.kv_dtype or spec.dtype]
+
+
+def converts_cache(spec: Spec) -> bool:
+    """Whether keys and values are more than rows of the queries' type, to be used as they are."""
+    return spec.kv_dtype is not None or any(name in spec.takes for name in SCALES)
 
 
 def default_scale(spec: Spec) -> float:
@@ -202,9 +222,10 @@ def traced_functions(spec: Spec) -> dict[str, Traced]:
 def spec_record(spec: Spec) -> dict[str, Any]:
     record = {"version": SPEC_VERSION} | {f.name: getattr(spec, f.name) for f in fields(Spec)}
     record |= {role: codec.encode(f.node) for role, f in traced_functions(spec).items()}
-    # Tuning results are found by this record, so a spec without dropout must keep its own.
-    if not spec.dropout:
-        del record["dropout"]
+    # Tuning results are found by this record, so a spec without these must keep its own.
+    for name in ("dropout", "kv_dtype", "v_in_k"):
+        if not record[name]:
+            del record[name]
     return record | {
         "window": spec.window and list(spec.window),
         "inputs": {name: vars(entry).copy() for name, entry in spec.inputs.items()},
@@ -288,6 +309,35 @@ def _checked_dropout(dropout: object) -> float:
     if not 0 <= chance <= 1 - 2**-24:
         raise InputError(f"dropout must be at least 0, and below 1; found {chance}.")
     return chance
+
+
+def _checked_kv_dtype(kv_dtype: object, dtype: object) -> str | None:
+    if kv_dtype is None or (name := dtypes.name_of(kv_dtype)) == dtypes.name_of(dtype):
+        return None
+    return checks.one_of("kv_dtype", name, CACHE_TYPES)
+
+
+def _check_cache(spec: Spec) -> None:
+    cache_type(spec).require_whole_blocks("head_dim", spec.head_dim)
+    if not spec.v_in_k:
+        cache_type(spec).require_whole_blocks("v_head_dim", value_dim(spec))
+    elif value_dim(spec) > spec.head_dim:
+        raise InputError(
+            f"The values are the first columns of k, so v_head_dim must be at most "
+            f"{spec.head_dim}; found {value_dim(spec)}."
+        )
+    elif "v_scale" in spec.takes:
+        raise InputError("The values are columns of k, which k_scale scales. Leave v_scale out.")
+    elif turns_values(spec.rope, value_dim(spec)):
+        raise InputError(
+            f"The values are the first {value_dim(spec)} columns of k, and this RoPE would rotate "
+            'some of them. Set its dim_offset past them, or pass rotate="q" for rotated keys.'
+        )
+
+
+def turns_values(rope: Rope | None, v_head_dim: int) -> bool:
+    """Whether rotating the keys would change the values that lie in them."""
+    return rope is not None and rope.rotate == "qk" and rope.dim_offset < v_head_dim
 
 
 def _check_rope(spec: Spec) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from attngen.base import checks
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.spec import Spec, is_paged
+from attngen.spec import MAX_HEAD_DIM, Spec, converts_cache, is_paged
 from attngen.spec.operands import Operand, user_table_name
 
 
@@ -14,6 +14,13 @@ def differentiated(spec: Spec, wrt: Iterable[str]) -> tuple[str, ...]:
         raise UnsupportedError(
             "A page_table's cache has no gradients. Gather its keys and values into plain arrays."
         )
+    if converts_cache(spec) or spec.v_in_k:
+        raise UnsupportedError(
+            "A cache with a kv_dtype, scales or v=None has no gradients. Pass k and v as plain "
+            "arrays of the dtype of q."
+        )
+    if spec.head_dim > MAX_HEAD_DIM:
+        raise UnsupportedError(f"Gradients take a head_dim up to {MAX_HEAD_DIM}.")
     offered = {"bias": "bias"} if "bias" in spec.takes else {}
     offered |= {"sinks": "sinks"} if spec.sinks else {}
     offered |= {

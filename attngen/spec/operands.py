@@ -11,6 +11,8 @@ ELEMENT_TYPES: dict[str, Type] = {"bool": "bool", "int32": "int", "float32": "fl
 
 Axes = tuple[str, ...]
 PAIR_AXES = ("batch", "heads", "q_len", "kv_len")
+SCALES = ("k_scale", "v_scale")
+_SCALE_AXES = ("batch", "kv_heads", "kv_len", "one")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ _TABLE = (
     Operand("page_table", "int32", ("batch", "max_pages")),
     Operand("sinks", "float32", ("heads",), strided=False),
     Operand("seed", "int32", ("one",), broadcasts=("one",)),
+    *(Operand(name, "float32", _SCALE_AXES, broadcasts=_SCALE_AXES) for name in SCALES),
 )
 OPERANDS = {operand.name: operand for operand in _TABLE}
 ARRAY_KEYWORDS = tuple(dict.fromkeys(operand.keyword for operand in _TABLE))
@@ -76,8 +79,10 @@ TAKES = (*(keyword for keyword in ARRAY_KEYWORDS if keyword not in ("sinks", "se
 LENGTH_ARRAYS = tuple(x.name for x in _TABLE if x.dtype == "int32" and not x.strided)
 # The new tokens of an append count as queries.
 APPEND_TAKES = ("q_lens", "kv_lens", "cu_seqlens_q", "q_positions", "rope_tables", "page_table")
+# The arrays of rows that are stored in the spec's kv_dtype.
+CACHES = ("k", "v", "k_cache", "v_cache")
 
-# The arrays of heads' rows, in the spec's own dtype: whose tokens they hold, their heads and width.
+# The arrays of heads' rows: whose tokens they hold, their heads and width.
 ROWS = {
     "q": ("q", "heads", "head_dim"),
     "k": ("kv", "kv_heads", "head_dim"),
@@ -97,6 +102,8 @@ def axes_of(name: str, takes: Container[str], layout: str = "bhsd") -> Axes:
     name = name.removeprefix("grad_")
     if name == "lse":
         return batch, "heads", "q_len"
+    if name in SCALES:
+        return (*axes_of("k", takes, layout)[:-1], "one")
     if operand := OPERANDS.get(name):
         side = operand.axes[-1].removesuffix("_len")
         is_packed = operand.by_token and f"cu_seqlens_{side}" in takes

@@ -45,7 +45,7 @@ class Rope:
             "style": checks.one_of("Rope's style", self.style, STYLES),
             "base": checks.positive("Rope's base", self.base),
             "dim": None if self.dim is None else checks.integer("Rope's dim", self.dim, 1, 512),
-            "dim_offset": checks.integer("Rope's dim_offset", self.dim_offset, 0, 510),
+            "dim_offset": checks.integer("Rope's dim_offset", self.dim_offset, 0, 574),
             "rotate": checks.one_of("Rope's rotate", self.rotate, ROTATED),
             "axes": None if self.axes is None else _axes(self.axes),
         }
@@ -115,7 +115,7 @@ def as_rope(rope: object) -> Rope | None:
 
 
 def rotated_width(rope: Rope, head_dim: int) -> int:
-    width = rope.dim or checks.integer("head_dim", head_dim, 1, 512) - rope.dim_offset
+    width = rope.dim or checks.integer("head_dim", head_dim, 1, 576) - rope.dim_offset
     if width <= 0 or rope.dim_offset + width > checks.integer("head_dim", head_dim, 1):
         raise InputError(
             f"Rope's dim_offset {rope.dim_offset} and dim {rope.dim} do not fit in a head_dim of "

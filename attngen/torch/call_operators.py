@@ -1,21 +1,30 @@
 """The operators that make a call of attngen's own functions, from its settings and tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from attngen.dispatch.results import AttentionState
+from attngen.spec.caches import CACHE_TYPES
+from attngen.spec.operands import SCALES
 from attngen.torch import call_settings
+from attngen.torch.call_settings import Settings
 from attngen.torch.ops import Tensor, drop_scratch
 
 WRITTEN = ("out", "k_cache", "v_cache")
 
 
-def arguments_of(places: Any, read: list[Tensor], written: Any) -> dict[str, Any]:
-    given: dict[str, Any] = {}
+def written_by(keywords: Mapping[str, Any]) -> tuple[str, ...]:
+    return (*WRITTEN, *SCALES) if keywords.get("compute_scales") else WRITTEN
+
+
+def arguments_of(settings: Settings, read: list[Tensor], written: Any) -> dict[str, Any]:
+    absent = ("v_cache", "v_new") if settings.function == "append_kv" else ("v",)
+    given: dict[str, Any] = {} if settings.function == "merge_states" else dict.fromkeys(absent)
     sources = {False: iter(read), True: iter(written)}
-    for name, key in places:
-        tensor = next(sources[name in WRITTEN])
+    for name, key in settings.places:
+        tensor = next(sources[name in written_by(settings.keywords)])
         if key is None:
             given[name] = tensor
         elif name == "inputs":
@@ -27,7 +36,7 @@ def arguments_of(places: Any, read: list[Tensor], written: Any) -> dict[str, Any
 
 def _run(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any = ()) -> Any:
     settings = call_settings.from_text(text)
-    given = arguments_of(settings.places, read, written) | settings.keywords
+    given = arguments_of(settings, read, written) | settings.keywords
     given |= {name: x for name, x in (("q_offset", q_offset), ("scale", scale)) if x is not None}
     like = next((x for x in (*written, *read) if x.is_cuda), read[0])
     function = call_settings.callable_for(text, like.device)
@@ -45,20 +54,31 @@ def _run(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any 
 
 def _shapes(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any = ()) -> Any:
     settings = call_settings.from_text(text)
-    given = arguments_of(settings.places, read, written)
+    given = arguments_of(settings, read, written)
     if settings.function == "append_kv":
         return _nothing(written[0]), _nothing(written[0])
     # Results lie where the first array that is on a device does.
-    main = given.get("parts") or [given[name] for name in ("q", "k", "v", "out") if name in given]
+    main = given.get("parts") or [given.get(name) for name in ("q", "k", "v", "out")]
+    main = [x for x in main if x is not None]
     like = next((x for x in main if x.is_cuda), main[0])
     if settings.function == "merge_states":
         return like.new_empty(read[0].shape), like.new_empty(read[1].shape, dtype=torch.float32)
     *rows, _ = given["q"].shape
-    out = _nothing(like) if written else like.new_empty((*rows, given["v"].shape[-1]))
+    out = _nothing(like) if written else like.new_empty((*rows, _value_dim(settings, given["v"])))
     if settings.layout == "bshd":
         rows[-2:] = rows[-2:][::-1]
     has_lse = settings.function.endswith("state")
     return out, like.new_empty(rows, dtype=torch.float32) if has_lse else _nothing(like)
+
+
+def _value_dim(settings: Settings, v: Tensor | None) -> Any:
+    known = settings.kernel["spec"] if settings.kernel else settings.keywords
+    if v is None:
+        return known.get("v_head_dim", 0)
+    kind = CACHE_TYPES.get(known.get("kv_dtype", ""))
+    return (
+        v.shape[-1] // kind.block_bytes * kind.block if kind and kind.block_bytes else v.shape[-1]
+    )
 
 
 def _nothing(like: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ import torch
 
 from attngen.base.errors import UnsupportedError
 from attngen.dispatch.results import AttentionState
-from attngen.spec.operands import OPERANDS
+from attngen.spec.operands import OPERANDS, SCALES
 from attngen.torch import call_settings
-from attngen.torch.call_operators import CALL, CALL_INTO, WRITTEN
+from attngen.torch.call_operators import CALL, CALL_INTO, WRITTEN, written_by
 from attngen.torch.dynamo import untraced
 from attngen.torch.gradients import DIFFERENTIABLE_CALL, require_differentiable
 from attngen.torch.ops import new_seed
@@ -90,11 +90,15 @@ def _call(function: str, given: dict[str, Any]) -> Any:
     if dropout and "seed" not in given and isinstance(given.get("q"), torch.Tensor):
         given["seed"] = new_seed(given["q"])
     settings, places, tensors = {}, [], []
+    if "kv_dtype" in given:
+        given["kv_dtype"] = str(given["kv_dtype"]).removeprefix("torch.")
     for name, value in given.items():
         if name == "inputs" and isinstance(value, dict):
             arrays = list(value.items())
         elif name in ("parts", "rope_tables") and isinstance(value, _LISTS):
             arrays = list(enumerate(value))
+        elif name in SCALES and isinstance(value, (int, float)):
+            arrays, settings[name] = [], value
         elif (name in _MAIN or name in OPERANDS) and not isinstance(value, str):
             arrays = [(None, value)]
         else:
@@ -121,8 +125,9 @@ def _call(function: str, given: dict[str, Any]) -> Any:
             return problem
     else:
         text = call_settings.as_text(called, places, settings)
-    written = [x for x, place in zip(tensors, places, strict=True) if place[0] in WRITTEN]
-    read = [x for x, place in zip(tensors, places, strict=True) if place[0] not in WRITTEN]
+    targets = written_by(given)
+    written = [x for x, place in zip(tensors, places, strict=True) if place[0] in targets]
+    read = [x for x, place in zip(tensors, places, strict=True) if place[0] not in targets]
     if written:
         out, lse = CALL_INTO(text, read, q_offset, scale, written)
     else:

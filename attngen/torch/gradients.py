@@ -17,6 +17,7 @@ _OBSTACLES = {
     "out": "a call that writes into `out`",
     "k_cache": "append_kv",
     "page_table": "a page_table's cache",
+    **dict.fromkeys(("k_scale", "v_scale"), "a cache with scales"),
 }
 
 
@@ -48,7 +49,7 @@ def _gradients(
         found = _of_merged_parts(read, out, lse, grad_out, grad_lse, settings.layout)
         return [found[place].to(read[place]).contiguous() for place in wanted]
     places = [settings.places[place] for place in wanted]
-    given = arguments_of(settings.places, read, ()) | settings.keywords
+    given = arguments_of(settings, read, ()) | settings.keywords
     given |= {name: x for name, x in (("q_offset", q_offset), ("scale", scale)) if x is not None}
     gradients = call_settings.callable_for(text, out.device, True)(
         state=(out, lse),

@@ -10,7 +10,7 @@ from attngen.api.kernel import Kernel
 from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.calls.attention import read_call
+from attngen.calls.attention import read_call_for
 from attngen.oracle import attention as oracle
 from attngen.oracle.samples import Sample, make_sample, map_arrays
 from attngen.oracle.tolerance import SpotCheck
@@ -41,7 +41,7 @@ class Workload:
     ) -> None:
         sample = _sample(spec, shape, inputs)
         self._spec, self._device = spec, device
-        self._call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
+        self._call = read_call_for(spec, sample.q, sample.k, sample.v, sample.options)
         out = np.zeros(self._call.out_shape, sample.q.dtype)
         self._arrays, self._options, self._out = map_arrays(
             partial(resident, device=device), ((sample.q, sample.k, sample.v), sample.options, out)

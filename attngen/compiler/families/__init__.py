@@ -17,7 +17,7 @@ from attngen.compiler.families.wgsl.tiled import WgslSubgroup, WgslTiled
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, chosen_fields
-from attngen.spec import Spec, is_paged
+from attngen.spec import MAX_HEAD_DIM, Spec, converts_cache, is_paged
 from attngen.spec.rope import switch_position
 
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
@@ -72,6 +72,10 @@ def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
     # Sequences may share a page, so there is no one place for its rotated keys.
     offered = [x for x in family.k_rotations if x == "inline" or not is_paged(spec)]
     require(offered, "cannot rotate keys that lie in pages")
+    # The pass before writes plain keys, beside which a kernel expects plain values.
+    if converts_cache(spec) or spec.v_in_k or spec.head_dim > MAX_HEAD_DIM:
+        offered = [x for x in offered if x == "inline"]
+    require(offered, "cannot rotate the keys of this cache")
     choice = wanted.k_rotation or offered[0]
     require(choice in offered, f"cannot run with k_rotation={choice!r}")
     return choice

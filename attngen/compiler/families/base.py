@@ -22,6 +22,7 @@ SHARED_FEATURES = frozenset(
 _CACHE_BYTES = 16 * 2**20
 # Families without tensor cores have each weight at hand.
 WITH_DROPOUT = SHARED_FEATURES | {"dropout"}
+CACHE_FEATURES = frozenset({"kv_dtype", "k_scale", "v_scale", "v_in_k"})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import kv_heads
 from attngen.program import Record
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_paged, value_dim
-from attngen.spec.operands import Axes, axes_of
+from attngen.spec import Spec, cache_type, is_paged, value_dim
+from attngen.spec.operands import CACHES, SCALES, Axes, axes_of
 
 
 def call_sizes(spec: Spec) -> list[str]:
@@ -33,8 +33,17 @@ def rows_array(spec: Spec, name: str, role: str, alignment: int) -> Record:
     """An array of heads' rows, such as q."""
     strides = dict(zip(axes_of(name, spec.takes), [*row_strides(name), 1], strict=True))
     axes = axes_of(name, spec.takes, spec.layout)
-    record = {"name": name, "role": role, "dtype": spec.dtype, "shape": shape_of(spec, axes)}
+    record: Record = {"name": name, "role": role, "dtype": spec.dtype}
+    record["shape"] = shape_of(spec, axes)
+    if name in CACHES:
+        kind, (*outer, dim) = cache_type(spec), record["shape"]
+        record |= {"dtype": kind.array_dtype, "shape": [*outer, kind.width(dim)]}
     return record | {"strides": [strides[axis] for axis in axes], "alignment": alignment}
+
+
+def scale_scalars(spec: Spec) -> dict[str, float]:
+    """Each multiplies every element of its array."""
+    return {f"{name}_factor": 1.0 for name in SCALES if name in spec.takes}
 
 
 def table_arrays(spec: Spec) -> Iterator[Record]:

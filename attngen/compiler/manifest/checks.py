@@ -5,12 +5,13 @@ They are no `preconditions`, since Python, which evaluates those, checks a call 
 
 from collections.abc import Iterator
 
+from attngen.compiler.manifest.arrays import shape_of
 from attngen.compiler.manifest.checks_tables import NO_PAIRS, Condition, not_by_token, table_checks
 from attngen.compiler.manifest.overflow import SHIFT, integers_fit
 from attngen.program import Record
-from attngen.program.formula import Formula
+from attngen.program.formula import Formula, as_text
 from attngen.spec import Spec, traced_functions
-from attngen.spec.operands import MAX_LENGTH, OPERANDS, axes_of
+from attngen.spec.operands import MAX_LENGTH, OPERANDS, SCALES, axes_of
 from attngen.spec.rope import Rope, length_limit, rotated_width
 
 
@@ -40,6 +41,10 @@ def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[C
         yield ["<=", 1, "batch"], "batch must count at least one packed sequence"
     elif name.startswith("in_") and shape:
         yield ["max", NO_PAIRS, ["min", 1, *shape]], f"{name} must not be empty"
+    elif name in SCALES:
+        whole = shape_of(spec, axes_of(name, spec.takes, spec.layout))
+        fits = (["max", ["==", x, 1], ["==", x, n]] for x, n in zip(shape, whole, strict=True))
+        yield ["min", *fits], f"{name} must broadcast to [{', '.join(map(as_text, whole))}]"
     elif (operand := OPERANDS.get(name)) and operand.broadcasts:
         axes = [1 if axis == "one" else axis for axis in axes_of(name, spec.takes)]
         rules: list[Formula] = []

@@ -22,7 +22,7 @@ def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     prepass = (
         [_key_rotation(spec, PREPASS_KEYS[target], flag)] if plan.k_rotation == "prepass" else []
     )
-    reads = ("q", key_array(plan), "v", *("summary",) * len(summary), *flag)
+    reads = ("q", key_array(plan), *("v",) * (not spec.v_in_k), *("summary",) * len(summary), *flag)
     if plan.split is None:
         attention = _attention(spec, plan, target, reads)
         last = scheduled(spec, plan, plan.ragged, attention) if plan.ragged else [attention]

@@ -3,7 +3,13 @@
 from attngen.compiler.families import choose, schedule_of
 from attngen.compiler.families.base import Plan
 from attngen.compiler.families.decoding import suits_decoding
-from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
+from attngen.compiler.manifest.arrays import (
+    call_sizes,
+    rows_array,
+    scale_scalars,
+    shape_of,
+    table_arrays,
+)
 from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
 from attngen.compiler.passes.attention import passes_of, shared_sizes
@@ -49,6 +55,7 @@ def build_program(
         description,
         sizes=call_sizes(spec),
         scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1}
+        | scale_scalars(spec)
         | fault_scalars(reported),
         derived=shared_sizes(spec, plan),
         conditions=call_conditions(spec),
@@ -83,7 +90,7 @@ def _known_of_tiles(spec: Spec, *, sliced: bool) -> dict[str, str]:
 
 
 def _arrays(spec: Spec, plan: Plan) -> list[Record]:
-    roles = dict.fromkeys("qkv", "input") | {"out": "output"}
+    roles = dict.fromkeys("qk" if spec.v_in_k else "qkv", "input") | {"out": "output"}
     arrays = [rows_array(spec, name, role, plan.alignments[name]) for name, role in roles.items()]
     if "lse" in spec.takes:
         shape = shape_of(spec, axes_of("lse", spec.takes))

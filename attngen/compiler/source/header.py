@@ -135,6 +135,10 @@ def _description(spec: Spec) -> str:
     if value_dim(spec) != spec.head_dim:
         size += f" ({value_dim(spec)} for values)"
     parts = ["Causal attention" if spec.causal else "Attention", size, spec.dtype]
+    if spec.kv_dtype:
+        parts.append(f"keys and values in {spec.kv_dtype}")
+    if spec.v_in_k:
+        parts.append("values that are the first columns of the keys")
     if spec.q_heads_per_kv > 1:
         parts.append(f"{spec.q_heads_per_kv} query heads to a KV head")
     if spec.window:
@@ -162,7 +166,7 @@ def _command(spec: Spec, arch: Arch, manifest: Record) -> list[str]:
         words.append("--spec MANIFEST.json")
         options = manifest["schedule"]
     else:
-        defaults = vars(Spec(head_dim=spec.head_dim)) | {"head_dim": None}
+        defaults = vars(Spec()) | {"head_dim": None, "v_head_dim": spec.head_dim}
         options = {k: v for k, v in vars(spec).items() if v != defaults[k]}
         if spec.rope:
             plain = vars(Rope(style=spec.rope.style))

@@ -14,6 +14,7 @@ from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
 from attngen.compiler.passes.decode import FAN_IN
+from attngen.compiler.source.caches import cache_code
 from attngen.compiler.source.rope import RopeCode, rope_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
@@ -67,6 +68,8 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     tile_bounds = lowered.bounds
     return SimpleNamespace(
         dtype=spec.dtype,
+        cache=cache_code(spec),
+        v_in_k=spec.v_in_k,
         head_dim=spec.head_dim,
         v_head_dim=value_dim(spec),
         q_heads_per_kv=spec.q_heads_per_kv,
@@ -122,7 +125,7 @@ def dropout_code(spec: Spec) -> dict[str, object] | None:
 def _rope(spec: Spec, plan: Plan) -> RopeCode | None:
     if spec.rope is None:
         return None
-    run = plan.alignments["k"] // dtypes.itemsize(spec.dtype)
+    run = plan.alignments["q"] // dtypes.itemsize(spec.dtype)
     from_tables = "rope_tables" in spec.takes
     return rope_code(spec.rope, spec.head_dim, from_tables=from_tables, longest_run=run)
 

@@ -3,6 +3,7 @@
 from attngen.conformance.case import DECLARED as CASES
 from attngen.conformance.cases import (  # noqa: F401
     built_in,
+    caches,
     custom,
     faults,
     gradients,

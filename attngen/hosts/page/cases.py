@@ -13,12 +13,13 @@ import numpy as np
 
 from attngen.base.arrays import Array
 from attngen.hosts.page.sample_call import HostCall, host_call
-from attngen.oracle.samples import Sample, longest_sample, make_sample
+from attngen.oracle.samples import Sample, in_cache, longest_sample, make_sample, with_plain_cache
 from attngen.oracle.tile_map import KINDS, tile_map
 from attngen.oracle.tolerance import expect
 from attngen.program import Record
 from attngen.program.schedule import Shape
 from attngen.spec import Spec, traced_functions
+from attngen.spec.operands import SCALES
 
 _PERIOD = 4093
 # Compared elements in a case. The probe's results compress well, and each shows one key.
@@ -48,7 +49,7 @@ def check_cases(spec: Spec, manifest: Record, inputs: Tables) -> list[Record]:
 def timing_case(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> Record:
     made = host_call(spec, manifest, _whole_sample(spec, inputs, shape))
     # No value of these steers a kernel, so one period stands for all.
-    arrays = _arrays(made, periodic=("q", "k", "v", "bias"))
+    arrays = _arrays(made, periodic=("q", "k", "v", "bias", *SCALES))
     return {"shape": shape._asdict(), "sizes": made.sizes, "arrays": arrays}
 
 
@@ -77,7 +78,7 @@ def mask_picture(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> 
 
 def _whole_sample(spec: Spec, inputs: Tables, shape: Shape) -> Sample:
     sample = make_sample(
-        spec,
+        with_plain_cache(spec),
         batch=shape.batch,
         kv_heads=shape.heads // spec.q_heads_per_kv,
         q_len=shape.q_len,
@@ -86,15 +87,16 @@ def _whole_sample(spec: Spec, inputs: Tables, shape: Shape) -> Sample:
         inputs=inputs,
         page_size=_PAGE_SIZE,
     )
-    return _repeating(sample, rows=False)
+    return in_cache(spec, _repeating(sample, rows=False))
 
 
 def _check_case(
     spec: Spec, manifest: Record, inputs: Tables, seed: int, fill: str, q_len: int, kv_len: int
 ) -> Record:
     q_len, kv_len = (min(length, longest_sample(spec)) for length in (q_len, kv_len))
-    sample = make_sample(spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed)
-    made = host_call(spec, manifest, _repeating(sample, rows=fill != "probe"))
+    plain = with_plain_cache(spec)
+    sample = make_sample(plain, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed)
+    made = host_call(spec, manifest, in_cache(spec, _repeating(sample, rows=fill != "probe"), seed))
     return {
         "name": f"{fill}, q_len {q_len}, kv_len {kv_len}",
         "sizes": made.sizes,

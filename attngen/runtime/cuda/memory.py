@@ -5,6 +5,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from attngen.runtime.cuda.faults import FaultFlag
 from attngen.runtime.cuda.streams import PER_THREAD_STREAM, Relay
 
 _INT32 = np.iinfo(np.int32)
+# CuPy has no 8-bit floats.
+_CUPY_TYPES = {dtypes.FLOAT8: "uint8"}
 # A graph writes to these on every replay. CuPy's pool, unlike torch's, would hand them out again.
 _in_graphs: list[Any] = []
 # For each device, stream, context and role of scratch: its size, and its array and address.
@@ -181,14 +184,15 @@ class CudaMemory(ABC):
     def packed_copy(self, view: View, dtype: str) -> View:
         copy = self.empty(view.shape, dtype)
         with self.computing():
-            source = self._own(view)
+            source = self._own(_as_bytes(view) if view.dtype == dtype else view)
             wide = dtype == "int32" and view.dtype in ("int64", "uint32", "uint64")
-            copy.data[...] = self._saturated(source, view.dtype) if wide else source
+            target = _as_bytes(copy).data
+            target[...] = self._saturated(source, view.dtype) if wide else source
         return copy
 
     def assign(self, destination: View, source: View) -> None:
         with self.computing():
-            self._own(destination)[...] = source.data
+            self._own(_as_bytes(destination))[...] = _as_bytes(source).data
 
 
 class CupyMemory(CudaMemory):
@@ -201,7 +205,7 @@ class CupyMemory(CudaMemory):
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
         with self.context:
-            array = cupy.ndarray(shape, dtypes.numpy_dtype(dtype))
+            array = cupy.ndarray(shape, dtypes.numpy_dtype(_CUPY_TYPES.get(dtype, dtype)))
         if self.is_capturing:
             _for_good(array)
         return array, array.data.ptr
@@ -243,6 +247,13 @@ class TorchMemory(CudaMemory):
         if dtype == "uint64":
             signed = signed.masked_fill(signed < 0, int(_INT32.max))
         return signed.clamp(int(_INT32.min), int(_INT32.max))
+
+
+def _as_bytes(view: View) -> View:
+    """8-bit floats are copied as bytes, which both libraries have."""
+    if view.dtype != dtypes.FLOAT8 or view.home != "torch":
+        return view
+    return replace(view, data=view.data.view(sys.modules["torch"].uint8))
 
 
 def _for_good(allocation: Any) -> Any:

@@ -37,17 +37,27 @@ _WARM_UP_SECONDS, _IDLE_SECONDS = 0.3, 0.02
 
 _WIDEN = """
 @group(0) @binding(0) var<storage, read> pairs: array<u32>;
-@group(0) @binding(1) var<storage, read_write> wide: array<vec2f>;
+@group(0) @binding(1) var<storage, read_write> wide: array<vec2u>;
+
+fn bytes(i: u32) -> vec2u { return (vec2u(pairs[i / 2u]) >> (vec2u(0u, 8u) + i % 2u * 16u)) % 256u; }
+
+fn e4m3(x: vec2u) -> vec2f {
+  let halves = (x % 128u * 128u) | (x / 128u * 0x8000u) | ((x % 128u + 1u) / 128u * 0x4000u);
+  return unpack2x16float(halves.x | (halves.y << 16u)) * 256.0;
+}
 
 @compute @workgroup_size(256)
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) grid: vec3u) {
   let i = id.y * grid.x * 256u + id.x;
-  if (i < arrayLength(&wide)) { wide[i] = WIDENED; }
+  if (i < arrayLength(&wide)) { wide[i] = bitcast<vec2u>(WIDENED); }
 }
 """
 _WIDENED = {
     "float16": "unpack2x16float(pairs[i])",
-    "bfloat16": "bitcast<vec2f>(vec2u(pairs[i] << 16u, pairs[i] & 0xffff0000u))",
+    "bfloat16": "vec2u(pairs[i] << 16u, pairs[i] & 0xffff0000u)",
+    "uint8": "bytes(i)",
+    "int8": "(bytes(i) ^ vec2u(128u)) - 128u",
+    dtypes.FLOAT8: "e4m3(bytes(i))",
 }
 
 
@@ -166,15 +176,15 @@ class WebGpuDevice:
         return np.frombuffer(content, dtypes.numpy_dtype(view.dtype), view.size).reshape(view.shape)
 
     def packed_copy(self, view: View, dtype: str) -> View:
-        """Buffers are always packed, so this only ever widens 16-bit floats."""
+        """Buffers are always packed, so this only ever widens to 32 bits."""
         copy = self.empty(view.shape, dtype)
         source = _WIDEN.replace("WIDENED", _WIDENED[view.dtype])
-        step = self.largest_binding // 512 * 512
+        step, growth = self.largest_binding // 1024 * 1024, 4 // dtypes.itemsize(view.dtype)
         for start in range(0, copy.data.size, step):
             size = min(step, copy.data.size - start)
             groups = math.ceil(size / 2048)
             grid = (min(groups, 65535), math.ceil(groups / 65535), 1)
-            windows = {0: Window(start // 2, size // 2), 1: Window(start, size)}
+            windows = {0: Window(start // growth, padded(size // growth)), 1: Window(start, size)}
             self.run_utility(source, [view, copy], grid, windows)
         return copy
 

@@ -1,6 +1,8 @@
 // ---- Reading a call ----
 
-const ITEM_BYTES = { float32: 4, int32: 4, float16: 2, bfloat16: 2, bool: 1 };
+const ITEM_BYTES = {
+  float32: 4, int32: 4, float16: 2, bfloat16: 2, float8_e4m3fn: 1, int8: 1, uint8: 1, bool: 1,
+};
 const LARGEST_INT = 2 ** 31 - 1;
 const VIEW_KEYS = ["buffer", "offset", "shape", "strides"];
 

@@ -59,9 +59,10 @@ class Cache {
       // Whatever the append kernel updates is the cache.
       const entries = KINDS[layer.kind].append[0].programs[0].manifest.arrays;
       const stored = entries.filter(({ role }) => role === "updated").map((entry) => {
-        const bytes = bytesOf(entry, { ...sizes, heads: layer.kv_heads });
+        const shape = evaluateAll(entry.default_shape ?? entry.shape, { ...sizes, heads: layer.kv_heads });
+        const bytes = bytesOf({ ...entry, shape }, {});
         this.bytes += bytes;
-        return [entry.name, memory.scratch(`${entry.name} of layer ${index}`, bytes).buffer];
+        return [entry.name, { buffer: memory.scratch(`${entry.name} of layer ${index}`, bytes).buffer, shape }];
       });
       return { sizes, stored };
     });
@@ -109,7 +110,7 @@ class Cache {
     const [{ q, k, v, out, sinks }, { sizes, stored }] = [given, this.#layers[index]];
     const { append, attention } = this.#model.kernels[kind];
     const shared = { q_lens, page_table: sizes.pages && this.#pages };
-    const cache = Object.fromEntries(stored.map(([name, buffer]) => [name.replace("_cache", ""), buffer]));
+    const cache = Object.fromEntries(stored.map(([name, view]) => [name.replace("_cache", ""), view]));
     return [
       append.prepare(
         { ...shared, ...Object.fromEntries(stored), k_new: k, v_new: v, kv_lens: this.#before.buffer },

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import ClassVar
 
-from attngen.base import dtypes
 from attngen.compiler.families.base import (
+    CACHE_FEATURES,
     WITH_DROPOUT,
     Family,
     Plan,
@@ -15,6 +15,7 @@ from attngen.compiler.families.base import (
     require,
     require_fit,
 )
+from attngen.compiler.families.cuda.storage import element_alignments
 from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.families.splitting import (
     DECODE_TEAM_KNOBS,
@@ -84,7 +85,7 @@ class CudaMmaDecode(Family):
 
 class CudaGeneralDecode(Family):
     name = "decode_general"
-    accepts = WITH_DROPOUT
+    accepts = WITH_DROPOUT | CACHE_FEATURES
     knobs: ClassVar = DECODE_TEAM_KNOBS
     target = "cuda"
     template = "cuda/decode_general.cu.jinja"
@@ -103,7 +104,7 @@ class CudaGeneralDecode(Family):
         return Plan(
             **vars(tiling),
             shared_bytes=_partial_bytes(spec, split),
-            alignments=dict.fromkeys(("q", "k", "v", "out"), dtypes.itemsize(spec.dtype)),
+            alignments=element_alignments(spec),
             split=split,
             details=teams,
         )

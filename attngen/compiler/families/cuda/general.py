@@ -3,8 +3,16 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from attngen.base import dtypes
-from attngen.compiler.families.base import WITH_DROPOUT, Family, Plan, Tiling, require, require_fit
+from attngen.compiler.families.base import (
+    CACHE_FEATURES,
+    WITH_DROPOUT,
+    Family,
+    Plan,
+    Tiling,
+    require,
+    require_fit,
+)
+from attngen.compiler.families.cuda.storage import element_alignments
 from attngen.compiler.families.teams import TEAM_KNOBS, arrange, team_schedules
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
@@ -17,7 +25,7 @@ class CudaGeneral(Family):
     name = "general"
     knobs: ClassVar = TEAM_KNOBS
     target = "cuda"
-    accepts = WITH_DROPOUT
+    accepts = WITH_DROPOUT | CACHE_FEATURES
     template = "cuda/general.cu.jinja"
     summary = "register-blocked float32 arithmetic and no tensor cores"
 
@@ -28,11 +36,12 @@ class CudaGeneral(Family):
         threads = tiling.threads
         teams = arrange(spec, tiling, reach=_WARP, longest_step=4)
         require(threads % _WARP == 0, f"needs whole warps, and this makes {threads} threads")
-        shared_bytes = tiling.tile_kv * teams.vectors_per_key * 16
+        vectors = teams.k_patches * teams.lanes if spec.v_in_k else teams.vectors_per_key
+        shared_bytes = tiling.tile_kv * vectors * 16
         require_fit(arch, threads, shared_bytes)
         return Plan(
             **vars(tiling),
             shared_bytes=shared_bytes,
-            alignments=dict.fromkeys(("q", "k", "v", "out"), dtypes.itemsize(spec.dtype)),
+            alignments=element_alignments(spec),
             details=teams,
         )

@@ -2,7 +2,7 @@
 
 from attngen.base import dtypes
 from attngen.program.arch import Arch
-from attngen.spec import Spec, value_dim
+from attngen.spec import Spec, cache_type, value_dim
 
 
 def storage_of(dtype: str, arch: Arch) -> str:
@@ -18,5 +18,12 @@ def row_alignment(dtype: str, dim: int) -> int:
 
 
 def alignments(spec: Spec) -> dict[str, int]:
-    dims = dict(q=spec.head_dim, k=spec.head_dim, v=value_dim(spec), out=value_dim(spec))
-    return {name: row_alignment(spec.dtype, dim) for name, dim in dims.items()}
+    q, out = (row_alignment(spec.dtype, dim) for dim in (spec.head_dim, value_dim(spec)))
+    k, v = (cache_alignment(spec, dim) for dim in (spec.head_dim, value_dim(spec)))
+    return dict(q=q, k=k, v=v, out=out)
+
+
+def cache_alignment(spec: Spec, dim: int) -> int:
+    """A block starts with a float16."""
+    kind = cache_type(spec)
+    return 2 if kind.block_bytes else row_alignment(kind.name, dim)

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from attngen.base import dtypes
 from attngen.compiler.families.base import (
+    CACHE_FEATURES,
     WITH_DROPOUT,
     Family,
     Plan,
@@ -18,7 +19,7 @@ from attngen.compiler.families.teams import TEAM_KNOBS, Teams, arrange, team_sch
 from attngen.compiler.families.wgsl.storage import alignments, storage_of
 from attngen.program.arch import REGISTER_BUDGET, Arch
 from attngen.program.schedule import Schedule
-from attngen.spec import Spec, value_dim
+from attngen.spec import Spec, converts_cache, value_dim
 
 _THREADS = 128
 _STEP_KEYS = 8
@@ -30,7 +31,7 @@ class WgslTeams(Family):
     """A team's lanes exchange values through workgroup memory, unless it `needs` subgroups."""
 
     target = "wgsl"
-    accepts = WITH_DROPOUT
+    accepts = WITH_DROPOUT | CACHE_FEATURES
     most_lanes: int
     """Where they use memory."""
 
@@ -79,7 +80,7 @@ class WgslTiled(WgslTeams):
         )
         for schedule in schedules:
             # A smaller tile beats a large one that has to give up float32 staging.
-            key_bytes = 4 * (spec.head_dim + value_dim(spec))
+            key_bytes = 4 * (spec.head_dim + value_dim(spec) * (not spec.v_in_k))
             room = arch.shared_bytes - (0 if self.needs else 64 * threads)
             if (
                 wanted.tile_kv
@@ -90,14 +91,12 @@ class WgslTiled(WgslTeams):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         threads, tile_kv = tiling.threads, tiling.tile_kv
-        size = dtypes.itemsize(spec.dtype)
+        size = 4 if converts_cache(spec) else dtypes.itemsize(spec.dtype)
         # From the fastest form to the smallest.
         for longest_step, staged_size in ((_STEP_KEYS, 4), (4, 4), (4, size), (2, size), (1, size)):
             teams = arrange(spec, tiling, reach=self.reach(arch), longest_step=longest_step)
-            arrays = [
-                tile_kv * teams.lanes * 4 * staged_size * n
-                for n in (teams.k_patches, teams.v_patches)
-            ]
+            staged = (teams.k_patches, 0 if spec.v_in_k else teams.v_patches)
+            arrays = [tile_kv * teams.lanes * 4 * staged_size * n for n in staged]
             if self.exchange(teams) == "memory":
                 arrays += [
                     4 * threads * teams.rows * teams.step_keys,
@@ -108,9 +107,7 @@ class WgslTiled(WgslTeams):
             if shared_bytes <= arch.shared_bytes:
                 break
         plan = self.team_plan(spec, arch, tiling, teams, shared_bytes)
-        fetches = [
-            ceil_div(tile_kv * n * teams.lanes, threads) for n in (teams.k_patches, teams.v_patches)
-        ]
+        fetches = [ceil_div(tile_kv * n * teams.lanes, threads) for n in staged]
         require(
             sum(fetches) <= _MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"
         )
