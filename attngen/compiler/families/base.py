@@ -92,6 +92,8 @@ class Plan(Tiling):
     ragged: Ragged | None = None
     column_parts: int = 1
     """How many warps share the columns of a strip's output."""
+    template: str | None = None
+    """In the place of the family's own."""
     details: Any = None
     """Whatever else the family's template needs."""
 

@@ -66,7 +66,7 @@ def build_program(
         offsets=offsets,
     )
     return assemble(
-        family.template,
+        plan.template or family.template,
         manifest,
         title_lines(spec, arch, family, manifest, contiguous=contiguous),
         contiguous=contiguous,

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from attngen.compiler.families.base import (
     CACHE_FEATURES,
+    SHARED_FEATURES,
     WITH_DROPOUT,
     Family,
     Plan,
@@ -15,6 +16,7 @@ from attngen.compiler.families.base import (
     require,
     require_fit,
 )
+from attngen.compiler.families.cuda import cache_mma
 from attngen.compiler.families.cuda.storage import element_alignments
 from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.families.splitting import (
@@ -36,6 +38,7 @@ _STATIC_BYTES = 1024
 
 class CudaMmaDecode(Family):
     name = "decode_mma"
+    accepts = SHARED_FEATURES | CACHE_FEATURES
     knobs: ClassVar = dict(tile_kv=(32, 64, 128), threads=(128, 256), stages=(2, 3, 4))
     target = "cuda"
     template = "cuda/decode_mma.cu.jinja"
@@ -45,6 +48,9 @@ class CudaMmaDecode(Family):
     k_rotations = ("inline", "prepass")
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        if cache_mma.is_needed(spec):
+            yield from cache_mma.candidates(spec, wanted, decodes=True)
+            return
         # Eight warps with one large tile in flight keep a multiprocessor's stream busiest.
         # Pages take longer to address, which a third stage hides.
         depths = (3, 2) if is_paged(spec) else (2,)
@@ -54,6 +60,8 @@ class CudaMmaDecode(Family):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        if cache_mma.is_needed(spec):
+            return cache_mma.plan(spec, arch, tiling)
         require_spec(spec)
         tile_q, tile_kv = tiling.tile_q, tiling.tile_kv
         threads, stages = tiling.threads, tiling.stages

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from itertools import product
 from typing import ClassVar
 
-from attngen.compiler.families.base import Family, Plan, Tiling, ceil_div, require, require_fit
+from attngen.compiler.families.base import (
+    CACHE_FEATURES,
+    SHARED_FEATURES,
+    Family,
+    Plan,
+    Tiling,
+    ceil_div,
+    require,
+    require_fit,
+)
+from attngen.compiler.families.cuda import cache_mma
 from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
@@ -18,6 +28,7 @@ _CONTEXT_BYTES = 64
 
 class CudaMma(Family):
     name = "mma"
+    accepts = SHARED_FEATURES | CACHE_FEATURES
     knobs: ClassVar = dict(
         tile_q=(64, 128, 256), tile_kv=(32, 48, 64, 96, 128), threads=(64, 128, 256)
     )
@@ -29,6 +40,9 @@ class CudaMma(Family):
     """The threads of a default schedule, best first."""
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        if cache_mma.is_needed(spec):
+            yield from cache_mma.candidates(spec, wanted, decodes=False)
+            return
         # Two strips halve the shared-memory reads for each product, so they come first.
         for block, strips in product(self.block_sizes, (2, 1)):
             tile_q = wanted.tile_q or (wanted.threads or block) * strips // 2 or 1
@@ -39,6 +53,8 @@ class CudaMma(Family):
                     yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads)
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        if cache_mma.is_needed(spec):
+            return cache_mma.plan(spec, arch, tiling)
         require_spec(spec)
         tile_q, tile_kv, threads = tiling.tile_q, tiling.tile_kv, tiling.threads
         require(tile_q % 16 == 0 and tile_kv % 16 == 0, "tile sizes must be multiples of 16")
@@ -80,6 +96,7 @@ class CudaTuringMma(CudaMma):
     """sm_75 has no cp.async, no bfloat16, and products of half the depth."""
 
     name = "turing_mma"
+    accepts = SHARED_FEATURES
     knobs: ClassVar = CudaMma.knobs | dict(tile_q=(32, 64, 128, 256), tile_kv=(16, 32, 48, 64, 96))
     summary = "mma.sync tensor cores, and loads that wait in registers behind the arithmetic"
     needs = ("mma_k8",)

@@ -1,0 +1,92 @@
+"""mma.sync on 8-bit, scaled and latent caches, which both `decode_mma` and `mma` run."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from attngen.compiler.families.base import Plan, Tiling, ceil_div, require, require_fit
+from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, tile_bytes
+from attngen.compiler.families.splitting import queries_in, split_of
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule
+from attngen.spec import Spec, cache_type, converts_cache, value_dim
+
+_WARP, _STRIP = 32, 16
+# A thread's registers of Q and output.
+_MOST_FRAGMENTS = 128
+_STAGE_BYTES = 64 * 1024
+_STATIC_BYTES = 1280
+
+
+def is_needed(spec: Spec) -> bool:
+    return converts_cache(spec) or spec.v_in_k
+
+
+def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Schedule]:
+    warps = _unit_warps(spec)
+    # A third unit means fewer blocks that each read the same keys.
+    sizes = (384, 256, 128) if warps == 4 and spec.q_heads_per_kv > 2 * _STRIP else (256, 128)
+    for threads, tile_kv, stages in product(sizes, (256, 128, 64, 32, 16), (4, 3, 2)):
+        rows = (wanted.threads or threads) // (_WARP * warps) * _STRIP
+        tile_q = queries_in(rows, spec) if decodes else max(rows // spec.q_heads_per_kv, 1)
+        if wanted.tile_kv or sum(_tile_bytes(spec, tile_kv)) <= _STAGE_BYTES:
+            yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
+
+
+def plan(spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+    _require_spec(spec)
+    threads, tile_kv, warps = tiling.threads, tiling.tile_kv, _unit_warps(spec)
+    most_threads = 384 if warps == 4 else 256
+    require(
+        threads % (_WARP * warps) == 0 and threads <= most_threads,
+        f"threads must be a multiple of {_WARP * warps}, and at most {most_threads}",
+    )
+    require(tile_kv <= threads, "tile_kv must not exceed threads")
+    require(2 <= tiling.stages <= 8, "stages must be from 2 to 8")
+    split = split_of(
+        spec,
+        tiling,
+        units=threads // (_WARP * warps),
+        unit_rows=_STRIP,
+        step_keys=_STRIP,
+        split_keys=2048,
+        filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
+    )
+    k_bytes, v_bytes = _tile_bytes(spec, tile_kv)
+    stage_bytes = k_bytes + v_bytes + 8 * tile_kv * converts_cache(spec)
+    # Two sets of each thread's eight partial scores.
+    exchange_bytes = 64 * threads * (warps > 1)
+    partial_bytes = split.units * _STRIP * 16 * (1 + ceil_div(value_dim(spec), 4))
+    shared_bytes = max(tiling.stages * stage_bytes + exchange_bytes, partial_bytes)
+    require_fit(arch, threads, shared_bytes + _STATIC_BYTES)
+    return TensorCorePlan(
+        **vars(tiling),
+        template="cuda/cache_mma.cu.jinja",
+        shared_bytes=shared_bytes,
+        features=("mma",),
+        split=split,
+        details=dict(unit_warps=warps, k_bytes=k_bytes, v_bytes=v_bytes, stage_bytes=stage_bytes),
+    )
+
+
+def _require_spec(spec: Spec) -> None:
+    kind = cache_type(spec)
+    require(spec.dtype != "float32", "takes only float16 and bfloat16")
+    require(spec.kv_dtype is None or kind.full_scale, f"does not take the kv_dtype {kind.name}")
+    step = 16 // kind.itemsize
+    require(
+        spec.head_dim % step == value_dim(spec) % step == 0,
+        f"takes only head sizes that are multiples of {step} for this cache",
+    )
+    rotates_keys = spec.rope is not None and spec.rope.rotate == "qk"
+    require(not (spec.kv_dtype and rotates_keys), f"cannot rotate keys of {kind.name}")
+
+
+def _unit_warps(spec: Spec) -> int:
+    fragments = spec.head_dim // 4 + value_dim(spec) // 2
+    return next((n for n in (1, 2) if fragments <= n * _MOST_FRAGMENTS), 4)
+
+
+def _tile_bytes(spec: Spec, tile_kv: int) -> tuple[int, int]:
+    dims = spec.head_dim, 0 if spec.v_in_k else value_dim(spec)
+    k_bytes, v_bytes = (tile_bytes(tile_kv, dim * cache_type(spec).itemsize // 2) for dim in dims)
+    return k_bytes, v_bytes
