@@ -49,7 +49,9 @@ def run(folder, jobs=(), module="attention.js", **order):
     hosts.write_arrays(folder, jobs)
 
     def array(number, job, name):
-        is_table = name.startswith(("in_", "rope_", "mask", "bias")) or name.endswith("positions")
+        is_table = name.startswith(("in_", "rope_", "mask", "bias")) or name.endswith(
+            ("positions", "scale")
+        )
         shape = {"shape": job.arrays[name].shape} if is_table else {}
         return {"file": str(folder / f"{number}.{name}")} | shape | job.views.get(name, {})
 

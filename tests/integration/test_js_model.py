@@ -6,10 +6,13 @@ import subprocess
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 import attngen as ag
 from attngen.base import dtypes
+from attngen.oracle.caches import dequantized, quantized, token_scales
 from attngen.runtime.webgpu import cpu_driver
+from attngen.spec.caches import CACHE_TYPES
 from tests.integration.test_js_host import HERE, check_types, device_file
 from tests.support.models import GEMMA3_1B, share_used, write_model
 
@@ -17,11 +20,17 @@ TINY = dict(num_hidden_layers=2, hidden_size=64, num_attention_heads=4, num_key_
 GPT_OSS = TINY | dict(model_type="gpt_oss", head_dim=16, sliding_window=8)
 
 
+def as_stored(rows, kv_dtype):
+    scales = token_scales(rows, kv_dtype) if CACHE_TYPES[kv_dtype].full_scale else np.float32(1)
+    return dequantized(quantized(rows / scales, kv_dtype), kv_dtype).astype(np.float32) * scales
+
+
 class Engine:
     """Lists actions on a cache, with random arrays in one arena, and then runs them all."""
 
-    def __init__(self, folder, config, *flags, dtype="float32"):
-        write_model(folder, config, "--dtype", dtype, *flags)
+    def __init__(self, folder, config, *flags, dtype="float32", kv_dtype=None):
+        write_model(folder, config, "--dtype", dtype, "--kv-dtype", kv_dtype or dtype, *flags)
+        self.kv_dtype = kv_dtype
         self.folder, self.heads = folder, config["num_attention_heads"]
         self.specs = [
             ag.from_config(config, layer=layer, dtype=dtype, layout="bshd")
@@ -85,6 +94,7 @@ class Engine:
             for layer, (spec, given) in enumerate(zip(self.specs, layers, strict=True)):
                 out = np.ndarray(given["out"].shape, self.dtype, content, offsets[layer]["out"])[b]
                 k, v = map(np.stack, zip(*(token[layer] for token in history), strict=True))
+                k, v = (as_stored(x, self.kv_dtype) if self.kv_dtype else x for x in (k, v))
                 sinks = {"sinks": given["sinks"]} if spec.sinks else {}
                 share = share_used(
                     spec, out[:count], given["q"][b, :count], k, v, tight=True, **sinks
@@ -119,6 +129,16 @@ def test_ragged_sequences_that_go_back_and_start_again(tmp_path):
     engine.step(1, "Sequence 0 holds 70 tokens, and 1 more would pass the capacity of 70")
     engine.step([0, 1, 1])
     engine.assert_right()
+
+
+@pytest.mark.parametrize(("kv_dtype", "row_bytes"), [("int8", 36), ("q4_0", 18)])
+def test_a_quantized_cache_and_ring(tmp_path, kv_dtype, row_bytes):
+    engine = Engine(tmp_path, GPT_OSS | dict(head_dim=32), "--no-rope", kv_dtype=kv_dtype)
+    engine.specs = [replace(spec, rope=None) for spec in engine.specs]
+    engine.create(capacity=50, batch=2, chunk=20)
+    for tokens in ([20, 3], [20, 1], 1):
+        engine.step(tokens)
+    assert engine.assert_right()["bytes"] == (7 + 20 + 50) * 2 * 2 * 2 * row_bytes
 
 
 def test_bad_use_is_refused_and_leaves_the_cache_right(tmp_path):

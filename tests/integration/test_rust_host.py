@@ -23,7 +23,9 @@ def laid_out(job):
     """The job's views and its buffers' bytes. Arrays may name a `buffer` to share."""
     views, contents = {}, {}
     for name, array in job.arrays.items():
-        is_table = name.startswith(("in_", "rope_", "mask", "bias")) or name.endswith("positions")
+        is_table = name.startswith(("in_", "rope_", "mask", "bias")) or name.endswith(
+            ("positions", "scale")
+        )
         view = dict(buffer=name, offset=0) | ({"shape": array.shape} if is_table else {})
         views[name] = view = view | job.views.get(name, {})
         content = contents.setdefault(view["buffer"], bytearray())

@@ -44,6 +44,7 @@ KERNELS = {
     "sm_90_alibi": (variants.alibi, "sm_90"),
     "sm_90_documents": (variants.documents, "sm_90"),
     "sm_90_llama_rope": (LLAMA_ROPE, "sm_90"),
+    "desktop_q8_0": (replace(LLAMA, kv_dtype="q8_0"), "desktop"),
     "desktop_llama_rope": (LLAMA_ROPE, "desktop"),
     "portable_decode": (ag.Spec(dtype="float16", causal=True, takes=("kv_lens",)), "portable"),
     "desktop_paged_decode": (LLAMA_PAGED, "desktop"),

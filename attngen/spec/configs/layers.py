@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from attngen.base import checks
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.spec import MAX_HEAD_DIM, ROPE_TAKES, Spec, variants
+from attngen.spec import MAX_HEAD_DIM, ROPE_TAKES, Spec, default_scale, variants
 from attngen.spec.configs.models import Model
 from attngen.spec.configs.rotary import rope_fields
 from attngen.spec.configs.settings import Settings, load
@@ -58,6 +58,7 @@ def from_config(
     dtype: str = "float32",
     layout: str = "bhsd",
     takes: Iterable[str] = (),
+    absorbed: bool = False,
 ) -> Spec:
     """The spec of one layer of a published model, for unrotated q and k.
 
@@ -69,6 +70,8 @@ def from_config(
             its own attention, and then for its attention to the encoder.
         takes: As for a `Spec`. A layer without RoPE leaves out the position arrays and tables.
             One with multi-axis RoPE always takes `rope_tables`.
+        absorbed: For DeepSeek's and Kimi's models, attend to the latent cache itself: one KV head
+            whose first columns are the values.
 
     Raises:
         UnsupportedError: The model type, the RoPE type or a setting is not modelled.
@@ -81,7 +84,24 @@ def from_config(
             f"Layer {layer} is of the type {model.local_type}, which has no softmax attention. "
             f"Pass one of these as layer: {', '.join(map(str, others))}."
         )
-    return _layer(model, settings, layer, _callers_fields(dtype, layout, takes))[1]
+    spec = _layer(model, settings, layer, _callers_fields(dtype, layout, takes))[1]
+    return _absorbed(model, settings, spec) if checks.boolean("absorbed", absorbed) else spec
+
+
+def _absorbed(model: Model, config: Settings, spec: Spec) -> Spec:
+    """The scores are those of the expanded heads, so their scale stays."""
+    if spec.rope is None or model.rotation is None or not model.rotation.latent:
+        raise UnsupportedError("This model has no latent cache, so leave absorbed out.")
+    rank = config.count("kv_lora_rank", 1, MAX_HEAD_DIM)
+    return replace(
+        spec,
+        head_dim=rank + config.count("qk_rope_head_dim"),
+        v_head_dim=rank,
+        v_in_k=True,
+        q_heads_per_kv=config.count("num_attention_heads"),
+        scale=default_scale(spec),
+        rope=replace(spec.rope, dim_offset=rank),
+    )
 
 
 def layer_kinds(

@@ -131,6 +131,7 @@ _LFM2 = replace(
 )
 _DEEPSEEK = Model(
     _sizes(61, 7168, 128, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+    | dict(kv_lora_rank=512)
     | _grouped(None)
     | _rope(1e4, 4096),
     view=traits.interleaved_deepseek_view,
