@@ -80,7 +80,7 @@ def test_cpp(tmp_path):
     test_cpp_host.assert_right(tmp_path, calls, "sm_80", ["-arch=sm_80"], refused)
 
 
-def test_tint():
+def test_tint_takes_every_cache():
     sources, desktop = {}, PRESETS["desktop"]
     for (name, fields), decode in product(specs.CACHES.items(), (False, True)):
         form = dict(arch="desktop", schedule=ag.Schedule(decode=decode), sliced=decode)
