@@ -42,10 +42,9 @@ def read_append(given: Mapping[str, Any]) -> tuple[Spec, Call]:
         raise InputError("Packed tokens need a page_table. For a contiguous cache, pass q_lens.")
     layout = checks.one_of("layout", given.get("layout") or "bhsd", LAYOUTS)
     call = Call(arrays, {}, None, layout, *_sizes(arrays, kind, layout, "page_table" in takes))
-    read_side_arrays(call, given, takes)
+    read_side_arrays(call, given, [name for name in takes if name not in SCALES])
     computes = checks.boolean("compute_scales", given.get("compute_scales") or False)
     read_scales(call, arrays["k_cache"], given, written=computes)
-    takes += tuple(filter(call.has, SCALES))
     if rope := as_rope(given.get("rope")):
         require_one_list(rope, "append_kv")
     dims = [arrays[f"{x}_new"].shape[-1] for x in sides]

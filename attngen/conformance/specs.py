@@ -169,7 +169,10 @@ CACHES: Specs = {
     "odd bfloat16 for float16": dict(head_dim=9, dtype="float16", kv_dtype="bfloat16"),
     "float32 for bfloat16": dict(dtype="bfloat16", kv_dtype="float32", takes=("v_scale",)),
     "q8_0": dict(head_dim=96, v_head_dim=32, kv_dtype="q8_0", rope=HALF, takes=("kv_lens", "mask")),
-    "paged q4_0": dict(head_dim=32, kv_dtype="q4_0", q_heads_per_kv=3, causal=True, takes=PAGES),
+    "paged q4_0": dict(
+        head_dim=96, v_head_dim=64, kv_dtype="q4_0", q_heads_per_kv=3, causal=True, takes=PAGES
+    ),
+    "q4_0": dict(head_dim=64, kv_dtype="q4_0", takes=("k_scale",)),
     "small latent": dict(
         LATENT,
         head_dim=48,

@@ -14,7 +14,7 @@ from attngen.program import Program
 from attngen.program.arch import MOBILE, PORTABLE, PRESETS, Arch
 from attngen.program.schedule import Schedule, chosen_fields, leaves_kind_open
 from attngen.spec import Spec, is_packed, is_paged
-from attngen.spec.operands import APPEND_TAKES, SCALES
+from attngen.spec.operands import APPEND_TAKES
 from attngen.spec.rope import require_one_list
 
 KERNELS = ("attention", "append", "merge", "backward")
@@ -180,7 +180,7 @@ def _append_spec(spec: Spec) -> Spec:
         dtype=spec.dtype,
         layout=spec.layout,
         rope=spec.rope,
-        takes=("kv_lens", *(name for name in spec.takes if name in (*APPEND_TAKES, *SCALES))),
+        takes=("kv_lens", *(name for name in spec.takes if name in APPEND_TAKES)),
         kv_dtype=spec.kv_dtype,
         v_in_k=spec.v_in_k,
     )

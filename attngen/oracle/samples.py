@@ -145,6 +145,7 @@ def _scales(spec: Spec, values: Array, seed: int) -> Array:
     shared = [(), tuple(set(range(values.ndim)) - {heads}), None][seed % 3]
     if shared != ():
         fitting = np.nan_to_num(fitting).max(axis=shared, keepdims=bool(shared), initial=2**-10)
+    fitting = np.atleast_1d(fitting)
     spread = np.random.default_rng(seed).uniform(0.9, 2, fitting.shape)
     return np.asarray(np.maximum(fitting, 2**-10) * spread, np.float32)
 

@@ -78,7 +78,15 @@ TAKES = (*(keyword for keyword in ARRAY_KEYWORDS if keyword not in ("sinks", "se
 # Those that say where a sequence's rows and keys lie.
 LENGTH_ARRAYS = tuple(x.name for x in _TABLE if x.dtype == "int32" and not x.strided)
 # The new tokens of an append count as queries.
-APPEND_TAKES = ("q_lens", "kv_lens", "cu_seqlens_q", "q_positions", "rope_tables", "page_table")
+APPEND_TAKES = (
+    "q_lens",
+    "kv_lens",
+    "cu_seqlens_q",
+    "q_positions",
+    "rope_tables",
+    "page_table",
+    *SCALES,
+)
 # The arrays of rows that are stored in the spec's kv_dtype.
 CACHES = ("k", "v", "k_cache", "v_cache")
 

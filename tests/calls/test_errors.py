@@ -21,7 +21,7 @@ def _no_launch(monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (dict(head_dim=0), "head_dim must be from 1 to 512; found 0"),
+        (dict(head_dim=0), "head_dim must be from 1 to 576; found 0"),
         (dict(v_head_dim=513), "v_head_dim must be from 1 to 512"),
         (dict(head_dim=64.5), "head_dim must be an integer"),
         (dict(head_dim=True), "head_dim must be an integer"),

@@ -138,7 +138,7 @@ def test_mask_from_a_table_as_an_image():
         ("mask -o .", 2, "names no image format"),
         pytest.param("mask --q-offset " + "9" * 5000, 2, "q_offset must be", id="a huge offset"),
         ("emit --layer 1", 2, "Pass --config too"),
-        ("emit --head-dim 600", 2, "from 1 to 512"),
+        ("emit --head-dim 600", 2, "from 1 to 576"),
         ("emit --spec missing.json", 2, "Cannot read missing.json"),
         ("emit --spec in.npz", 2, "not valid JSON"),
         (f"emit --spec {EXAMPLES}:alibli", 2, "Did you mean 'alibi'"),

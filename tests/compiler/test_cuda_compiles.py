@@ -14,6 +14,7 @@ from attngen.conformance import specs
 from attngen.dispatch.schedules import Defaults
 from attngen.program.arch import PRESETS
 from attngen.runtime.cuda import nvrtc
+from attngen.spec.caches import CACHE_TYPES
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
 ARCHS |= {"wgmma_scheduled": "sm_90", "decode_mma": "sm_80", "decode_general": "sm_80"}
@@ -168,3 +169,29 @@ def test_sines_need_no_stack(family):
         return score + np.cos(0.1 * (q_idx - kv_idx))
 
     assert_no_spills(report(family, head_dim=64, score_mod=waves))
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "capability"),
+    [
+        ("latent", "decode_mma", 86),
+        pytest.param("paged e4m3", "decode_mma", 90, marks=pytest.mark.wide),
+        pytest.param("int8 with gaps", "mma", 80, marks=pytest.mark.wide),
+        pytest.param("latent e4m3", "mma", 86, marks=pytest.mark.wide),
+        pytest.param("q8_0", "general", 75, marks=pytest.mark.wide),
+        pytest.param("q4_0", "decode_general", 75, marks=pytest.mark.wide),
+    ],
+)
+def test_caches_do_not_spill(name, family, capability):
+    spec, arch = ag.Spec(**specs.CACHES[name]), f"sm_{capability}"
+    program = ag.emit(spec, arch=arch, schedule=ag.Schedule(family=family))
+    assert_no_spills(compiled(program, capability))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", CACHE_TYPES.values(), ids=CACHE_TYPES)
+def test_appends_that_convert(kind):
+    takes, rope = ("kv_lens", *specs.SCALED), ag.Rope(style="half")
+    spec = ag.Spec(dtype="float16", kv_dtype=kind.name, takes=takes, rope=rope)
+    form = dict(aligned=True, compute_scales=kind.full_scale is not None)
+    assert_no_spills(compiled(build_append_program(spec, PRESETS["sm_75"], **form), 75))

@@ -13,9 +13,15 @@ from tests.support.backends import require_subject
 
 PINNED = json.loads(refusals.PINNED.read_text())
 DRAWS_PER_FAMILY = 3
+# The WGSL families share their loaders, so one for prefill and one for decode try them all.
+CACHE_FAMILIES = ("wgsl-tiled", "wgsl-decode_subgroup")
 WIDE = [
     "built_in/dropout",
     "built_in/more_head_sizes/*",
+    "caches/[als]*",
+    "caches/every_byte/*/float16",
+    "caches/variant/[!q]*",
+    "caches/variant/q8_0",
     "custom/random_functions/[3-9]",
     "custom/random_functions/??",
     "gradients/drawn/*",
@@ -46,7 +52,11 @@ def parameters():
         if task.seed is not None:
             wide = task.seed > 0 or (subject.target == "wgsl" and subject.needs != ("subgroups",))
         elif subject.family and subject.target == "wgsl":
-            wide |= subject.name != in_turn[turns.setdefault(task.case, len(turns)) % len(in_turn)]
+            if not task.case.startswith("caches/"):
+                turn = turns.setdefault(task.case, len(turns))
+                wide |= subject.name != in_turn[turn % len(in_turn)]
+            elif subject.name not in CACHE_FAMILIES:
+                continue
         yield pytest.param(task, id=f"{task.subject}-{task.case}", marks=[pytest.mark.wide] * wide)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import attngen as ag
 from attngen.base.dtypes import KERNEL_DTYPES
 from attngen.compiler.families import FAMILIES, choose
-from attngen.compiler.families.base import WITH_DROPOUT
+from attngen.compiler.families.base import CACHE_FEATURES, WITH_DROPOUT
 from attngen.program.arch import PRESETS
 
 PATH = Path(__file__).parents[2] / "docs" / "support.md"
@@ -26,7 +26,8 @@ At head size 128, for prefill and then for decoding.
 ## What each family takes
 
 All take `causal`, windows, lengths, grouped heads, packed sequences, `softcap`, sinks, `mask`,
-`bias`, custom functions, RoPE, `dropout` and `lse`, apart from what the table says.
+`bias`, custom functions, RoPE, `dropout` and `lse`, apart from what the table says. "Caches" are
+[those of another type, with scales or with a latent](caches.md), whose keys may have 576 columns.
 [Gradients](training.md) have one family on each target.
 
 {families}
@@ -69,6 +70,10 @@ def family_row(family, arch):
     sizes = f"{'any' if dims[0] == 1 else f'multiples of {dims[0]}'}, up to {regular[-1]}"
     sizes += "".join(f"; {n}" for n in dims[len(regular) :])
     refused = [f"`{name}`" for name in sorted(WITH_DROPOUT - family.accepts)]
+    if not CACHE_FEATURES & family.accepts:
+        refused.append("caches")
+    elif "mma" in family.needs:
+        refused.append("[some caches](caches.md#which-kernel-runs)")
     refused += ['`k_rotation="inline"`'] * ("inline" not in family.k_rotations)
     if "float32" in types and not chosen(arch, "float32", family=family.name, rope=ROPE):
         refused.append("`rope` in float32")

@@ -39,7 +39,9 @@ _WIDEN = """
 @group(0) @binding(0) var<storage, read> pairs: array<u32>;
 @group(0) @binding(1) var<storage, read_write> wide: array<vec2u>;
 
-fn bytes(i: u32) -> vec2u { return (vec2u(pairs[i / 2u]) >> (vec2u(0u, 8u) + i % 2u * 16u)) % 256u; }
+fn bytes(i: u32) -> vec2u {
+  return (vec2u(pairs[i / 2u]) >> (vec2u(0u, 8u) + i % 2u * 16u)) % 256u;
+}
 
 fn e4m3(x: vec2u) -> vec2f {
   let halves = (x % 128u * 128u) | (x / 128u * 0x8000u) | ((x % 128u + 1u) / 128u * 0x4000u);

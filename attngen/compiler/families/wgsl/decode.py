@@ -11,10 +11,11 @@ from attngen.compiler.families.splitting import (
     decode_teams,
     team_split,
 )
+from attngen.compiler.families.teams import Teams
 from attngen.compiler.families.wgsl.tiled import WgslTeams
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
-from attngen.spec import Spec
+from attngen.spec import Spec, cache_type, value_dim
 
 # WebGPU does not say how large a device is. This fills the largest, and costs small ones little.
 _FILLING_WORKGROUPS = 512
@@ -39,7 +40,20 @@ class WgslDecode(WgslTeams):
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * uses_memory
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)
         plan = self.team_plan(spec, arch, tiling, teams, shared_bytes)
-        return replace(plan, split=team_split(spec, tiling, teams, _FILLING_WORKGROUPS))
+        split = team_split(spec, tiling, teams, _FILLING_WORKGROUPS)
+        return replace(plan, split=split, details=plan.details | {"runs": _reads_runs(spec, teams)})
+
+
+def _reads_runs(spec: Spec, teams: Teams) -> bool:
+    """Whether a lane's quads of an 8-bit or 4-bit row are neighbours, which share their loads."""
+    kind, sides = (
+        cache_type(spec),
+        ((spec.head_dim, teams.k_patches), (value_dim(spec), teams.v_patches)),
+    )
+    if kind.itemsize > 1 or spec.v_in_k or (spec.rope and spec.rope.rotate == "qk"):
+        return False
+    # A run must lie within one half of a block.
+    return all(dim == 4 * n * teams.lanes and (kind.block == 1 or 4 % n == 0) for dim, n in sides)
 
 
 class WgslSubgroupDecode(WgslDecode):
