@@ -40,9 +40,9 @@ def imported(name: str, array: Any) -> Any:
 
 
 def _on_host(array: Any) -> Any:
-    # numpy's side of DLPack has no bfloat16.
-    is_bfloat16 = str(getattr(array, "dtype", "")) == "bfloat16"
-    return np.asarray(array) if is_bfloat16 else np.from_dlpack(array)
+    # numpy's side of DLPack has no bfloat16, and no 8-bit floats.
+    is_extra = str(getattr(array, "dtype", "")) in ("bfloat16", "float8_e4m3fn")
+    return np.asarray(array) if is_extra else np.from_dlpack(array)
 
 
 def _on_cuda(name: str, array: Any, ordinal: int) -> Any:

@@ -75,6 +75,7 @@ kernel_flags = _together(
     click.option("--spec", metavar="FILE.json|FILE.py:NAME", help="Start from a spec or manifest."),
     click.option("--config", type=Path, metavar="config.json", help="Start from a model's config."),
     click.option("--layer", type=int, help="The layer of that model, from 0."),
+    click.option("--absorbed", is_flag=True, default=None, help="Attend to its latent cache."),
     click.option("--head-dim", type=int, help="From 1 to 576.  [default: 64]"),
     click.option("--v-head-dim", type=int, help="[default: the head size]"),
     click.option("--dtype", type=Choice(KERNEL_DTYPES), help="[default: float32]"),

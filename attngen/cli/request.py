@@ -44,10 +44,14 @@ def read_layer_kinds(flags: dict[str, Any]) -> dict[str, Request]:
     if "config" not in given:
         if "layer" in given:
             raise InputError("--layer picks a layer of a model. Pass --config too.")
+        if given.get("absorbed"):
+            raise InputError("--absorbed picks a form of a model. Pass --config too.")
         return {"attention": _request(_read_spec(given["spec"]) if "spec" in given else {}, given)}
     if "spec" in given:
         raise InputError("--spec and --config each give a whole spec. Pass one of them.")
-    choices = {name: given.pop(name) for name in ("dtype", "layout", "takes") if name in given}
+    choices = {
+        name: given.pop(name) for name in ("dtype", "layout", "takes", "absorbed") if name in given
+    }
 
     def of_model(spec: Spec, layers: tuple[int, ...]) -> Request:
         # A config says nothing of dtype, so `run` still reads that off the arrays.

@@ -8,7 +8,9 @@ import pytest
 import attngen as ag
 from attngen.base import dtypes
 from attngen.base.arrays import DeviceArray, view_of
-from tests.support.backends import assert_close, normal, qkv
+from attngen.oracle.caches import quantized
+from tests.support.backends import assert_close, normal, qkv, require
+from tests.support.commands import attngen
 
 Q, K, V = qkv(2, 2, 3, 32, keys=(2, 2, 5))
 BYTES, BLOCKS = K.astype(np.int8), np.zeros((2, 2, 5, 34), np.uint8)
@@ -94,12 +96,22 @@ def test_numbers_as_scales_at_changing_sizes():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", dtypes.FLOAT8])
-def test_bytes_stay_bytes_on_a_device_and_widen_as_a_table(dtype):
+@pytest.mark.parametrize("target", ["wgsl", "cuda"])
+def test_bytes_stay_bytes_on_a_device_and_widen_as_a_table(target, dtype):
+    require(target)
     table = np.arange(255, dtype=np.uint8).view(dtypes.numpy_dtype(dtype)).reshape(1, 5, 51)
-    view = view_of("table", ag.to_device(table, target="wgsl"))
+    view = view_of("table", ag.to_device(table, target=target))
     assert view.nbytes == 255
-    wide = view.owner.download(view.owner.packed_copy(view, dtypes.table_dtype(dtype)))
+    wide = view.owner.download(
+        view.owner.memory("ours").packed_copy(view, dtypes.table_dtype(dtype))
+    )
     np.testing.assert_array_equal(wide, table.astype(wide.dtype))
+
+
+def test_the_command_runs_a_latent_cache_of_blocks(tmp_path):
+    np.savez(tmp_path / "in.npz", q=Q, k=quantized(K, "q4_0"), k_scale=0.5)
+    flags = "--kv-dtype q4_0 --v-in-k --v-head-dim 16 --check"
+    assert "ok" in attngen(f"run {tmp_path}/in.npz -o {tmp_path}/out.npz {flags}").stdout
 
 
 def test_a_spec_keeps_its_cache_in_json():

@@ -7,6 +7,7 @@ import attngen as ag
 from attngen.conformance import specs
 from attngen.conformance.frames import Framed
 from attngen.conformance.subject import Subject
+from attngen.oracle.caches import dequantized
 from attngen.program import formula
 from attngen.runtime.webgpu import buffers as webgpu_buffers
 from attngen.runtime.webgpu import device as webgpu
@@ -32,6 +33,18 @@ def submissions(monkeypatch):
 @pytest.fixture
 def small(monkeypatch):
     return lambda **limits: use(monkeypatch, small_device(**limits))
+
+
+@pytest.mark.wide
+def test_a_quantized_cache_larger_than_a_binding(small, submissions):
+    small(binding=2**14)
+    q, k, v = qkv(1, 2, 2, 32, keys=(1, 2, 700))
+    caches = [np.zeros((1, 2, 701, 34), np.uint8) for _ in "kv"]
+    options = dict(kv_dtype="q8_0", k_scale=np.full((700 + 1, 1), 0.5), target="wgsl")
+    ag.append_kv(*caches, k, v, kv_lens=[1], **options)
+    np.testing.assert_allclose(dequantized(caches[0], "q8_0")[:, :, 1:] / 2, k, atol=0.03)
+    assert_close(ag.attention(q, *caches, **options), q, *caches, **options)
+    assert len(submissions) > 6
 
 
 @on_families(

@@ -185,6 +185,10 @@ class CudaMemory(ABC):
         copy = self.empty(view.shape, dtype)
         with self.computing():
             source = self._own(_as_bytes(view) if view.dtype == dtype else view)
+            if view.dtype == dtypes.FLOAT8 != dtype and view.home == "cupy":
+                codes = np.arange(256, dtype=np.uint8).view(dtypes.numpy_dtype(view.dtype))
+                indices = source.long() if self.home == "torch" else source
+                source = self.upload(codes.astype(dtype)).data[indices]
             wide = dtype == "int32" and view.dtype in ("int64", "uint32", "uint64")
             target = _as_bytes(copy).data
             target[...] = self._saturated(source, view.dtype) if wide else source

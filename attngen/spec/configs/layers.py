@@ -105,7 +105,12 @@ def _absorbed(model: Model, config: Settings, spec: Spec) -> Spec:
 
 
 def layer_kinds(
-    config: Config, *, dtype: str = "float32", layout: str = "bhsd", takes: Iterable[str] = ()
+    config: Config,
+    *,
+    dtype: str = "float32",
+    layout: str = "bhsd",
+    takes: Iterable[str] = (),
+    absorbed: bool = False,
 ) -> list[LayerKind]:
     """One entry for each distinct spec that `from_config` gives, in the order of the layers."""
     model, settings = identify(load(config))
@@ -113,6 +118,7 @@ def layer_kinds(
     found: dict[tuple[str, Spec], list[int]] = {}
     for layer in _attending_layers(model, settings):
         layer_type, spec = _layer(model, settings, layer, callers)
+        spec = _absorbed(model, settings, spec) if checks.boolean("absorbed", absorbed) else spec
         found.setdefault((layer_type, spec), []).append(layer)
     kinds, seen = [], Counter[str]()
     for (layer_type, spec), layers in found.items():
