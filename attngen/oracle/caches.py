@@ -57,7 +57,7 @@ def token_scales(values: Array, kv_dtype: str) -> Array:
 def _saturated(values: Array, dtype: str) -> Array:
     import ml_dtypes  # noqa: PLC0415
 
-    largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(dtype)).max)
+    largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(dtype)).max)  # type: ignore[no-untyped-call]
     return np.asarray(values.clip(-largest, largest), dtypes.numpy_dtype(dtype))
 
 

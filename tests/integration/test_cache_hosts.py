@@ -13,7 +13,7 @@ from attngen.oracle.caches import quantized, token_scales
 from attngen.program.arch import PRESETS
 from attngen.spec.caches import CACHE_TYPES
 from tests.integration import rust_programs, test_cpp_host, test_js_host, test_rust_host, test_tint
-from tests.support import hosts
+from tests.support import hosts, wgsl_lint
 from tests.support.backends import qkv
 
 E4M3 = ag.Spec(head_dim=32, dtype="float16", kv_dtype=specs.E4M3, takes=("kv_lens", *specs.SCALED))
@@ -92,3 +92,4 @@ def test_tint_takes_every_cache():
             spec, desktop, aligned=True, compute_scales=computes
         ).source
     assert test_tint.complaints(sources) == {}
+    assert not [x for source in sources.values() for x in wgsl_lint.complaints(source)]

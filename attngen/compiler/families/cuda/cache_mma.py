@@ -14,7 +14,7 @@ _WARP, _STRIP = 32, 16
 # A thread's registers of Q and output.
 _MOST_FRAGMENTS = 128
 _STAGE_BYTES = 64 * 1024
-_STATIC_BYTES = 1280
+_STATIC_BYTES = 1024
 
 
 def is_needed(spec: Spec) -> bool:
@@ -23,9 +23,7 @@ def is_needed(spec: Spec) -> bool:
 
 def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Schedule]:
     warps = _unit_warps(spec)
-    # A third unit means fewer blocks that each read the same keys.
-    sizes = (384, 256, 128) if warps == 4 and spec.q_heads_per_kv > 2 * _STRIP else (256, 128)
-    for threads, tile_kv, stages in product(sizes, (256, 128, 64, 32, 16), (4, 3, 2)):
+    for threads, tile_kv, stages in product((256, 128), (256, 128, 64, 32, 16), (4, 3, 2)):
         rows = (wanted.threads or threads) // (_WARP * warps) * _STRIP
         tile_q = queries_in(rows, spec) if decodes else max(rows // spec.q_heads_per_kv, 1)
         if wanted.tile_kv or sum(_tile_bytes(spec, tile_kv)) <= _STAGE_BYTES:
@@ -35,10 +33,9 @@ def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Sched
 def plan(spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
     _require_spec(spec)
     threads, tile_kv, warps = tiling.threads, tiling.tile_kv, _unit_warps(spec)
-    most_threads = 384 if warps == 4 else 256
     require(
-        threads % (_WARP * warps) == 0 and threads <= most_threads,
-        f"threads must be a multiple of {_WARP * warps}, and at most {most_threads}",
+        threads % (_WARP * warps) == 0 and threads <= 256,
+        f"threads must be a multiple of {_WARP * warps}, and at most 256",
     )
     require(tile_kv <= threads, "tile_kv must not exceed threads")
     require(2 <= tiling.stages <= 8, "stages must be from 2 to 8")
