@@ -81,7 +81,10 @@ _KEYS = (
         "past_key past_value past_key_value past_key_values", None,
         "Give the whole cache as k and v, with kv_lens. append_kv writes new tokens into it.",
     ),
-    ("q_descale k_descale v_descale k_scale v_scale", None, "attngen has no 8-bit types."),
+    ("q_descale", None, "Queries have no 8-bit type. Widen q, and multiply scale by this."),
+    ("k_descale", "k_scale", "It broadcasts against k, with 1 as its last axis."),
+    ("v_descale", "v_scale", "It broadcasts against v, with 1 as its last axis."),
+    ("kv_cache_dtype kv_data_type", "kv_dtype", ""),
     ("slot_mapping", None, "Slots follow from kv_lens and page_table."),
 )  # fmt: skip
 KEYS = {name: (ours, note) for names, ours, note in _KEYS for name in names.split()}

@@ -18,7 +18,7 @@ CACHE_FAMILIES = ("wgsl-tiled", "wgsl-decode_subgroup")
 WIDE = [
     "built_in/dropout",
     "built_in/more_head_sizes/*",
-    "caches/[als]*",
+    "caches/[abls]*",
     "caches/every_byte/*/float16",
     "caches/variant/[!q]*",
     "caches/variant/q8_0",

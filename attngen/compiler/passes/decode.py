@@ -88,6 +88,8 @@ def _sizes(
         rounds = ["ceil_div", "kv_len", ["*", split.split_keys, "filling_splits"]]
         spare = ["min", ["*", rounds, "filling_splits"], ["//", _MOST_BLOCKS, _ITEMS]]
         wanted = ["max", "filling_splits", spare]
+    if plan.batch_invariant:
+        wanted = 1
     affordable = ["//", room, ["max", "all_rows", 1]]
     tiles = ["ceil_div", "kv_len", plan.tile_kv]
     return {

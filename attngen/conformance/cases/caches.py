@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attngen.api.append import append_kv
+from attngen.api.attention import attention_state
 from attngen.base import dtypes
 from attngen.base.arrays import Array
 from attngen.conformance.asserts import assert_close, assert_sample, assert_that, normal, qkv
@@ -52,6 +53,18 @@ def scales_of_very_different_sizes(subject: Subject, dtype: str) -> None:
 def latent_with_128_heads(subject: Subject) -> None:
     kernel = subject.compile(**LATENT, dtype="bfloat16", q_heads_per_kv=128, takes=PAGES)
     assert_sample(kernel, kv_heads=1, q_len=2, kv_len=200, page_size=64)
+
+
+@case(per_family=False)
+def batch_invariant_beside_others(subject: Subject) -> None:
+    q, k, v = qkv(9, 4, 1, 32, dtype="bfloat16", keys=(9, 1, 1500))
+    k, v = quantized(k, E4M3), quantized(v, E4M3)
+    # The state's float32 shows a change in the order of the sums.
+    alone, together = (
+        attention_state(q[:n], k[:n], v[:n], target=subject.target, batch_invariant=True).lse[0]
+        for n in (1, 9)
+    )
+    assert_that(alone.tobytes() == together.tobytes(), "its bits depend on the batch")
 
 
 @case(per_family=False)
