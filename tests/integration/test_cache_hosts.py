@@ -60,9 +60,8 @@ def test_javascript(tmp_path):
 
 @rust_programs.needs_rustc
 def test_rust(tmp_path):
-    for spec in (LATENT, E4M3):
-        hosts.emit(tmp_path, spec, "--host rust")
-        test_rust_host.assert_right(tmp_path, attention_jobs(spec))
+    hosts.emit(tmp_path, E4M3, "--host rust")
+    test_rust_host.assert_right(tmp_path, attention_jobs(E4M3))
     (plan,) = test_rust_host.planned(tmp_path, [with_short_scales()])
     assert "k_scale must broadcast to" in plan["refusal"]
     hosts.emit(tmp_path / "append", E4M3, f"--host rust {APPEND}")

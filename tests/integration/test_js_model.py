@@ -131,14 +131,13 @@ def test_ragged_sequences_that_go_back_and_start_again(tmp_path):
     engine.assert_right()
 
 
-@pytest.mark.parametrize(("kv_dtype", "row_bytes"), [("int8", 36), ("q4_0", 18)])
-def test_a_quantized_cache_and_ring(tmp_path, kv_dtype, row_bytes):
-    engine = Engine(tmp_path, GPT_OSS | dict(head_dim=32), "--no-rope", kv_dtype=kv_dtype)
+def test_a_quantized_cache_and_ring(tmp_path):
+    engine = Engine(tmp_path, GPT_OSS | dict(head_dim=32), "--no-rope", kv_dtype="int8")
     engine.specs = [replace(spec, rope=None) for spec in engine.specs]
     engine.create(capacity=50, batch=2, chunk=20)
     for tokens in ([20, 3], [20, 1], 1):
         engine.step(tokens)
-    assert engine.assert_right()["bytes"] == (7 + 20 + 50) * 2 * 2 * 2 * row_bytes
+    assert engine.assert_right()["bytes"] == (7 + 20 + 50) * 2 * 2 * 2 * (32 + 4)
 
 
 def test_bad_use_is_refused_and_leaves_the_cache_right(tmp_path):

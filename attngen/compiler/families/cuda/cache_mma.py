@@ -26,11 +26,14 @@ def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Sched
     for threads, tile_kv, stages in product((256, 128), (256, 128, 64, 32, 16), (4, 3, 2)):
         rows = (wanted.threads or threads) // (_WARP * warps) * _STRIP
         tile_q = queries_in(rows, spec) if decodes else max(rows // spec.q_heads_per_kv, 1)
-        if wanted.tile_kv or sum(_tile_bytes(spec, tile_kv)) <= _STAGE_BYTES:
+        if (
+            wanted.tile_kv
+            or sum(_tile_bytes(spec, tile_kv, cache_type(spec).itemsize)) <= _STAGE_BYTES
+        ):
             yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
 
 
-def plan(spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
     _require_spec(spec)
     threads, tile_kv, warps = tiling.threads, tiling.tile_kv, _unit_warps(spec)
     require(
@@ -48,12 +51,18 @@ def plan(spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         split_keys=2048,
         filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
     )
-    k_bytes, v_bytes = _tile_bytes(spec, tile_kv)
+    k_bytes, v_bytes = _tile_bytes(spec, tile_kv, cache_type(spec).itemsize)
     stage_bytes = k_bytes + v_bytes + 8 * tile_kv * converts_cache(spec)
     # Two sets of each thread's eight partial scores.
     exchange_bytes = 64 * threads * (warps > 1)
     partial_bytes = split.units * _STRIP * 16 * (1 + ceil_div(value_dim(spec), 4))
-    shared_bytes = max(tiling.stages * stage_bytes + exchange_bytes, partial_bytes)
+    # Where many units read each key, bytes are widened once for them all.
+    widens = spec.kv_dtype is not None and not decodes and split.units >= 4
+    wide_offset, wide_bytes = (
+        tiling.stages * stage_bytes + exchange_bytes,
+        _tile_bytes(spec, tile_kv, 2),
+    )
+    shared_bytes = max(wide_offset + widens * sum(wide_bytes), partial_bytes)
     require_fit(arch, threads, shared_bytes + _STATIC_BYTES)
     return TensorCorePlan(
         **vars(tiling),
@@ -61,7 +70,13 @@ def plan(spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         shared_bytes=shared_bytes,
         features=("mma",),
         split=split,
-        details=dict(unit_warps=warps, k_bytes=k_bytes, v_bytes=v_bytes, stage_bytes=stage_bytes),
+        details=dict(
+            unit_warps=warps,
+            k_bytes=k_bytes,
+            v_bytes=v_bytes,
+            stage_bytes=stage_bytes,
+            wide_offsets=(wide_offset, wide_bytes[0]) if widens else None,
+        ),
     )
 
 
@@ -83,7 +98,7 @@ def _unit_warps(spec: Spec) -> int:
     return next((n for n in (1, 2) if fragments <= n * _MOST_FRAGMENTS), 4)
 
 
-def _tile_bytes(spec: Spec, tile_kv: int) -> tuple[int, int]:
+def _tile_bytes(spec: Spec, tile_kv: int, itemsize: int) -> tuple[int, int]:
     dims = spec.head_dim, 0 if spec.v_in_k else value_dim(spec)
-    k_bytes, v_bytes = (tile_bytes(tile_kv, dim * cache_type(spec).itemsize // 2) for dim in dims)
+    k_bytes, v_bytes = (tile_bytes(tile_kv, dim * itemsize // 2) for dim in dims)
     return k_bytes, v_bytes

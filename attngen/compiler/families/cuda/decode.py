@@ -61,7 +61,7 @@ class CudaMmaDecode(Family):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         if cache_mma.is_needed(spec):
-            return cache_mma.plan(spec, arch, tiling)
+            return cache_mma.plan(spec, arch, tiling, decodes=True)
         require_spec(spec)
         tile_q, tile_kv = tiling.tile_q, tiling.tile_kv
         threads, stages = tiling.threads, tiling.stages

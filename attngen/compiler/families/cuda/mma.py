@@ -54,7 +54,7 @@ class CudaMma(Family):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         if cache_mma.is_needed(spec):
-            return cache_mma.plan(spec, arch, tiling)
+            return cache_mma.plan(spec, arch, tiling, decodes=False)
         require_spec(spec)
         tile_q, tile_kv, threads = tiling.tile_q, tiling.tile_kv, tiling.threads
         require(tile_q % 16 == 0 and tile_kv % 16 == 0, "tile sizes must be multiples of 16")
