@@ -13,8 +13,11 @@ from tests.support.backends import require_subject
 
 PINNED = json.loads(refusals.PINNED.read_text())
 DRAWS_PER_FAMILY = 3
-# The WGSL families share their loaders, so one for prefill and one for decode try them all.
-CACHE_FAMILIES = ("wgsl-tiled", "wgsl-decode_subgroup")
+# The WGSL families share their loaders, so one tries every cache, and one for prefill a few.
+CACHE_CASES = {
+    "wgsl-decode_subgroup": "",
+    "wgsl-tiled": ("q4_0", "int8_with_gaps", "odd_int8", "latent", "for_float32"),
+}
 WIDE = [
     "built_in/dropout",
     "built_in/more_head_sizes/*",
@@ -55,7 +58,7 @@ def parameters():
             if not task.case.startswith("caches/"):
                 turn = turns.setdefault(task.case, len(turns))
                 wide |= subject.name != in_turn[turn % len(in_turn)]
-            elif subject.name not in CACHE_FAMILIES:
+            elif not task.case.endswith(CACHE_CASES.get(subject.name, ())):
                 continue
         yield pytest.param(task, id=f"{task.subject}-{task.case}", marks=[pytest.mark.wide] * wide)
 
