@@ -6,7 +6,6 @@ import subprocess
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 import attngen as ag
 from attngen.base import dtypes
