@@ -1,7 +1,8 @@
 """Join attention over several sets of keys, on the device."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from attngen.api.compiling import compilable
 from attngen.base import checks
@@ -16,7 +17,20 @@ from attngen.dispatch.run import Arguments, Chooser, Job, Operation
 from attngen.program.arch import ArchChoice
 from attngen.spec.operands import axes_of
 
+_Function = TypeVar("_Function", bound=Callable[..., AttentionState])
 
+
+def _with_parts_listed(function: _Function) -> _Function:
+    """A call that needs gradients starts again through torch, when an iterator would be spent."""
+
+    @wraps(function)
+    def call(parts: Any, **options: Any) -> AttentionState:
+        return function(list(parts) if isinstance(parts, Iterator) else parts, **options)
+
+    return cast(_Function, call)
+
+
+@_with_parts_listed
 @compilable
 def merge_states(
     parts: Iterable[AttentionState | tuple[Any, Any]],
