@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,18 @@ _CONVERSIONS = {"to", "bool", "int", "long", "float", "cuda", "cpu"}
 _SYMBOLIC_NUMBERS = {torch.SymBool: "bool", torch.SymInt: "int", torch.SymFloat: "float"}
 
 
+@contextmanager
+def _gradients_on() -> Iterator[None]:
+    """Out of the sight of torch.export, which cannot save an empty region of its graph."""
+    with torch._C.DisableTorchFunction():
+        switch = torch.set_grad_enabled(True)
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            torch.set_grad_enabled(switch.prev)
+
+
 class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """While it is on, operations on symbols are traced, and those on tensors alone are run."""
 
@@ -51,7 +64,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             raise InputError(f"{role} must be a function; found {checks.shown(function)}.")
         try:
             # With gradients on, a part that turns them off shows.
-            with torch.enable_grad(), self:
+            with _gradients_on(), self:
                 result = function(*self.parameters(role))
         except InputError as error:
             raise InputError(f"{role}: {error}") from error
