@@ -139,7 +139,7 @@ def test_append_and_merge(tmp_path):
 def test_arrays_larger_than_a_binding_run_in_slices(tmp_path, name):
     spec, largest = ag.Spec(**{"head_dim": 16} | specs.ALL[name]), 24 * 1024
     write_module(tmp_path, spec)
-    jobs = [hosts.attention_job(spec, q_len=n, kv_len=1000, seed=n) for n in (150, 2)]
+    jobs = [hosts.attention_job(spec, q_len=n, kv_len=1000, seed=n) for n in (300, 2)]
     jobs += [hosts.strided_job(spec, q_len=400, kv_len=500)] if name == "sinks" else []
     report = assert_right(tmp_path, jobs, largestBinding=largest, submits=name == "bias")
     assert report["slicedShaders"] == 2

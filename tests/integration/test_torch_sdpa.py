@@ -77,8 +77,9 @@ def test_vmap(torch_device):
     out = torch.vmap(sdpa, in_dims=(None, None, None, 1))(q, k, v, masks)
     assert torch.equal(out, torch.stack([sdpa(q, k, v, mask) for mask in masks.unbind(1)]))
     assert_near(torch.vmap(sdpa)(q, k, v), sdpa(q, k, v))
-    with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="no backward pass"):
-        torch.vmap(sdpa)(q.requires_grad_(), k, v)
+    with torch.enable_grad():
+        losses = [f(q.requires_grad_(), k, v).square().sum() for f in (torch.vmap(sdpa), sdpa)]
+        assert_near(*(torch.autograd.grad(loss, q)[0] for loss in losses))
 
 
 @pytest.mark.parametrize(
