@@ -23,7 +23,7 @@ from attngen.expr.node import (
     walk,
     where,
 )
-from attngen.expr.solve import is_limit
+from attngen.expr.solve import chain_reader, is_limit
 
 # A tile's corners, inclusive.
 Q_FIRST, Q_LAST = var("q_first"), var("q_last")
@@ -59,14 +59,17 @@ def tile_bounds(mask: Node, no_key: Node) -> TileBounds:
         if span is not None:
             spans[node] = span
 
+    links = chain_reader(mask)
+
     @cache
     def earliest(node: Node, key: Node) -> Node:
-        if node.op == "and":
-            return reduce(lambda found, term: earliest(term, found), terms(node, "and"), key)
-        if node.op == "or":
+        if node.op in ("and", "or") and key is not KV_FIRST:
             # From the tile's start, not from `key`: nested starts would multiply the code.
-            first = reduce(minimum, [earliest(term, KV_FIRST) for term in terms(node, "or")])
-            return first if key is KV_FIRST else maximum(key, first)
+            return maximum(key, earliest(node, KV_FIRST))
+        if node.op == "and":
+            return reduce(lambda found, term: earliest(term, found), links(node), key)
+        if node.op == "or":
+            return reduce(minimum, [earliest(term, key) for term in links(node)])
         if is_limit(node, "ge") and node.args[1] in spans:
             return maximum(key, spans[node.args[1]][0])
         if is_limit(node, "le") and node.args[1] in spans:

@@ -3,7 +3,8 @@
 Limits in that form cost one comparison a score, and let a kernel jump straight to its next tile.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import cache, reduce
 
 from attngen.expr.node import (
@@ -25,6 +26,10 @@ from attngen.expr.ranges import ANY_INT, Range, fits, integer_ranges
 
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _HALF_RANGE = 2**30
+# Each `abs` doubles the limits. Deeper nests are left to interval bounds.
+_MOST_FOLDS = 3
+# A longer chain of `and` or `or` is not copied into each chain that continues it.
+_MOST_COPIED = 16
 
 # A sum of terms, each with its coefficient; ONE carries the constant.
 Sum = dict[Node, int]
@@ -35,8 +40,27 @@ def is_limit(node: Node, op: str) -> bool:
     return node.op == op and node.args[0] is KV_IDX and "kv_idx" not in node.args[1].reads
 
 
+def chain_reader(root: Node) -> Callable[[Node], list[Node]]:
+    """Like `terms`, for the chains under `root`. A long one that several share stays whole."""
+    uses = Counter(arg for node in walk(root) for arg in node.args)
+    whole = {node for node, count in uses.items() if count > 1 and _is_long(node)}
+
+    def links(top: Node) -> list[Node]:
+        def continues(node: Node) -> bool:
+            return node is top or (node.op == top.op and node not in whole)
+
+        return [node for node in walk(top, into=continues) if not continues(node)]
+
+    return links
+
+
+def _is_long(node: Node) -> bool:
+    return node.op in ("and", "or") and len(terms(node, node.op)) > _MOST_COPIED
+
+
 def solve_for_key(mask: Node, known: Mapping[str, Range]) -> Node:
     """An equal mask with its key limits solved. `known` bounds the variables for every call."""
+    links = chain_reader(mask)
 
     @cache
     def solve(node: Node, negated: bool) -> Node:
@@ -44,7 +68,7 @@ def solve_for_key(mask: Node, known: Mapping[str, Range]) -> Node:
             return solve(node.args[0], not negated)
         if node.op in ("and", "or"):
             op = {"and": "or", "or": "and"}[node.op] if negated else node.op
-            return _join(op, [solve(term, negated) for term in terms(node, node.op)])
+            return _join(op, [solve(term, negated) for term in links(node)])
         if node.op in COMPARISONS and node.args[0].type == "int":
             op = _OPPOSITE[node.op] if negated else node.op
             return _comparison(op, *node.args, known=known) or apply(op, *node.args)
@@ -55,7 +79,7 @@ def solve_for_key(mask: Node, known: Mapping[str, Range]) -> Node:
 
 def _join(op: str, parts: list[Node]) -> Node:
     """`parts` joined by `op`, with at most one limit of each direction, lower limit first."""
-    parts = [term for part in parts for term in terms(part, op)]
+    parts = [term for part in parts for term in ([part] if _is_long(part) else terms(part, op))]
     merged = []
     for side in ("ge", "le"):
         if limits := [part.args[1] for part in parts if is_limit(part, side)]:
@@ -75,7 +99,7 @@ def _comparison(op: str, a: Node, b: Node, *, known: Mapping[str, Range]) -> Nod
     return _at_most_zero(_add(_add(strict, _as_sum(small), 1), _as_sum(large), -1), known)
 
 
-def _at_most_zero(total: Sum, known: Mapping[str, Range]) -> Node | None:
+def _at_most_zero(total: Sum, known: Mapping[str, Range], folds: int = 0) -> Node | None:
     """`total <= 0` as limits on the key, or None where that is impossible or could overflow."""
     moving = [term for term in total if "kv_idx" in term.reads]
     if len(moving) != 1:
@@ -83,9 +107,9 @@ def _at_most_zero(total: Sum, known: Mapping[str, Range]) -> Node | None:
     (term,) = moving
     factor = total[term]
     rest = {other: weight for other, weight in total.items() if other is not term}
-    if term.op == "abs" and abs(factor) == 1:
-        inner = _as_sum(term.args[0])
-        halves = [h for sign in (1, -1) if (h := _at_most_zero(_add(rest, inner, sign), known))]
+    if term.op == "abs" and abs(factor) == 1 and folds < _MOST_FOLDS:
+        sides = [_add(rest, _as_sum(term.args[0]), sign) for sign in (1, -1)]
+        halves = [half for side in sides if (half := _at_most_zero(side, known, folds + 1))]
         return _join("and" if factor > 0 else "or", halves) if len(halves) == 2 else None
     if term.op == "floordiv" and abs(factor) == 1:
         dividend, divisor = term.args
@@ -94,7 +118,7 @@ def _at_most_zero(total: Sum, known: Mapping[str, Range]) -> Node | None:
         # x // d <= n is x <= n * d + d - 1, and x // d >= n is x >= n * d.
         slack = {ONE: 1 - divisor.value} if factor > 0 else {}
         scaled = _add(slack, rest, divisor.value)
-        return _at_most_zero(_add(scaled, _as_sum(dividend), factor), known)
+        return _at_most_zero(_add(scaled, _as_sum(dividend), factor), known, folds)
     if term is not KV_IDX:
         return None
     rest = _with_table_clamped(rest, total, known)
