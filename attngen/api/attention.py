@@ -47,6 +47,8 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> An
         q_positions, kv_positions: [length] or [batch, length], for RoPE only.
         rope_tables: The caller's own (cos, sin), each [positions, dim / 2].
         page_table: [batch, max_pages]. k and v are then pools of pages.
+        key_blocks, block_size: [batch, heads, query blocks, n] lists of the blocks of keys that
+            each block of rows may see, with -1 where unused; and the blocks' `(rows, keys)`.
         seed: A 32-bit integer or an array of one, which decides what dropout drops. With torch
             tensors it defaults to one from torch's generator.
         out: An array to write into.

@@ -27,6 +27,7 @@ class CallOptions(TypedDict, total=False):
     rope_tables: tuple[Any, Any] | None
     page_table: Any
     seed: Any
+    key_blocks: Any
     out: Any
     k_scale: Any
     v_scale: Any
@@ -41,6 +42,7 @@ class AttentionOptions(CallOptions, total=False):
     score_mod: Callable[..., Any] | None
     rope: Rope | None
     dropout: float | None
+    block_size: tuple[int, int] | None
     target: str | None
     arch: ArchChoice
     schedule: Schedule | None

@@ -50,6 +50,7 @@ _KEYS = (
     ("cu_seqlens cu_seq_lens_q cu_seq_q", "cu_seqlens_q", _PACKED),
     ("cu_seqlens_k cu_seq_lens_k cu_seq_k", "cu_seqlens_kv", ""),
     ("block_table block_tables", "page_table", ""),
+    ("indices topk_indices block_indices", "key_blocks", "It needs a block_size."),
     (
         "position_ids", "q_positions",
         "It is for RoPE only, and keys have kv_positions. It neither moves the causal edge nor "

@@ -12,6 +12,7 @@ from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.array_checks import check_rope_tables
 from attngen.calls.call import Call
 from attngen.calls.coverage import check_coverage
+from attngen.calls.key_blocks import check_key_blocks
 from attngen.calls.sequences import host_positions, positions_end
 from attngen.expr.captures import MayChange, frozen
 from attngen.expr.node import Node, walk
@@ -29,10 +30,11 @@ SPEC_KEYWORDS = (
     "score_mod",
     "rope",
     "dropout",
+    "block_size",
 )
 _BOUND_ARRAYS = tuple(name for name in TAKES if name != "lse")
 _SETTLED: dict[str, Callable[[Any], Hashable]] = {
-    **dict.fromkeys(("mask_mod", "score_mod", "window"), frozen),
+    **dict.fromkeys(("mask_mod", "score_mod", "window", "block_size"), frozen),
     "inputs": lambda inputs: tuple(inputs.items()),
 }
 _MOST_SPECS = 256
@@ -130,6 +132,8 @@ def check_values(spec: Spec, call: Call) -> None:
     """Refuse a call whose sizes or host values the spec's functions or tables cannot serve."""
     if length_limit(spec.rope):
         check_length(spec.rope, positions_end(call))
+    if spec.block_size:
+        check_key_blocks(spec.block_size, call)
     if spec.dropout:
         _check_seed(call)
     if spec.rope is not None and call.has("rope_tables"):

@@ -15,12 +15,13 @@ from attngen.calls.array_checks import (
 )
 from attngen.calls.caches import read_cache_type, read_scales, row_elements, starts_rows_of
 from attngen.calls.call import Call, read_side_arrays
+from attngen.calls.key_blocks import read_key_blocks
 from attngen.spec import LAYOUTS, MAX_HEAD_DIM, Spec, cache_type, turns_values
 from attngen.spec.caches import CacheType
 from attngen.spec.operands import ARRAY_KEYWORDS, MAX_LENGTH, SCALES, user_table_name
 from attngen.spec.rope import as_rope
 
-_SIDE_ARRAYS = tuple(name for name in ARRAY_KEYWORDS if name not in SCALES)
+_SIDE_ARRAYS = tuple(name for name in ARRAY_KEYWORDS if name not in (*SCALES, "key_blocks"))
 _BUT_OFFSETS = tuple(name for name in _SIDE_ARRAYS if name != "q_offset")
 
 
@@ -46,6 +47,8 @@ def read_call(q: Any, k: Any, v: Any, layout: str, options: Mapping[str, Any]) -
         call.q_offset = _read_offset(q_offset)
     is_array = call.q_offset == "array"
     read_side_arrays(call, options, _SIDE_ARRAYS if is_array else _BUT_OFFSETS)
+    if (lists := options.get("key_blocks")) is not None:
+        read_key_blocks(call, lists)
     if (inputs := options.get("inputs")) is not None:
         _read_inputs(call, inputs)
     if (out := options.get("out")) is not None:

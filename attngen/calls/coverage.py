@@ -10,6 +10,7 @@ from attngen.base.arrays import own_values
 from attngen.base.errors import InputError
 from attngen.calls.array_checks import bad_page, pages_holding
 from attngen.calls.call import Call
+from attngen.calls.key_blocks import FIRST_TOKEN, LISTED, listed_blocks, listed_lookup
 from attngen.calls.sequences import Sequence, known_arrays, sequences
 from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
@@ -54,7 +55,8 @@ def _check_claims(spec: Spec, ranges: Mapping[str, Range]) -> None:
                 raise InputError(
                     f"{role} holds for at most {count} keys, and the call has {found}. Beyond its "
                     "index_topk, DeepSeek-V3.2 picks keys by index, which no spec holds. Set "
-                    "mask_mod=None, and pass the indexer's choice as mask."
+                    "mask_mod=None and block_size=(1, 1), and pass the indexer's choice as "
+                    "key_blocks."
                 )
             raise InputError(
                 f"{role} was made for {count} {_COUNTED[name]}, and the call has {found}. "
@@ -75,7 +77,7 @@ def _check_tables(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
             short.append((direct, size))
     if not short:
         return
-    search = _Search(call, distrusted={direct.table for direct, _ in short})
+    search = _Search(spec, call, distrusted={direct.table for direct, _ in short})
     for direct, size in short:
         # Where only the device has the lengths, the kernel looks. To it, a size of 1 broadcasts.
         if not (search.has_lengths or size == 1 or direct.index in (BATCH, HEAD)):
@@ -117,7 +119,7 @@ def _check_pages(spec: Spec, call: Call) -> None:
     wrong = ((table < 0) | (table >= call.pages)) & pages_holding(table, size, 0, ends)
     if not wrong.any():
         return
-    search, shown = _Search(call), shown_by(spec)
+    search, shown = _Search(spec, call), shown_by(spec)
     for sequence in search.sequences() if search.knows_all else ():
         edges = np.flatnonzero(np.diff(wrong[sequence.b], prepend=False, append=False))
         for first, end in edges.reshape(-1, 2).tolist():
@@ -167,7 +169,7 @@ def _counts_tokens(call: Call, size: int, sides: list[str]) -> bool:
 class _Search:
     """Looks among a call's visible pairs, as far as the host knows them."""
 
-    def __init__(self, call: Call, distrusted: Container[str] = ()) -> None:
+    def __init__(self, spec: Spec, call: Call, distrusted: Container[str] = ()) -> None:
         self._call, self._arrays = call, known_arrays(call)
         views = {name: view for name, view in call.inputs.items() if name not in distrusted}
         self._unmasked = TRUE
@@ -183,6 +185,11 @@ class _Search:
             if view.values is not None or view.home == "wgsl":
                 call.was_read_back |= view.values is None
                 self._tables[name] = as_table(own_values(view), 4 * (name not in call.inputs))
+        if spec.block_size:
+            views[LISTED] = lists = call.arrays["key_blocks"]
+            if lists.values is not None:
+                self._tables[LISTED] = as_table(listed_blocks(spec.block_size, call, lists.values))
+            self._unmasked &= listed_lookup(spec.block_size, call)
         self.has_lengths = all(name in self._arrays for name in LENGTH_ARRAYS if call.has(name))
         self.knows_all = self.has_lengths and len(self._tables) == len(views)
 
@@ -196,6 +203,7 @@ class _Search:
         )
         heads = np.arange(self._call.heads)[:, None, None]
         fixed = {"b": sequence.b, "h": heads, ROW_OFFSET.value: sequence.q_offset}
+        fixed[FIRST_TOKEN.value] = sequence.q_start
         in_doubt = evaluate(for_any_row, fixed | dict(kv_idx=np.arange(*keys)), self._tables)
         if not (columns := np.nonzero(in_doubt + np.zeros(keys[1] - keys[0], bool))[-1]).size:
             return []

@@ -41,6 +41,13 @@ def _window(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
     return distances[0] if len(distances) == 1 else distances
 
 
+def _block_size(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"write ROWS,KEYS with integers, not {text!r}") from None
+
+
 def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> object:
     return [name.strip() for text in texts for name in text.split(",")] or None
 
@@ -93,6 +100,9 @@ kernel_flags = _together(
     click.option("--softcap", type=float, help="Cap scores with tanh."),
     click.option("--sinks/--no-sinks", default=None, help="Take one more logit for each head."),
     click.option("--dropout", type=float, help="The chance that a weight is dropped."),
+    click.option(
+        "--block-size", metavar="ROWS,KEYS", callback=_block_size, help="That of key_blocks."
+    ),
     click.option("--rope", type=Choice(STYLES), help="Rotate q and k, with this pairing."),
     click.option("--rope-base", type=float, help="[default: 10000]"),
     click.option("--rope-dim", type=int, help="Columns that turn.  [default: all]"),

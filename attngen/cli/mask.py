@@ -51,6 +51,8 @@ def mask(
 ) -> None:
     """Draw a mask, and the tiles that its kernel skips, masks or takes in full. Needs no device."""
     request = read_flags(flags)
+    if request.spec.block_size:
+        raise InputError("attngen mask does not draw key_blocks. Leave block_size out.")
     schedule = api.emit(request.spec, **request.placement).manifest["schedule"]
     tile, lengths = (schedule["tile_q"], schedule["tile_kv"]), (q_len, kv_len or q_len)
     if lengths[0] * lengths[1] > _MOST_TILES * tile[0] * tile[1]:

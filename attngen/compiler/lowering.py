@@ -4,10 +4,11 @@ Causal, window, lengths, the mask array and the user's function all become the o
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from itertools import product
 
+from attngen.compiler.key_marks import is_marked
 from attngen.expr.bounds import TileBounds, tile_bounds
 from attngen.expr.node import (
     BATCH,
@@ -30,6 +31,7 @@ from attngen.expr.node import (
 )
 from attngen.expr.ranges import ANY_INT, Range, integer_ranges
 from attngen.expr.solve import solve_for_key
+from attngen.expr.table_bounds import Cell, is_large, table_bounds
 from attngen.spec import Spec, traced_functions
 from attngen.spec.operands import (
     MAX_LENGTH,
@@ -78,21 +80,32 @@ class Lowered:
     """Whether a score may be made minus infinity, which hides its key as the mask does."""
     has_gaps: bool
     """Whether the keys that a sequence sees may be other than one unbroken run."""
+    cell: Cell
+    """The rows and keys of the blocks by which the mask reads its tables. 0 is any number."""
 
 
 @lru_cache(maxsize=256)
-def lower(spec: Spec) -> Lowered:
+def lower(spec: Spec, *, gathers: bool = False) -> Lowered:
+    """A kernel that `gathers` visits only the keys in `key_blocks`, so its mask leaves them out."""
     tables = _tables(spec)
     mask = solve_for_key(_mask(spec, tables), _RANGES)
+    if spec.block_size and not gathers:
+        mask &= is_marked(spec, spec.block_size)
     score = _score(spec, tables)
     features = features_of(spec)
     read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
     unread = {user_table_name(name) for name in spec.inputs} - read
     bound = {name: table for name, table in tables.items() if name not in unread}
     hides = score is not None and any(map(_may_be_minus_infinity, walk(score)))
-    gaps = hides or not features.isdisjoint(("mask", "mask_mod"))
+    gaps = hides or not features.isdisjoint(("mask", "mask_mod", "key_blocks"))
     bounds = tile_bounds(mask, VALID_KEYS)
-    return Lowered(mask, score, bounds, bound, features, reach_of(spec), hides, gaps)
+    cell = (0, 0)
+    if bounds.opaque and any((seen := table_bounds(mask, lambda term: False)).cell):
+        bounds, cell = replace(bounds, anywhere=seen.somewhere), seen.cell
+    if spec.block_size:
+        rows, keys = map(math.gcd, spec.block_size, cell)
+        cell = (rows, keys) if is_large((rows, keys)) else (0, 0)
+    return Lowered(mask, score, bounds, bound, features, reach_of(spec), hides, gaps, cell)
 
 
 def overrun(spec: Spec) -> Node:

@@ -184,4 +184,10 @@ CACHES: Specs = {
     "latent": dict(LATENT, dtype="bfloat16", q_heads_per_kv=5, rope=LATENT_ROPE, takes=PAGES),
     "latent e4m3": dict(LATENT, dtype="bfloat16", kv_dtype=E4M3, takes=(*PAGES, "k_scale", "lse")),
 }
-ALL = BUILT_IN | CUSTOM | ROTARY | PAGED
+LISTED: Specs = {
+    "listed tokens": dict(
+        block_size=(1, 1), causal=True, q_heads_per_kv=3, takes=("kv_lens", "lse")
+    ),
+    "listed tiles": dict(block_size=(128, 128), q_heads_per_kv=2, sinks=True),
+}
+ALL = BUILT_IN | CUSTOM | ROTARY | PAGED | LISTED

@@ -27,6 +27,7 @@ _FREE_AXES = (
     "max_pages",
     "boundaries",
     "positions",
+    "entries",
     "",
 )
 # Compiling pays only for a pattern whose lengths keep changing.
@@ -199,6 +200,9 @@ class Pattern:
         if "boundaries" in sizes:
             batch: Formula = ["-", sizes["boundaries"], 1]
             guards += [batch, ["==", batch, sizes.setdefault("batch", batch)]]
+        if "entries" in sizes and "q_len" in sizes:
+            # The count of query blocks was checked for this length alone.
+            guards.append(["==", sizes["q_len"], self._values["q_len"]])
         layouts, shapes = self._layouts(inputs), {}
         spans, steps = self._spans(layouts), {name: strides for name, _, strides in layouts}
         guards += [["==", *x] for a, b in self._views for x in zip(steps[a], steps[b], strict=True)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from attngen.base.errors import Error
 from attngen.compiler.families import choose
+from attngen.compiler.families.cells import fits_cells
 from attngen.compiler.families.decoding import MOST_DECODED, suits_decoding
 from attngen.dispatch import tuned
 from attngen.dispatch.devices import Site
@@ -41,7 +42,9 @@ class Defaults:
             name = tiles.family or family.name
             schedule = replace(tiles, family=name, k_rotation=wanted.k_rotation)
             with contextlib.suppress(Error):
-                if (chosen := choose(spec, arch, schedule)) not in plans.values():
+                chosen = choose(spec, arch, schedule)
+                fits_as_well = fits_cells(spec, chosen[1]) or not fits_cells(spec, first)
+                if fits_as_well and chosen not in plans.values():
                     plans[schedule] = chosen
         self.prefills, self.decode = tuple(plans), replace(wanted, decode=True)
         self._costs = [family.cost(spec, plan, multiprocessors) for family, plan in plans.values()]

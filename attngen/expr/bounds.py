@@ -31,7 +31,7 @@ KV_FIRST, KV_LAST = var("kv_first"), var("kv_last")
 
 # (lowest, highest). For a boolean that is (true everywhere, true somewhere).
 Interval = tuple[Node, Node]
-_UNDECIDED: Interval = (FALSE, TRUE)
+UNDECIDED: Interval = (FALSE, TRUE)
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ def tile_bounds(mask: Node, no_key: Node) -> TileBounds:
     spans: dict[Node, Interval] = {}
     opaque = False
     for node in walk(mask):
-        span = _interval(node, spans)
+        span = interval(node, spans)
         if span is None and node.type == "bool":
-            span, opaque = _UNDECIDED, True
+            span, opaque = UNDECIDED, True
         if span is not None:
             spans[node] = span
 
@@ -86,7 +86,8 @@ def tile_bounds(mask: Node, no_key: Node) -> TileBounds:
     )
 
 
-def _interval(node: Node, spans: dict[Node, Interval]) -> Interval | None:
+def interval(node: Node, spans: dict[Node, Interval]) -> Interval | None:
+    """From the `spans` of its operands."""
     if node is Q_IDX:
         return Q_FIRST, Q_LAST
     if node is KV_IDX:
@@ -130,7 +131,7 @@ def _comparison(op: str, a: Interval, b: Interval) -> Interval:
     return (always, sometimes) if op == "eq" else (~sometimes, ~always)
 
 
-def _logic(op: str, a: Interval, b: Interval = _UNDECIDED) -> Interval:
+def _logic(op: str, a: Interval, b: Interval = UNDECIDED) -> Interval:
     if op == "not":
         return ~a[1], ~a[0]
     if op == "xor":
@@ -138,7 +139,7 @@ def _logic(op: str, a: Interval, b: Interval = _UNDECIDED) -> Interval:
     return apply(op, a[0], b[0]), apply(op, a[1], b[1])
 
 
-def _arithmetic(op: str, a: Interval, b: Interval = _UNDECIDED) -> Interval | None:
+def _arithmetic(op: str, a: Interval, b: Interval = UNDECIDED) -> Interval | None:
     (low, high), fixed = a, b[0] if b[0] is b[1] else None
     positive = fixed is not None and fixed.op == "const" and fixed.value > 0
     match op:

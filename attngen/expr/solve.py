@@ -96,7 +96,7 @@ def _comparison(op: str, a: Node, b: Node, *, known: Mapping[str, Range]) -> Nod
         return _join("and" if op == "eq" else "or", halves) if len(halves) == 2 else None
     small, large = (a, b) if op in ("lt", "le") else (b, a)
     strict = {ONE: 1} if op in ("lt", "gt") else {}
-    return _at_most_zero(_add(_add(strict, _as_sum(small), 1), _as_sum(large), -1), known)
+    return _at_most_zero(_add(_add(strict, as_sum(small), 1), as_sum(large), -1), known)
 
 
 def _at_most_zero(total: Sum, known: Mapping[str, Range], folds: int = 0) -> Node | None:
@@ -108,7 +108,7 @@ def _at_most_zero(total: Sum, known: Mapping[str, Range], folds: int = 0) -> Nod
     factor = total[term]
     rest = {other: weight for other, weight in total.items() if other is not term}
     if term.op == "abs" and abs(factor) == 1 and folds < _MOST_FOLDS:
-        sides = [_add(rest, _as_sum(term.args[0]), sign) for sign in (1, -1)]
+        sides = [_add(rest, as_sum(term.args[0]), sign) for sign in (1, -1)]
         halves = [half for side in sides if (half := _at_most_zero(side, known, folds + 1))]
         return _join("and" if factor > 0 else "or", halves) if len(halves) == 2 else None
     if term.op == "floordiv" and abs(factor) == 1:
@@ -118,7 +118,7 @@ def _at_most_zero(total: Sum, known: Mapping[str, Range], folds: int = 0) -> Nod
         # x // d <= n is x <= n * d + d - 1, and x // d >= n is x >= n * d.
         slack = {ONE: 1 - divisor.value} if factor > 0 else {}
         scaled = _add(slack, rest, divisor.value)
-        return _at_most_zero(_add(scaled, _as_sum(dividend), factor), known, folds)
+        return _at_most_zero(_add(scaled, as_sum(dividend), factor), known, folds)
     if term is not KV_IDX:
         return None
     rest = _with_table_clamped(rest, total, known)
@@ -163,7 +163,7 @@ def _is_linear(node: Node) -> bool:
     return scales or node.op in ("add", "sub", "neg")
 
 
-def _as_sum(root: Node) -> Sum:
+def as_sum(root: Node) -> Sum:
     """`root` is an integer."""
     sums: dict[Node, Sum] = {}
     for node in walk(root, into=_is_linear):

@@ -104,6 +104,7 @@ class RowGroup:
     arrays: dict[str, Array]
     tables: dict[str, Any]
     sequence: Sequence
+    heads: int
     h: int
     rows: Array
     """Counted within the sequence, as a column."""
@@ -143,6 +144,8 @@ class RowGroup:
             visible &= self._part("mask")
         if "bias" in self.arrays:
             visible &= self._part("bias") != -np.inf
+        if spec.block_size is not None and visible.size:
+            visible &= self._listed(*spec.block_size)
         return visible
 
     def kept(self) -> Array | float:
@@ -173,6 +176,15 @@ class RowGroup:
         """What the user's functions are called with."""
         return list(map(as_numbers, (*score, self.sequence.b, self.h, self.q_idx, self.kv_idx)))
 
+    def _listed(self, block_rows: int, block_keys: int) -> Array:
+        lists, sequence = self.arrays["key_blocks"], self.sequence
+        lists = lists[min(sequence.array_batch, len(lists) - 1)]
+        lists = lists[self.h * len(lists) // self.heads]
+        numbers = np.minimum((sequence.q_start + self.rows[:, 0]) // block_rows, len(lists) - 1)
+        blocks = self.kv_idx[0] // block_keys
+        seen = {n: np.isin(blocks, lists[n]) for n in set(numbers)}
+        return np.stack([seen[n] for n in numbers])
+
     def _part(self, name: str) -> Array:
         array = self.arrays[name]
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
@@ -190,7 +202,7 @@ def row_groups(spec: Spec, call: Call) -> Iterator[RowGroup]:
         step = max(_BLOCK_SCORES // max(sequence.kv_len, 1), 1)
         for h, first in product(range(call.heads), range(0, sequence.q_len, step)):
             rows = np.arange(first, min(first + step, sequence.q_len))[:, None]
-            yield RowGroup(spec, arrays, tables, sequence, h, rows)
+            yield RowGroup(spec, arrays, tables, sequence, call.heads, h, rows)
 
 
 def rotation(

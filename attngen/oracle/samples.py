@@ -32,6 +32,7 @@ FILLS = ("normal", "sharp", "probe")
 _PAGE_SIZES = (16, 1, 7, 200)
 # Queries stand less than this far past the last key.
 _MOST_LEAD = 4
+_MOST_LISTED = 2048
 _LAID_OUT_LATER = ("cu_seqlens_q", "cu_seqlens_kv", "page_table", "lse")
 _PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 
@@ -210,6 +211,7 @@ def _side_arrays(
         "q_positions": lambda: positions("q", q_len),
         "kv_positions": lambda: positions("kv", kv_len),
         "rope_tables": rope_tables,
+        "key_blocks": lambda: _key_blocks(spec, rng, shape, ragged),
     }
     options: dict[str, Any] = {"q_offset": "end"}
     for name in spec.takes:
@@ -225,6 +227,25 @@ def _side_arrays(
     if spec.dropout:
         options["seed"] = rng.integers(-(2**31), 2**31, 1, np.int32)
     return options
+
+
+def _key_blocks(
+    spec: Spec, rng: np.random.Generator, shape: tuple[int, int, int, int], ragged: bool
+) -> Array:
+    """Half of the blocks, in any order. With `ragged`, some lists have gaps or end early."""
+    assert spec.block_size is not None
+    (batch, heads, q_len, kv_len), (rows, keys) = shape, spec.block_size
+    heads = rng.choice([1, heads // spec.q_heads_per_kv, heads]) if ragged else 1
+    batch, q_len = (1, batch * q_len) if is_packed(spec) else (batch, q_len)
+    lists, blocks = (batch, heads, -(-q_len // rows)), -(-kv_len // keys)
+    count = min(-(-blocks // 2), _MOST_LISTED)
+    # Each list is one shuffle of the blocks, moved round by an amount of its own.
+    moves = rng.integers(0, max(blocks, 1), (*lists, 1), np.int32)
+    chosen = (rng.permutation(blocks)[:count].astype(np.int32) + moves) % max(blocks, 1)
+    if ragged:
+        chosen[rng.random(chosen.shape) < 0.1] = -1
+        chosen[np.arange(count) >= rng.integers(0, 4 * count + 1, (*lists, 1))] = -1
+    return np.asarray(chosen)
 
 
 def sample_kv_heads(spec: Spec, wanted: int = 2) -> int:

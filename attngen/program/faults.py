@@ -14,6 +14,7 @@ FAULTS = {
     "SHORT_TABLE": "a mask, a bias or a table in inputs was too short for a sequence",
     "BAD_POSITION": "a position lay outside rope_tables",
     "NARROWED_TABLE": "a 64-bit table in inputs held values that 32 bits cannot",
+    "BAD_KEY_BLOCK": "key_blocks held an entry that is repeated, below -1, or past the last key",
 }
 
 

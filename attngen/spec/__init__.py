@@ -25,6 +25,7 @@ MAX_HEAD_DIM = 512
 # Room for a latent of that size, and the part that RoPE turns.
 MAX_KEY_DIM = 576
 MAX_INPUTS = 256
+MAX_BLOCK_SIZE = 2**16
 LAYOUTS = ("bhsd", "bshd")
 ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
 
@@ -101,6 +102,7 @@ class Spec:
         inputs: The tables that those functions name in their keyword-only parameters.
         rope: The rotation of q and k, which the kernel applies.
         dropout: The chance that a weight is dropped after the softmax. Calls then take a `seed`.
+        block_size: The `(rows, keys)` of the blocks that calls then list in `key_blocks`.
         takes: The optional per-call arrays that the kernel binds.
         kv_dtype: How k and v are stored: a float type, "float8_e4m3fn", "int8", "q8_0" or "q4_0".
             None stands for `dtype`.
@@ -122,6 +124,7 @@ class Spec:
     inputs: Mapping[str, Input] = field(default_factory=dict)
     rope: Rope | None = None
     dropout: float = 0.0
+    block_size: tuple[int, int] | None = None
     takes: tuple[str, ...] = ()
     kv_dtype: str | None = None
     v_in_k: bool = False
@@ -142,7 +145,8 @@ class Spec:
             "sinks": checks.boolean("sinks", self.sinks),
             "dropout": _checked_dropout(self.dropout),
             "inputs": inputs,
-            "takes": _checked_takes(self.takes),
+            "block_size": _checked_block_size(self.block_size),
+            "takes": _checked_takes(self.takes, self.block_size),
             "kv_dtype": _checked_kv_dtype(self.kv_dtype, self.dtype),
             "v_in_k": checks.boolean("v_in_k", self.v_in_k),
         }
@@ -155,6 +159,7 @@ class Spec:
             raise InputError('Packed sequences are [tokens, heads, dim]: pass layout="bshd".')
         _check_rope(self)
         _check_cache(self)
+        check_block_size(self.block_size, self.takes)
 
     def to_json(self) -> str:
         """The spec as JSON text, its functions included."""
@@ -223,9 +228,10 @@ def spec_record(spec: Spec) -> dict[str, Any]:
     record = {"version": SPEC_VERSION} | {f.name: getattr(spec, f.name) for f in fields(Spec)}
     record |= {role: codec.encode(f.node) for role, f in traced_functions(spec).items()}
     # Tuning results are found by this record, so a spec without these must keep its own.
-    for name in ("dropout", "kv_dtype", "v_in_k"):
+    for name in ("dropout", "block_size", "kv_dtype", "v_in_k"):
         if not record[name]:
             del record[name]
+    record |= {"block_size": list(spec.block_size)} if spec.block_size else {}
     return record | {
         "window": spec.window and list(spec.window),
         "inputs": {name: vars(entry).copy() for name, entry in spec.inputs.items()},
@@ -340,6 +346,33 @@ def turns_values(rope: Rope | None, v_head_dim: int) -> bool:
     return rope is not None and rope.rotate == "qk" and rope.dim_offset < v_head_dim
 
 
+def _checked_block_size(size: object) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise InputError(f"block_size must be a pair (rows, keys); found {checks.shown(size)}.")
+    rows, keys = (
+        checks.integer(f"block_size's {name}", count, 1, MAX_BLOCK_SIZE)
+        for name, count in zip(("rows", "keys"), size, strict=True)
+    )
+    return rows, keys
+
+
+def check_block_size(size: tuple[int, int] | None, names: Container[str]) -> None:
+    """`names` are those of a call's arrays."""
+    if size is None and "key_blocks" in names:
+        raise InputError(
+            "key_blocks needs block_size=(rows, keys). For single tokens, that is (1, 1)."
+        )
+    if size and "key_blocks" not in names:
+        raise InputError("block_size is for key_blocks, which the call lacks. Pass it.")
+    if size and size[0] > 1 and "cu_seqlens_q" in names:
+        raise InputError(
+            f"Packed queries each have a list in key_blocks, so block_size must be (1, {size[1]}); "
+            f"found {size}."
+        )
+
+
 def _check_rope(spec: Spec) -> None:
     rope = as_rope(spec.rope)
     if rope is None:
@@ -356,11 +389,11 @@ def _check_rope(spec: Spec) -> None:
         raise InputError("rope_tables hold the whole schedule, so leave the Rope's scaling out.")
 
 
-def _checked_takes(takes: object) -> tuple[str, ...]:
-    if takes is None:
-        return ()
+def _checked_takes(takes: object, block_size: object) -> tuple[str, ...]:
+    takes = () if takes is None else takes
     if isinstance(takes, str | Mapping) or not isinstance(takes, Iterable):
         raise InputError(f"takes must be a tuple of names; found {checks.shown(takes)}.")
     names = {checks.one_of("Each name in takes", name, TAKES) for name in takes}
+    names |= set() if block_size is None else {"key_blocks"}
     check_packing(names)
     return tuple(name for name in TAKES if name in names)

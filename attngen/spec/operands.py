@@ -69,6 +69,7 @@ _TABLE = (
     Operand("sinks", "float32", ("heads",), strided=False),
     Operand("seed", "int32", ("one",), broadcasts=("one",)),
     *(Operand(name, "float32", _SCALE_AXES, broadcasts=_SCALE_AXES) for name in SCALES),
+    Operand("key_blocks", "int32", ("batch", "list_heads", "query_blocks", "entries")),
 )
 OPERANDS = {operand.name: operand for operand in _TABLE}
 ARRAY_KEYWORDS = tuple(dict.fromkeys(operand.keyword for operand in _TABLE))

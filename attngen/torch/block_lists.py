@@ -3,7 +3,8 @@
 Compiled FlexAttention shows a block of its full list whole, applies `mask_mod` in a block of its
 partial list, and hides the rest. Nothing records whether the lists came from `mask_mod`, so they
 are honoured, and left out only where they are proved to add nothing. That is worth proving: a mask
-without tables needs no summary pass.
+without tables needs no summary pass. Otherwise that pass reads one kind for each tile, and tries
+pairs only in the partial blocks.
 """
 
 import weakref

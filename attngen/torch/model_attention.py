@@ -7,7 +7,14 @@ import transformers
 from torch.nn.attention.flex_attention import BlockMask
 
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.torch import block_lists, model_batching, model_pages, operands, unserved_models
+from attngen.torch import (
+    block_lists,
+    model_batching,
+    model_indices,
+    model_pages,
+    operands,
+    unserved_models,
+)
 from attngen.torch.attending import attend_with
 from attngen.torch.model_documents import attend_within, documents_of
 from attngen.torch.model_masks import ModelMask, describe_mask
@@ -16,7 +23,6 @@ from attngen.torch.ops import Tensor, is_watched, launch
 NAME = "attngen"
 # Keywords that change what a layer computes, and that no mask repeats.
 _REFUSED = {
-    "indices": "picks its keys by `indices`",
     "block_indices": "picks its keys by `block_indices`",
     "head_mask": "is given a `head_mask`",
 }
@@ -45,6 +51,7 @@ def attention_forward(
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and gives a contiguous [batch, length, heads, dim]."""
@@ -52,7 +59,10 @@ def attention_forward(
         _check_others(module, others)
         if layer := others.get(model_pages.KEYWORD):
             sinks = s_aux if sinks is None else sinks
-            if not (position_bias is attention_mask is None) or getattr(sinks, "ndim", 1) > 1:
+            if (
+                not (position_bias is attention_mask is indices is None)
+                or getattr(sinks, "ndim", 1) > 1
+            ):
                 raise UnsupportedError(
                     f"{type(module).__name__} has a bias or mask of its own, which attngen does "
                     "not take in continuous batching."
@@ -61,6 +71,11 @@ def attention_forward(
             extras = {"scale": scaling, "softcap": softcap or None, "sinks": sinks}
             return model_pages.attend(module, query, key, value, layer, extras), None
     q, k, v = operands.checked(query, key, value)
+    if indices is not None:
+        sinks = s_aux if sinks is None else sinks
+        extras = {"scale": scaling, "softcap": softcap or None, "sinks": sinks}
+        extras |= {"bias": position_bias, "dropout": dropout}
+        return model_indices.attend(module, q, k, v, attention_mask, indices, **extras), None
     mask, documents = attention_mask, documents_of(q, k, attention_mask, others)
     # One token lies alike either way, and a call that allocates for itself is quicker.
     by_token = bool(q.shape[2] != 1)

@@ -38,8 +38,9 @@ def _a_users_folder(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
 
 
-def test_multi_axis_rope(capsys):
-    runpy.run_path(ROOT / "examples" / "multi_axis_rope.py")
+@pytest.mark.parametrize("name", ["multi_axis_rope", "block_selection"])
+def test_examples_that_check_themselves(capsys, name):
+    runpy.run_path(ROOT / "examples" / f"{name}.py")
     assert "Largest difference" in capsys.readouterr().out
 
 

@@ -58,7 +58,17 @@ def test_attention(device, name, decode, contiguous, word):
         sizes["align_end"] = 0
     arrays = {key: narrowed(x) for key, x in arrays.items() if isinstance(x, np.ndarray)}
     out = launch(device, source, arrays, **sizes)["out"]
-    variant = ("layout", "causal", "window", "softcap", "scale", "mask_mod", "score_mod", "rope")
+    variant = (
+        "layout",
+        "causal",
+        "window",
+        "softcap",
+        "scale",
+        "mask_mod",
+        "score_mod",
+        "rope",
+        "block_size",
+    )
     assert_close(out, q, k, v, **{key: getattr(spec, key) for key in variant} | options)
 
 

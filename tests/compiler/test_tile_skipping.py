@@ -7,8 +7,12 @@ import attngen as ag
 from attngen import variants
 from attngen.api.attending import describe
 from attngen.compiler.lowering import lower
+from attngen.dispatch.schedules import Defaults
 from attngen.expr.node import TRUE
 from attngen.oracle.tile_map import FULL, PARTIAL, SKIPPED, tile_map
+from attngen.program import formula
+from attngen.program.arch import PRESETS
+from attngen.program.schedule import Shape
 
 # A kernel jumps from tile to tile of these, so its time follows the visible tiles alone.
 SOLVED = {
@@ -61,11 +65,48 @@ def test_only_masks_that_read_tables_by_position_get_a_summary_pass():
 
     table = ag.Input("int32", 1)
     assert passes(mask_mod=variants.prefix_lm(), inputs={"prefix_lens": table}) == ["attention"]
+    assert passes(takes=("mask",)) == ["summarise_mask", "attention"]
+    documents = dict(mask_mod=variants.documents(), inputs={"document_ids": table})
+    assert passes(**documents) == ["measure_keys", "summarise_mask", "attention"]
+    assert passes(**documents, window=(16, 0)) == ["summarise_mask", "attention"]
+
+
+@pytest.mark.parametrize("arch", ["portable", "sm_90"])
+def test_a_window_with_a_table_has_a_summary_in_proportion_to_its_length(arch):
+    inputs = {"document_ids": ag.Input("int32", 1)}
+    spec = ag.Spec(window=(16, 0), mask_mod=variants.documents(), inputs=inputs, dtype="float16")
+    derived = ag.emit(spec, arch=arch).manifest["derived"]
+
+    def sizes(length):
+        values = dict(batch=1, heads=1, q_len=length, kv_len=length, align_end=1, q_shift=0)
+        for name, size in derived.items():
+            values[name] = formula.evaluate(size, values)
+        return np.array([values["summary_count"], values["summary_size"]])
+
+    assert all(sizes(1_024_000) <= 10 * sizes(102_400))
+
+
+@pytest.mark.parametrize(
+    ("size", "tiles"), [((128, 128), (128, 128)), ((64, 192), (64, 64)), ((100, 100), (128, 128))]
+)
+def test_tiles_lie_within_large_blocks(size, tiles):
+    def table(b, h, q_idx, kv_idx, *, keep):
+        return keep[q_idx // size[0], kv_idx // size[1]]
+
     for fields in (
-        dict(takes=("mask",)),
-        dict(mask_mod=variants.documents(), inputs={"document_ids": table}),
+        dict(block_size=size),
+        dict(mask_mod=table, inputs={"keep": ag.Input("bool", 2)}),
     ):
-        assert passes(**fields) == ["summarise_mask", "attention"]
+        spec = ag.Spec(head_dim=128, dtype="bfloat16", **fields)
+        chosen = ag.emit(spec, arch="sm_90").manifest["schedule"]
+        assert (chosen["family"], chosen["tile_q"], chosen["tile_kv"]) == ("wgmma", *tiles)
+
+
+@pytest.mark.parametrize(("size", "gathers"), [((1, 1), True), ((1, 64), True), ((64, 64), False)])
+def test_small_blocks_are_gathered_at_any_length(size, gathers):
+    defaults = Defaults(ag.Spec(block_size=size), PRESETS["sm_90"], ag.Schedule(), 132)
+    assert defaults.for_shape(Shape(1, 8, 1, 2**17)).decode
+    assert bool(defaults.for_shape(Shape(1, 8, 2**17, 2**17)).decode) == gathers
 
 
 def test_rows_and_columns_read_their_tables_outside_the_inner_loop():
@@ -75,7 +116,7 @@ def test_rows_and_columns_read_their_tables_outside_the_inner_loop():
         inputs={"document_ids": ag.Input("int32", 1), "slopes": ag.Input("float32", 1)},
     )
     source = ag.emit(spec).source
-    per_pair = source[source.index("fn is_visible") : source.index("fn earliest_key")]
+    per_pair = source[source.index("fn is_visible") : source.index("fn masked")]
     assert "read_in_slopes" in source
     assert "read_" not in per_pair
     assert "exp(" not in per_pair

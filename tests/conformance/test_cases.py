@@ -30,6 +30,11 @@ WIDE = [
     "gradients/drawn/*",
     "gradients/rows_*",
     "gradients/variant/[op]*",
+    "key_blocks/each_way*",
+    "key_blocks/gradients/*",
+    "key_blocks/pages_that*",
+    "key_blocks/variant/[dop]*",
+    "summaries/long_sequences/[ab]*",
     "schedules/each_value_*",
     "schedules/repeats_are_bit_equal/every_pass",
     *(

@@ -5,6 +5,8 @@ import pytest
 
 import attngen as ag
 from attngen.conformance import specs
+from attngen.conformance.cases.key_blocks import VARIANTS as KEY_BLOCKS
+from attngen.conformance.cases.summaries import MASKS, long_sequences
 from attngen.conformance.frames import Framed
 from attngen.conformance.subject import Subject
 from attngen.oracle.caches import dequantized
@@ -210,3 +212,23 @@ def test_a_window_counts_only_the_keys_that_it_shows():
         )
 
     assert work() >= 4 * 128 * 32 * 2**34 > 100 * work(window=(1023, 0))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", ["tiled", "decode_subgroup"])
+@pytest.mark.parametrize("name", ["tokens", "tiles", "packed", "odd blocks with everything"])
+def test_key_blocks(small, submissions, family, name):
+    small(work=2**22)
+    kernel = require_subject(f"wgsl-{family}").compile(**KEY_BLOCKS[name])
+    for seed, (q_len, kv_len) in enumerate([(140, 330), (9, 2500), (70, 900)]):
+        assert_sample(kernel, q_len=q_len, kv_len=kv_len, seed=seed)
+    assert len(submissions) > 8
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", MASKS)
+def test_summaries(small, submissions, name):
+    subject = require_subject("wgsl-tiled")
+    small(binding=2**18)
+    long_sequences(subject, MASKS[name])
+    assert len(submissions) > 8

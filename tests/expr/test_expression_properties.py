@@ -15,6 +15,7 @@ from attngen.expr.evaluate import evaluate
 from attngen.expr.node import apply, var
 from attngen.expr.numbers import as_numbers, as_table
 from attngen.expr.printer import Printer
+from attngen.expr.table_bounds import table_bounds
 from attngen.expr.trace import call_with_tables
 from attngen.runtime import open_device
 from attngen.spec.operands import user_table_name
@@ -163,6 +164,32 @@ def test_bounds_never_skip_a_visible_pair_or_pass_a_hidden_one(tables, batch):
         unmasked += np.count_nonzero(everywhere)
     # Bounds that never decide would pass all of the above.
     assert min(skipped, unmasked) > 150 * 240 / 10
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_nor_do_bounds_that_see_into_tables(batch):
+    settled = 0
+    for seed in range(75 * batch, 75 * batch + 75):
+        function = random_function(seed, "B")
+        mask = lower(ag.Spec(mask_mod=function, inputs=INPUTS)).mask
+        bounds = table_bounds(mask, lambda term, seed=seed: seed % 3 > 0)
+        rows, keys = 1 + seed % 8, 1 + seed % 13
+        q_idx, kv_idx = np.arange(-30, 20 * rows - 30)[:, None], np.arange(12 * keys)[None, :]
+        tiles = called(function, "B", q_idx, kv_idx).reshape(20, rows, 12, keys)
+        values = SCALARS | dict(valid_keys=kv_idx.size, q_idx=q_idx, kv_idx=kv_idx)
+        values |= dict(q_first=q_idx[::rows], q_last=q_idx[rows - 1 :: rows])
+        values |= dict(kv_first=kv_idx[:, ::keys], kv_last=kv_idx[:, keys - 1 :: keys])
+        for minimum, term in (bounds.row_minima | bounds.key_minima).items():
+            found = evaluate(term, values, FLAT_TABLES) + 0 * (q_idx + kv_idx)
+            values[minimum.value] = found.reshape(tiles.shape).min(axis=(1, 3))
+        somewhere, everywhere = (
+            np.broadcast_to(evaluate(node, values, FLAT_TABLES), (20, 12))
+            for node in (bounds.somewhere, bounds.everywhere)
+        )
+        assert not (tiles.any(axis=(1, 3)) & ~somewhere).any(), function.__doc__
+        assert not (~tiles.all(axis=(1, 3)) & everywhere).any(), function.__doc__
+        settled += np.count_nonzero(everywhere | ~somewhere)
+    assert settled > 75 * 240 / 3
 
 
 @pytest.mark.parametrize("kind", "BIF")

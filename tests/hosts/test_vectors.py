@@ -67,12 +67,12 @@ def arguments(manifest, call):
         elif name.startswith("in_"):
             found["inputs"][name[3:]] = np.zeros(shape, entry["dtype"])
         elif entry["role"] == "input":
-            array = np.zeros(shape, entry["dtype"])
+            array = np.full(shape, -(name == "key_blocks"), entry["dtype"])
             found[name] = array[0] if is_packed and name in ("q", "k", "v") else array
     if "rope_cos" in found:
         found["rope_tables"] = found.pop("rope_cos"), found.pop("rope_sin")
     spec = ag.Spec.from_json(json.dumps(manifest))
-    fields = ("layout", "causal", "mask_mod", "score_mod", "rope")
+    fields = ("layout", "causal", "mask_mod", "score_mod", "rope", "block_size")
     found |= {name: getattr(spec, name) for name in fields}
     return found | {name: call["sizes"].get(name) for name in manifest["options"]}
 

@@ -109,6 +109,7 @@ def test_the_example(tmp_path, arch):
         ("rope with two lists", "sm_90"),
         ("everything", "sm_90"),
         ("packed queries on pages", "sm_80"),
+        ("listed tiles", "sm_80"),
     ],
 )
 def test_programs_of_several_passes(tmp_path, name, arch):

@@ -49,7 +49,7 @@ def run(folder, jobs=(), module="attention.js", **order):
     hosts.write_arrays(folder, jobs)
 
     def array(number, job, name):
-        is_table = name.startswith(("in_", "rope_", "mask", "bias")) or name.endswith(
+        is_table = name.startswith(("in_", "rope_", "mask", "bias", "key_")) or name.endswith(
             ("positions", "scale")
         )
         shape = {"shape": job.arrays[name].shape} if is_table else {}
@@ -90,6 +90,7 @@ def assert_right(folder, jobs, **order):
         ("rope from tables", False),
         ("grouped bshd", False),
         ("packed queries on pages", False),
+        ("listed tiles", True),
     ],
 )
 def test_many_calls_before_one_submit(tmp_path, name, is_plain):

@@ -23,7 +23,7 @@ def laid_out(job):
     """The job's views and its buffers' bytes. Arrays may name a `buffer` to share."""
     views, contents = {}, {}
     for name, array in job.arrays.items():
-        is_table = name.startswith(("in_", "rope_", "mask", "bias")) or name.endswith(
+        is_table = name.startswith(("in_", "rope_", "mask", "bias", "key_")) or name.endswith(
             ("positions", "scale")
         )
         view = dict(buffer=name, offset=0) | ({"shape": array.shape} if is_table else {})
@@ -81,6 +81,13 @@ def test_plans_give_the_oracles_results(tmp_path, name, arch):
     assert len({plan["source"] for plan in plans}) == 2
     assert plans[0]["copies"]
     assert plans[0]["arch"] == (arch if offered.subgroup_size >= 8 else "portable")
+
+
+def test_key_blocks(tmp_path):
+    spec = ag.Spec(head_dim=16, **specs.LISTED["listed tiles"])
+    hosts.emit(tmp_path, spec, "--host rust --arch portable")
+    plans = assert_right(tmp_path, hosts.attention_jobs(spec)[:3])
+    assert len({plan["source"] for plan in plans}) == 2
 
 
 def test_views_options_empty_calls_and_any_aligned_offset(tmp_path):

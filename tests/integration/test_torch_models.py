@@ -359,7 +359,7 @@ def test_a_sink_for_each_row(torch_device):
     assert_same(out.transpose(1, 2), torch.cat([q @ k.mT / 4, sinks], -1).softmax(-1)[..., :-1] @ v)
 
 
-def test_sparse_indices_are_refused(torch_device):
+def test_indices_of_an_unknown_kind_are_refused(torch_device):
     (model, _), inputs = small("llama", torch_device), left_padded(torch_device)
     with pytest.raises(ag.UnsupportedError, match="picks its keys by `indices`"):
         model(**inputs, indices=inputs["input_ids"])

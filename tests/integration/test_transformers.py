@@ -366,7 +366,7 @@ def test_attention_of_each_layer(case, target, monkeypatch):
 
 
 def oracle(spec, layer, **given):
-    names = ("scale", "causal", "window", "softcap", "mask_mod", "score_mod", "rope")
+    names = ("scale", "causal", "window", "softcap", "mask_mod", "score_mod", "rope", "block_size")
     given |= {name: getattr(spec, name) for name in names}
     if layer.sinks is not None:
         given["sinks"] = layer.sinks.numpy()
@@ -440,8 +440,8 @@ def test_deepseek_v32_with_more_keys_than_it_picks(monkeypatch):
     layer, spec = capture(model, NEAR, monkeypatch)[0], from_config(model.config)
     with pytest.raises(ag.InputError, match=r"at most 9 keys.*index_topk"):
         oracle(spec, layer)
-    mask = (picked[0][..., None] == torch.arange(LENGTH)).any(2)
-    out = oracle(replace(spec, mask_mod=None), layer, mask=mask[:, None].numpy())
+    spec = replace(spec, mask_mod=None, block_size=(1, 1))
+    out = oracle(spec, layer, key_blocks=picked[0][:, None].numpy())
     np.testing.assert_allclose(out, layer.out, atol=5e-5)
 
 

@@ -46,6 +46,16 @@ CASES = {
             call(1, 2, 20, 20, "q_offset must be within", q_offset=-(2**28)),
         ],
     ),
+    "listed": (
+        "attention",
+        ag.Spec(**HALF, q_heads_per_kv=2, block_size=(64, 64)),
+        [
+            call(2, 4, 130, 5000, shapes=dict(key_blocks=(1, 2, 3, 7))),
+            call(2, 4, 1, 5000, shapes=dict(key_blocks=(2, 4, 1, 7))),
+            call(2, 4, 130, 99, "key_blocks must have", shapes=dict(key_blocks=(1, 2, 2, 1))),
+            call(2, 4, 130, 99, "key_blocks must have", shapes=dict(key_blocks=(1, 3, 3, 1))),
+        ],
+    ),
     "paged": (
         "attention",
         ag.Spec(**HALF, causal=True, takes=("kv_lens", "q_offset", "page_table")),

@@ -1,11 +1,13 @@
 """The kernel families, and the choice among them."""
 
+import contextlib
 from dataclasses import replace
 
 from attngen.base import checks
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families.backward import CudaBackward, WgslBackward
 from attngen.compiler.families.base import Family, Plan, Tiling, require
+from attngen.compiler.families.cells import fitting_schedules
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
@@ -43,7 +45,7 @@ def choose(
     refusals = []
     for family in families.values():
         try:
-            return family, _first_plan(family, spec, arch, wanted)
+            return family, _fitted_plan(family, spec, arch, wanted)
         except UnsupportedError as error:
             refusals.append(f"\n  {family.name}: {error}")
     raise UnsupportedError(
@@ -84,6 +86,14 @@ def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
 def _invariant(spec: Spec, plan: Plan) -> Plan:
     ragged = plan.ragged and plan.ragged.for_invariance(is_padded="q_lens" in spec.takes)
     return replace(plan, batch_invariant=True, ragged=ragged)
+
+
+def _fitted_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:
+    plan = _first_plan(family, spec, arch, wanted)
+    for schedule in fitting_schedules(spec, plan, wanted) if family in FAMILIES else ():
+        with contextlib.suppress(UnsupportedError):
+            return _first_plan(family, spec, arch, schedule)
+    return plan
 
 
 def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:

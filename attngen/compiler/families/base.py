@@ -17,6 +17,7 @@ SHARED_FEATURES = frozenset(
     {"causal", "window", "q_lens", "kv_lens", "q_offset", "lse", "cu_seqlens_q", "cu_seqlens_kv"}
     | {"softcap", "sinks", "mask", "bias", "mask_mod", "score_mod"}
     | {"rope", "q_positions", "kv_positions", "rope_tables", "page_table"}
+    | {"key_blocks", "block_size"}
 )
 # Heads run together in groups whose K and V take about this much of the L2 cache.
 _CACHE_BYTES = 16 * 2**20
@@ -135,6 +136,10 @@ class Family(ABC):
     def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
         """An estimate of the time, good only for choosing among the default and those."""
         return lambda shape: 0
+
+
+def gathers(spec: Spec, plan: Plan) -> bool:
+    return bool(spec.block_size and plan.split)
 
 
 def cached_keys(spec: Spec) -> int:

@@ -1,6 +1,7 @@
 """Which calls the decode kernel takes, as a formula that every host evaluates."""
 
 import contextlib
+import operator
 
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose
@@ -17,16 +18,20 @@ _FEW_ROWS, _MANY_KEYS = 1024, 512
 # A schedule pays for its own pass beyond so many streams of keys: about one to a multiprocessor
 # where chunks may lie among the decodes, and a few where all sequences have equally few queries.
 _FEW_PACKED_STREAMS, _FEW_STREAMS = 128, 512
+# Most tiles would hold some smaller block of key_blocks, so its keys are gathered instead.
+_LEAST_TILED_BLOCK = (64, 32)
 
 
 def suits_decoding(spec: Spec, arch: Arch) -> Formula:
     def mean(size: str, is_total: bool) -> Formula:
         return ["ceil_div", size, ["max", "batch", 1]] if is_total else size
 
+    if spec.block_size and any(map(operator.lt, spec.block_size, _LEAST_TILED_BLOCK)):
+        return 1
     queries, keys = mean("q_len", is_packed(spec)), mean("kv_len", "cu_seqlens_kv" in spec.takes)
     rows, group = ["*", "batch", "heads", queries], spec.q_heads_per_kv
     suits: Formula = ["<=", queries, DECODE_QUERIES]
-    if _is_scheduled(spec, arch):
+    if not spec.block_size and _is_scheduled(spec, arch):
         streams = _FEW_PACKED_STREAMS if is_packed(spec) else _FEW_STREAMS
         suits = ["<=", queries, max(DECODE_QUERIES // group, 1)]
         # Rows of padding cost too much in float32.

@@ -18,7 +18,10 @@ _MOST_TEAMS = 16
 
 def queries_in(rows: int, spec: Spec) -> int:
     """The tile_q of a block with room for this many rows."""
-    return max(min(rows // spec.q_heads_per_kv, MOST_QUERIES), 1)
+    room = max(rows // spec.q_heads_per_kv, 1)
+    if spec.block_size:
+        return max(n for n in range(1, room + 1) if spec.block_size[0] % n == 0)
+    return min(room, MOST_QUERIES)
 
 
 def split_of(
@@ -30,10 +33,15 @@ def split_of(
     step_keys: int,
     split_keys: int,
     filling_blocks: Formula,
+    gathers: bool = False,
 ) -> Split:
+    """`gathers` says that the template follows the lists of `key_blocks`."""
     tile_q, tile_kv, rows = tiling.tile_q, tiling.tile_kv, units * unit_rows
     require(tile_q <= rows, f"tile_q must be at most {rows} with these threads")
     require(tile_kv % step_keys == 0, f"tile_kv must be a multiple of {step_keys}")
+    if spec.block_size:
+        require(gathers, "does not take key_blocks")
+        require(spec.block_size[0] % tile_q == 0, "tile_q must divide the rows of block_size")
     head_blocks = ceil_div(spec.q_heads_per_kv, rows // tile_q)
     return Split(
         block_heads=ceil_div(spec.q_heads_per_kv, head_blocks),
@@ -57,6 +65,11 @@ def decode_team_schedules(
     for most_threads in (128, 64, 32):
         threads = wanted.threads or max(min(most_threads, _MOST_TEAMS * lanes), 32)
         teams = max(threads // lanes, 1)
+        if spec.block_size and not wanted.threads and threads > 32:
+            # In a long call, teams that have no rows of their own would idle.
+            rows = spec.block_size[0] * spec.q_heads_per_kv
+            if 2 * rows <= teams * _team_rows(spec, lanes, budget):
+                continue
         tile_q = queries_in(teams * _team_rows(spec, lanes, budget), spec)
         yield Schedule(tile_q=tile_q, tile_kv=64, threads=threads, lanes=lanes)
 
@@ -84,6 +97,7 @@ def team_split(spec: Spec, tiling: Tiling, teams: Teams, filling_blocks: Formula
         step_keys=teams.step_keys,
         split_keys=1024,
         filling_blocks=filling_blocks,
+        gathers=True,
     )
 
 

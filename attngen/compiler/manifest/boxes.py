@@ -58,6 +58,8 @@ class Box:
     group: int = 1
     """Heads to a KV head. A box holds whole groups, or else one head."""
     tile_rows: int = 1
+    splits_tiles: bool = True
+    """Whether a box may hold part of a tile's rows, so that later tiles start anywhere."""
     tile_keys: int = 1
     spare_keys: int = 0
     """How many keys past its end a box may read."""
@@ -114,10 +116,11 @@ class Box:
         batch = self._limit(
             "batch", self.batch, [["+", x, 1] for x in self._moves("batch", counts)]
         )
+        few_rows: Formula = ["max", "most_rows", 1] if self.splits_tiles else 1
         return {
             "room_bytes": ROOM_BYTES,
             **self._axis("keys", "key", "kv_len", keys, self.tile_keys, self.tile_keys),
-            **self._axis("rows", "row", "q_len", rows, self.tile_rows, ["max", "most_rows", 1]),
+            **self._axis("rows", "row", "q_len", rows, self.tile_rows, few_rows),
             **self._axis("heads", "head", "heads", heads, self.group, 1),
             **self._axis("batch", "batch", self.batch, batch, 1, 1),
         }

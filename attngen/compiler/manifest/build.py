@@ -48,10 +48,12 @@ def build_manifest(
         bases = {f"{name}_base": 0 for name in slicing.windows if not offsets}
         derived = bases | slicing.whole | {n: replaced(x, renames) for n, x in derived.items()}
         scratch = [x | {"shape": [replaced(n, renames) for n in x["shape"]]} for x in scratch]
+    derived = {name: x for launch in passes for name, x in launch.whole_sizes.items()} | derived
     arrays = arrays + scratch
     conditions = conditions + [
-        (["<=", launch.count, _MOST_BLOCKS], f"{launch.count} must fit in 31 bits")
+        (["<=", size, _MOST_BLOCKS], f"{size} must fit in 31 bits")
         for launch in passes
+        for size in (launch.count, *launch.indexed)
     ]
     bind = cuda_bindings if arch.target == "cuda" else wgsl_bindings
     # Bindings are numbered from the last pass back, and those of slices should follow the rest.

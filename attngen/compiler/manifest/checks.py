@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from attngen.compiler.manifest.arrays import shape_of
 from attngen.compiler.manifest.checks_tables import NO_PAIRS, Condition, not_by_token, table_checks
 from attngen.compiler.manifest.overflow import SHIFT, integers_fit
+from attngen.compiler.manifest.parts import array_batch, kv_heads
 from attngen.program import Record
 from attngen.program.formula import Formula, as_text
 from attngen.spec import Spec, traced_functions
@@ -39,6 +40,8 @@ def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[C
         yield is_whole, "kv_len must be the width of page_table times page_size"
     elif name == "cu_seqlens_q":
         yield ["<=", 1, "batch"], "batch must count at least one packed sequence"
+    elif name == "key_blocks" and spec.block_size:
+        yield _list_condition(spec, shape, spec.block_size[0])
     elif name.startswith("in_") and shape:
         yield ["max", NO_PAIRS, ["min", 1, *shape]], f"{name} must not be empty"
     elif name in SCALES:
@@ -59,6 +62,14 @@ def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[C
                 rules.append(["max", may_be_one, ["==", size, axis]])
         form = "broadcast to" if operand.broadcasts == operand.axes else "have the shape"
         yield ["min", *rules], f"{name} must {form} [{', '.join(map(str, axes))}]"
+
+
+def _list_condition(spec: Spec, shape: list[Formula], rows: int) -> Condition:
+    batch, lists = array_batch(spec), ["ceil_div", "q_len", rows]
+    allowed: list[list[Formula]] = [[1, batch], [1, kv_heads(spec), "heads"], [lists]]
+    rules = (["max", 0, *(["==", shape[a], x] for x in sizes)] for a, sizes in enumerate(allowed))
+    axes = f"1 or {batch}, 1 or heads or KV heads, q_len / {rows} rounded up, n"
+    return ["min", *rules], f"key_blocks must have the shape [{axes}]"
 
 
 def _rope_conditions(spec: Spec, rope: Rope, *, attends: bool) -> Iterator[Condition]:

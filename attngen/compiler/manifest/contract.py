@@ -7,6 +7,7 @@ from attngen.spec import spec_from_record
 
 _ARRAY_RULES: dict[str, Record] = {
     "page_table": {"default_shape": ["batch", ["//", "kv_len", "page_size"]]},
+    "key_blocks": {"needs_all_axes": True},
     "q_offset": {"sets": {"align_end": 0}},
 }
 

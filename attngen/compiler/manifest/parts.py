@@ -16,6 +16,10 @@ class Pass:
     count: str
     """The derived size that counts its blocks."""
     sizes: dict[str, Formula]
+    whole_sizes: dict[str, Formula] = field(default_factory=dict)
+    """Those of the whole call, even if it runs in slices."""
+    indexed: tuple[str, ...] = ()
+    """The further sizes that it counts through in 32 bits."""
     reads: tuple[str, ...] = ()
     """Beside the tables, which every pass may read."""
     writes: tuple[str, ...]
@@ -23,6 +27,8 @@ class Pass:
     dynamic_shared: int = 0
     persistent: bool = False
     tensor_map_rows: dict[str, int] = field(default_factory=dict)
+    template: str | None = None
+    """That of its code, if the family's template lacks it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ def reported_faults(spec: Spec, target: str, *, appends: bool = False) -> dict[s
         "CACHE_FULL": appends,
         "SHORT_TABLE": has_lengths and overrun(spec) is not FALSE,
         "BAD_POSITION": "rope_tables" in spec.takes,
+        "BAD_KEY_BLOCK": "key_blocks" in spec.takes,
     }
     return {name: faults.number_of(name) for name, x in possible.items() if x and target == "cuda"}
 

@@ -1,28 +1,30 @@
 """The launches of an attention kernel, with the scratch arrays and sizes that each brings."""
 
-from attngen.compiler.families.base import Plan, cached_keys, ceil_div
-from attngen.compiler.lowering import lower
+from attngen.compiler.families.base import Plan, cached_keys, ceil_div, gathers
 from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, results, scratch
 from attngen.compiler.passes.decode import cuda_decode, wgsl_decode
+from attngen.compiler.passes.key_blocks import marking
 from attngen.compiler.passes.ragged import scheduled
+from attngen.compiler.passes.summary import summary_passes
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_packed, traced_functions
+from attngen.spec import Spec, is_packed
 from attngen.spec.rope import switch_position
 
-TILES_PER_WORD = 16
 # A block's keys. In WGSL each thread pays for a copy of the constants, so it gets more.
 PREPASS_KEYS = {"cuda": 32, "wgsl": 128}
 
 
 def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
-    summary = [_summary(spec, plan)] if lower(spec).bounds.opaque else []
+    marks = [] if gathers(spec, plan) else marking(spec, target)
+    summary = [*marks, *summary_passes(spec, plan, target)]
     switch = [_list_switch(spec)] if spec.rope and switch_position(spec.rope) else []
     flag = ("rope_is_long",) * len(switch)
     prepass = (
         [_key_rotation(spec, PREPASS_KEYS[target], flag)] if plan.k_rotation == "prepass" else []
     )
-    reads = ("q", key_array(plan), *("v",) * (not spec.v_in_k), *("summary",) * len(summary), *flag)
+    reads = ("q", key_array(plan), *("v",) * (not spec.v_in_k), *("summary",) * bool(summary))
+    reads += (*flag, *("key_marks",) * len(marks))
     if plan.split is None:
         attention = _attention(spec, plan, target, reads)
         last = scheduled(spec, plan, plan.ragged, attention) if plan.ragged else [attention]
@@ -41,15 +43,6 @@ def shared_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
 def key_array(plan: Plan) -> str:
     """The array from which the attention pass reads its keys."""
     return "rotated_k" if plan.k_rotation == "prepass" else "k"
-
-
-def summary_threads(plan: Plan) -> int:
-    """About 8 columns to a thread."""
-    return min(32 * ceil_div(TILES_PER_WORD * plan.tile_kv, 8 * 32), 256)
-
-
-def summary_columns(plan: Plan) -> int:
-    return ceil_div(TILES_PER_WORD * plan.tile_kv, summary_threads(plan))
 
 
 def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> Pass:
@@ -74,36 +67,6 @@ def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> P
             key_array(plan) if name == "k" else name: rows
             for name, rows in plan.tensor_map_rows.items()
         },
-    )
-
-
-def _summary(spec: Spec, plan: Plan) -> Pass:
-    """Sorts tiles into hidden, partial and full where bounds cannot.
-
-    It writes one word for every 16 key tiles of a query tile: bit `i` says that tile `i` shows some
-    pair, and bit `16 + i` that it hides some. Sequences and heads that share a mask share words.
-    """
-    function = traced_functions(spec).get("mask_mod")
-    reads = function.node.reads if function else frozenset()
-
-    def copies(differs: bool, size: Formula, axis: int) -> Formula:
-        if differs or size == 1:
-            return size
-        return ["min", f"mask_size{axis}", size] if "mask" in spec.takes else 1
-
-    lengths_differ = not {"q_lens", "kv_lens", "q_offset"}.isdisjoint(spec.takes)
-    return Pass(
-        entry="summarise_mask",
-        threads=summary_threads(plan),
-        count="summary_count",
-        sizes={
-            "summary_batch": copies("b" in reads or lengths_differ, array_batch(spec), 0),
-            "summary_heads": copies("h" in reads, "heads", 1),
-            "summary_words": ["ceil_div", "kv_len", TILES_PER_WORD * plan.tile_kv],
-            "summary_count": ["*", "summary_batch", "summary_heads", "q_tiles", "summary_words"],
-        },
-        writes=("summary",),
-        scratch=(scratch("summary", "summary_count"),),
     )
 
 
@@ -138,8 +101,8 @@ def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
             strides[2]: width,
             strides[1]: ["*", "kv_len", width],
             strides[0]: ["*", kv_heads(spec), strides[1]],
-            "key_blocks": ["ceil_div", "kv_len", block_keys],
-            "rotation_count": product(array_batch(spec), kv_heads(spec), "key_blocks"),
+            "key_runs": ["ceil_div", "kv_len", block_keys],
+            "rotation_count": product(array_batch(spec), kv_heads(spec), "key_runs"),
         },
         reads=("k", *flag),
         writes=("rotated_k",),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from attngen.compiler.families.base import Plan, ceil_div
 from attngen.compiler.manifest.parts import Pass, Slicing, array_batch, kv_heads, product, scratch
 from attngen.compiler.passes.slices import most_seen
+from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.spec import Spec, is_packed, value_dim
 from attngen.spec.rope import switch_position
@@ -14,6 +15,7 @@ _SIDES = {"q": "q", "k": "kv"}
 _PAIR_OPERATIONS = 64
 # Fewer workgroups leave even a small GPU partly idle, and so take as long as this many.
 _LEAST_BLOCKS = 16
+_FEW_BUFFERS = 8
 
 
 class Stages(NamedTuple):
@@ -42,7 +44,16 @@ def backward_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
     return sizes
 
 
-def stages_of(spec: Spec, plan: Plan, tables: Mapping[str, bool], *, sinks: bool) -> Stages:
+def key_passes(spec: Spec, arch: Arch) -> dict[str, str]:
+    """Each with the arrays whose gradients it sums. The marks of key_blocks take a buffer."""
+    if spec.block_size and arch.target == "wgsl" and arch.storage_buffers <= _FEW_BUFFERS:
+        return {"key_gradients": "k", "value_gradients": "v"}
+    return {"key_gradients": "kv"}
+
+
+def stages_of(
+    spec: Spec, arch: Arch, plan: Plan, tables: Mapping[str, bool], *, sinks: bool
+) -> Stages:
     """`tables` names the gradients of tables, each with whether any pair adds to it."""
 
     def launch(
@@ -54,7 +65,9 @@ def stages_of(spec: Spec, plan: Plan, tables: Mapping[str, bool], *, sinks: bool
 
     turned = rotated_arrays(spec)
     q, k = (f"rotated_{x}" if x in turned else x for x in "qk")
-    operands, lse = (q, k, "v", "grad_out"), ["lse", *["grad_lse"] * ("lse" in spec.takes)]
+    operands: tuple[str, ...] = (q, k, "v", "grad_out")
+    lse = ["lse", *["grad_lse"] * ("lse" in spec.takes)]
+    operands += ("key_marks",) * bool(spec.block_size)
     statistics = scratch("statistics", array_batch(spec), "heads", "q_len", 4, dtype="float32")
     opening = [
         launch(
@@ -67,7 +80,11 @@ def stages_of(spec: Spec, plan: Plan, tables: Mapping[str, bool], *, sinks: bool
     ]
     by_query = [launch("query_gradients", "q_blocks", operands, f"grad_{q}", "statistics")]
     reads = (*operands, "statistics")
-    by_key = [launch("key_gradients", "kv_blocks", reads, f"grad_{k}", "grad_v")]
+    written = {"k": f"grad_{k}", "v": "grad_v"}
+    by_key = [
+        launch(entry, "kv_blocks", reads, *map(written.__getitem__, arrays))
+        for entry, arrays in key_passes(spec, arch).items()
+    ]
     closing = [launch("sink_gradients", "heads", ["statistics"], "grad_sinks")] * sinks
     for table, is_summed in tables.items():
         blocks = ["ceil_div", f"elements_of_{table}", plan.threads]
@@ -109,6 +126,7 @@ def backward_slicing(spec: Spec, plan: Plan, stages: Stages) -> Slicing:
     """Runs of workgroups: all that own rows, then all that own keys. Arrays are bound whole."""
     work = _block_work(spec, plan)
     work["q"] = product(work["q"], len(stages.by_query))
+    work["kv"] = product(work["kv"], len(stages.by_key))
     derived: dict[str, Formula] = {}
     each: dict[str, Formula] = {}
     for side, passes, start in (("q", stages.by_query, 0), ("kv", stages.by_key, "q_slices")):

@@ -10,6 +10,7 @@ from attngen.compiler.manifest.parts import (
     results,
     scratch,
 )
+from attngen.compiler.passes.key_blocks import listed_keys, sharing_heads
 from attngen.program.formula import Formula
 from attngen.spec import Spec, value_dim
 
@@ -23,6 +24,7 @@ def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
     """One pass, whose blocks join each other's results."""
     words = partial_words(spec)
     lengths_differ = not {"kv_lens", "cu_seqlens_kv"}.isdisjoint(spec.takes)
+    lengths_differ &= spec.block_size is None
     sizes = _sizes(
         spec, plan, split, "ceil_div", PARTIAL_BYTES // (4 * words), spare_splits=lengths_differ
     )
@@ -33,6 +35,7 @@ def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
             threads=plan.threads,
             count="work_count",
             sizes=sizes | {"partial_slots": ["if", ["<=", "splits", 1], 0, slots]},
+            whole_sizes=sharing_heads(spec, split),
             reads=reads,
             writes=(*results(spec), "partials", "arrivals"),
             scratch=(
@@ -55,6 +58,7 @@ def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
         threads=plan.threads,
         count="work_count",
         sizes=sizes | {"most_parts": ["max", 1, ["min", split.most_parts, affordable]]},
+        whole_sizes=sharing_heads(spec, split),
         reads=reads,
         writes=("partials",),
         scratch=(scratch("partials", "all_rows", "splits", "most_parts", words, dtype="float32"),),
@@ -82,16 +86,17 @@ def _sizes(
     spec: Spec, plan: Plan, split: Split, division: str, room: Formula, *, spare_splits: bool
 ) -> dict[str, Formula]:
     """Scratch has `room` for so many rows' splits. Spare splits let a long sequence spread."""
-    head_blocks = ceil_div(spec.q_heads_per_kv, split.block_heads)
+    head_blocks: Formula = ceil_div(spec.q_heads_per_kv, split.block_heads)
+    head_blocks = "group_blocks" if sharing_heads(spec, split) else head_blocks
     wanted: Formula = "filling_splits"
     if spare_splits:
-        rounds = ["ceil_div", "kv_len", ["*", split.split_keys, "filling_splits"]]
+        rounds = ["ceil_div", listed_keys(spec), ["*", split.split_keys, "filling_splits"]]
         spare = ["min", ["*", rounds, "filling_splits"], ["//", _MOST_BLOCKS, _ITEMS]]
         wanted = ["max", "filling_splits", spare]
     if plan.batch_invariant:
         wanted = 1
     affordable = ["//", room, ["max", "all_rows", 1]]
-    tiles = ["ceil_div", "kv_len", plan.tile_kv]
+    tiles = ["ceil_div", listed_keys(spec), plan.tile_kv]
     return {
         "all_rows": product(array_batch(spec), "heads", "q_len"),
         "split_items": product(array_batch(spec), kv_heads(spec), head_blocks, "q_tiles"),

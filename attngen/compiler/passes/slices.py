@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.families.base import Plan, ceil_div, gathers
+from attngen.compiler.families.cells import fits_cells
+from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.bindings import pooled_tables
 from attngen.compiler.manifest.boxes import Box, Reach, reaches_into
 from attngen.compiler.manifest.parts import (
@@ -14,8 +16,11 @@ from attngen.compiler.manifest.parts import (
     results,
     scratch,
 )
-from attngen.compiler.passes.attention import TILES_PER_WORD, shared_sizes
+from attngen.compiler.passes.attention import shared_sizes
 from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
+from attngen.compiler.passes.key_blocks import LISTS, listed_keys
+from attngen.compiler.passes.summary import row_words
+from attngen.expr.distances import key_distances
 from attngen.program import Record
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
@@ -51,6 +56,7 @@ def attention_slicing(
         batch=array_batch(spec),
         group=spec.q_heads_per_kv,
         tile_rows=plan.tile_q,
+        splits_tiles=not gathers(spec, plan),
         tile_keys=plan.tile_kv,
         spare_keys=plan.tile_kv * ("cu_seqlens_kv" in spec.takes),
     )
@@ -64,6 +70,8 @@ def attention_slicing(
     if "choose_rope_list" in entries:
         tiles = product(array_batch(spec), shared_sizes(spec, plan)["q_tiles"])
         each["switch_count"] = ["if", ["==", "slice", 0], tiles, 0]
+    if "mark_key_blocks" in entries:
+        each["mark_count"] = ["if", ["==", "slice", 0], LISTS, 0]
     slicing = _with_budgets(spec, plan, box, summarises="summarise_mask" in entries).slicing()
     # An axis of size 1 broadcasts, whatever stride the host gave it.
     strides: dict[str, Formula] = {
@@ -109,7 +117,7 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
     if plan.split:
         limits.append(["//", "room_bytes", row_bytes])
     if summarises:
-        words = ["ceil_div", box.key_reach, TILES_PER_WORD * plan.tile_kv]
+        words = row_words(spec, plan, box.key_reach)
         limits.append(product(["//", "room_bytes", ["*", 4, words]], plan.tile_q))
     filling: Formula = ["min", _busy_rows(spec, plan), _FILLING_ROWS]
     keys: Formula = ["if", ["<=", "seen_keys", "timely_keys"], "kv_len", "timely_keys"]
@@ -151,10 +159,11 @@ def most_seen(spec: Spec, plan: Plan, side: str) -> Formula:
     """The most keys ("kv") that a tile of rows visits, or rows ("q") that a tile of keys does."""
     length = f"{side}_len"
     limits: list[Formula] = []
-    left, right = spec.window or (None, None)
-    right = 0 if spec.causal else right
-    if left is not None and right is not None:
-        limits.append(min(max(left + right, 0), 2**30) + plan.tile_q + 2 * plan.tile_kv)
+    if band := key_distances(lower(spec).mask):
+        limits.append(band[1] - band[0] + plan.tile_q + 2 * plan.tile_kv)
+    follows_lists = plan.split or (any(lower(spec).cell) and fits_cells(spec, plan))
+    if spec.block_size and side == "kv" and follows_lists:
+        limits.append(listed_keys(spec))
     if "cu_seqlens_kv" in spec.takes:
         limits.append(["*", _PACKED_SKEW, ["ceil_div", length, "batch"]])
     return ["min", length, *limits] if limits else length

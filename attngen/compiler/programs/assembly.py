@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import reduce
 
+from attngen.compiler.manifest.parts import Pass
 from attngen.compiler.manifest.trimming import packed, trimmed
 from attngen.compiler.source.folding import substituted, without_ones
 from attngen.compiler.source.header import launch_lines
@@ -24,9 +25,13 @@ def assemble(
     contiguous: bool = False,
     worked_out: Collection[str] = (),
     known: Mapping[str, str] | None = None,
+    beside: Collection[Pass] = (),
     **context: object,
 ) -> Program:
-    """The kernel computes the derived sizes in `worked_out`. `known` gives fields their values."""
+    """The kernel computes the derived sizes in `worked_out`. `known` gives fields their values.
+
+    The passes `beside` may bring templates of their own.
+    """
     manifest = packed(manifest) if contiguous else manifest
     values, functions = _sizes_in_source(
         manifest, manifest["derived"] if contiguous else worked_out
@@ -36,7 +41,10 @@ def assemble(
     entries = [launch["entry"] for launch in passes]
     bindings = {x.get("binding", 0): x for launch in passes for x in launch["bindings"]}
     context |= dict(bindings=[x for _, x in sorted(bindings.items())], sliced=bool(slices))
-    body = render(template, manifest=manifest, functions=functions, **context)
+    templates = [template, *(launch.template for launch in beside if launch.template)]
+    body = "\n".join(
+        render(x, manifest=manifest, functions=functions, **context) for x in templates
+    )
     kept = pruned(without_ones(substituted(body, values | dict(known or {}))), entries)
     manifest = trimmed(
         manifest,

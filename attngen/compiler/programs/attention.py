@@ -13,6 +13,7 @@ from attngen.compiler.manifest.arrays import (
 from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
 from attngen.compiler.passes.attention import passes_of, shared_sizes
+from attngen.compiler.passes.key_blocks import listed_keys
 from attngen.compiler.passes.slices import attention_slicing
 from attngen.compiler.programs.assembly import assemble
 from attngen.compiler.source.header import title_lines
@@ -73,6 +74,7 @@ def build_program(
         # They cost a prefill workgroup a few divisions. A decode kernel is too brief for that.
         worked_out=() if arch.target == "cuda" or plan.split else ("q_tiles", *passes[-1].sizes),
         known=_known_of_tiles(spec, sliced=sliced),
+        beside=passes,
         plan=plan,
         variant=variant_code(spec, plan, arch.target),
         faults=reported,
@@ -105,4 +107,7 @@ def call_conditions(spec: Spec) -> list[tuple[Formula, str]]:
     if (group := spec.q_heads_per_kv) > 1:
         whole_groups: Formula = ["==", ["%", "heads", group], 0]
         conditions.append((whole_groups, f"heads must be a multiple of {group}"))
+    if spec.block_size:
+        fit: Formula = ["<=", listed_keys(spec), MAX_LENGTH]
+        conditions.append((fit, f"a list of key_blocks must not exceed {MAX_LENGTH} keys"))
     return conditions

@@ -9,6 +9,7 @@ from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, t
 from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.parts import product
 from attngen.compiler.passes import backward as passes
+from attngen.compiler.passes.key_blocks import marking
 from attngen.compiler.programs.assembly import assemble
 from attngen.compiler.programs.attention import call_conditions
 from attngen.compiler.source.backward import backward_code
@@ -41,7 +42,8 @@ def build_backward_program(
     tables = table_gradients(spec, wanted)
     variant = backward_code(spec, arch.target, tables)
     summed = {name: bool(code.results) for name, code in variant.lookups.items()}
-    stages = passes.stages_of(spec, plan, summed, sinks="sinks" in wanted)
+    stages = passes.stages_of(spec, arch, plan, summed, sinks="sinks" in wanted)
+    stages.opening.extend(marks := marking(spec, arch.target))
     arrays, sizes = _arrays(spec, plan, sinks="sinks" in wanted), call_sizes(spec)
     derived, conditions = passes.backward_sizes(spec, plan), call_conditions(spec)
     for table in tables.values():
@@ -83,6 +85,8 @@ def build_backward_program(
         backward_title_lines(spec, arch, family, manifest, wrt, contiguous=contiguous),
         contiguous=contiguous,
         known={f"tile.{field}": value for field, value in known.items()},
+        beside=marks,
+        key_passes=passes.key_passes(spec, arch),
         plan=plan,
         variant=variant,
         sink_gradients="sinks" in wanted,

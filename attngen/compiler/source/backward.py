@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from types import SimpleNamespace
 
+from attngen.compiler.key_marks import MARKS
 from attngen.compiler.lowering import DOT, SCALE, lower
 from attngen.compiler.passes.backward import rotated_arrays
 from attngen.compiler.source.rope import rope_code
@@ -44,7 +45,8 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
         sinks=spec.sinks,
         dropout=dropout_code(spec),
         takes=spec.takes,
-        tables=list(lowered.tables.values()),
+        block_size=spec.block_size,
+        tables=[*lowered.tables.values(), *[MARKS] * bool(spec.block_size)],
         lengths=sequence_lengths(printer, spec, lowered)[:3],
         visible=printer.print([lowered.mask], _NAMES),
         anywhere=printer.print([anywhere], _NAMES),

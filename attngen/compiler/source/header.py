@@ -149,6 +149,8 @@ def _description(spec: Spec) -> str:
         parts.append(f"RoPE on {' and '.join(spec.rope.rotate)} ({_PAIRS[spec.rope.style]})")
     if is_paged(spec):
         parts.append("a paged cache")
+    if spec.block_size:
+        parts.append("keys chosen in blocks of {} x {}".format(*spec.block_size))
     if spec.sinks:
         parts.append("sinks")
     if spec.dropout:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from attngen.base import dtypes
-from attngen.compiler.families.base import Plan
+from attngen.compiler.families.base import Plan, gathers
+from attngen.compiler.key_marks import MARKS
 from attngen.compiler.lowering import DOT, SCALE, Lowered, lower, overrun
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
@@ -16,6 +17,7 @@ from attngen.compiler.passes import attention as passes
 from attngen.compiler.passes.decode import FAN_IN
 from attngen.compiler.source.caches import cache_code
 from attngen.compiler.source.rope import RopeCode, rope_code
+from attngen.compiler.source.summary import summary_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
 from attngen.expr.node import (
@@ -60,7 +62,7 @@ class Terms:
 
 
 def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
-    lowered, printer = lower(spec), Printer(target)
+    lowered, printer = lower(spec, gathers=gathers(spec, plan)), Printer(target)
     score = lowered.score or DOT * SCALE
     names = _TILE | {DOT: "dot_product"}
     row = _terms(printer, "row", Q_IDX, lowered, names)
@@ -77,7 +79,9 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         sinks=spec.sinks,
         dropout=dropout_code(spec),
         takes=spec.takes,
-        tables=list(lowered.tables.values()),
+        block_size=spec.block_size,
+        gathers=gathers(spec, plan),
+        tables=[*lowered.tables.values(), *[MARKS] * bool(spec.block_size and not plan.split)],
         # The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees.
         lengths=sequence_lengths(printer, spec, lowered),
         row=row,
@@ -97,8 +101,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         if tile_bounds.somewhere is TRUE
         else printer.print([tile_bounds.somewhere], _TILE),
         everywhere=printer.print([tile_bounds.everywhere], _TILE | {bounds.KV_LAST: _KV_LAST}),
-        summary_threads=passes.summary_threads(plan) if tile_bounds.opaque else 0,
-        summary_columns=passes.summary_columns(plan),
+        summary=summary_code(spec, plan, printer, _TILE),
         rope=_rope(spec, plan),
         keys=passes.key_array(plan),
         # The WGSL functions that give the attention pass a quad.

@@ -7,12 +7,14 @@ from attngen.conformance.cases import (  # noqa: F401
     custom,
     faults,
     gradients,
+    key_blocks,
     known_jobs,
     kv_cache,
     memory,
     paged,
     rope,
     schedules,
+    summaries,
 )
 
 __all__ = ["CASES"]

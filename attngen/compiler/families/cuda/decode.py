@@ -54,7 +54,11 @@ class CudaMmaDecode(Family):
         # Eight warps with one large tile in flight keep a multiprocessor's stream busiest.
         # Pages take longer to address, which a third stage hides.
         depths = (3, 2) if is_paged(spec) else (2,)
-        for tile_kv, threads, stages in product((128, 64, 32, 16), (256, 128), depths):
+        shapes = product((128, 64, 32, 16), (256, 128), depths)
+        if spec.block_size and spec.block_size[0] * spec.q_heads_per_kv <= 4 * _STRIP:
+            # Lists are short, so blocks share a multiprocessor, and hide each other's start.
+            shapes = product((64, 32, 16), (128,), (2,))
+        for tile_kv, threads, stages in shapes:
             tile_q = queries_in((wanted.threads or threads) // _WARP * _STRIP, spec)
             if wanted.tile_kv or _stage_bytes(spec, tile_kv) <= _STAGE_BYTES:
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
@@ -76,6 +80,7 @@ class CudaMmaDecode(Family):
             split_keys=2048,
             # One stream to a multiprocessor is fastest, and nearly all of them saturate memory.
             filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
+            gathers=True,
         )
         block_rows = _STRIP * ceil_div(tile_q * split.block_heads, _STRIP)
         k_bytes, stage_bytes = tile_bytes(tile_kv, spec.head_dim), _stage_bytes(spec, tile_kv)

@@ -1,0 +1,52 @@
+"""The pieces of the summary's passes that differ between masks, printed for one target."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.lowering import lower
+from attngen.compiler.passes import summary as passes
+from attngen.expr.bounds import KV_FIRST, KV_LAST, Q_FIRST, Q_LAST
+from attngen.expr.distances import key_distances
+from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, ZERO, Node, minimum, var
+from attngen.expr.printer import Printer
+from attngen.spec import Spec
+from attngen.spec.pairs import ROW_OFFSET
+
+# Of a tile, for one thread to try.
+_COLUMNS = 4
+
+
+def summary_code(
+    spec: Spec, plan: Plan, printer: Printer, of_tile: Mapping[Node, str]
+) -> SimpleNamespace | None:
+    """`of_tile` names what a `tile` holds."""
+    if not passes.is_summarised(spec, plan):
+        return None
+    bounds, band = passes.summary_bounds(spec), key_distances(lower(spec).mask)
+    cell = lower(spec).cell
+    last_row, last_key = var("tile.q_last"), var("last_key")
+    own = (Q_IDX, KV_IDX, Q_FIRST, Q_LAST, KV_FIRST, KV_LAST, last_row, last_key)
+    names = {**of_tile, **{x: x.value for x in (*own, *bounds.row_minima, *bounds.key_minima)}}
+    # The blocks of key_blocks count from a sequence's first row, and all others from position 0.
+    origin = ROW_OFFSET if spec.block_size else ZERO
+    sides = zip((Q_FIRST, KV_FIRST), (last_row, last_key), cell, (origin, ZERO), strict=True)
+    ends = [
+        minimum((first - start) // size * size + (size - 1) + start, last) if size else last
+        for first, last, size, start in sides
+    ]
+    return SimpleNamespace(
+        threads=passes.THREADS[printer.target],
+        longest_run=passes.longest_run(spec, plan),
+        columns=_COLUMNS,
+        lanes=ceil_div(plan.tile_kv, _COLUMNS),
+        least_distance=band and band[0],
+        bounds=printer.print([bounds.everywhere, bounds.somewhere], names),
+        row_minima=[x.value for x in bounds.row_minima],
+        key_minima=[x.value for x in bounds.key_minima],
+        row_terms=printer.print(list(bounds.row_minima.values()), names),
+        key_terms=printer.print(list(bounds.key_minima.values()), names | {BATCH: "b", HEAD: "h"}),
+        measured_axes=passes.measured_axes(spec),
+        # The last row and key of the cell that starts at `q_first` and `kv_first`.
+        cell_ends=[printer.print([end], names).result for end in ends] if any(cell) else None,
+    )
