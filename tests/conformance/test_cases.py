@@ -34,7 +34,7 @@ WIDE = [
     "key_blocks/gradients/*",
     "key_blocks/pages_that*",
     "key_blocks/variant/[dop]*",
-    "summaries/long_sequences/[ab]*",
+    "summaries/long_sequences/[abd]*",
     "schedules/each_value_*",
     "schedules/repeats_are_bit_equal/every_pass",
     *(

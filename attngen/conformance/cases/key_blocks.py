@@ -39,6 +39,10 @@ VARIANTS: specs.Specs = {
     "packed queries on pages": dict(
         _PACKED, block_size=(1, 1), takes=("cu_seqlens_q", "kv_lens", "page_table")
     ),
+    "of a latent in e4m3": dict(specs.CACHES["latent e4m3"], block_size=(1, 1), q_heads_per_kv=4),
+    "of int8 with gaps": dict(specs.CACHES["int8 with gaps"], block_size=(64, 32)),
+    "of a small latent": dict(specs.CACHES["small latent"], block_size=(2, 8)),
+    "of q4_0": dict(specs.CACHES["paged q4_0"], block_size=(1, 16)),
     "dropout and rope": dict(block_size=(4, 8), dropout=0.3, rope=Rope(style="interleaved")),
 }
 _SHAPES = [("normal", 140, 300), ("probe", 37, 530), ("sharp", 1, 1100), ("normal", 20, 1)]

@@ -25,7 +25,8 @@ def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Sched
     warps = _unit_warps(spec)
     for threads, tile_kv, stages in product((256, 128), (256, 128, 64, 32, 16), (4, 3, 2)):
         rows = (wanted.threads or threads) // (_WARP * warps) * _STRIP
-        tile_q = queries_in(rows, spec) if decodes else max(rows // spec.q_heads_per_kv, 1)
+        is_capped = decodes or spec.block_size
+        tile_q = queries_in(rows, spec) if is_capped else max(rows // spec.q_heads_per_kv, 1)
         if (
             wanted.tile_kv
             or sum(_tile_bytes(spec, tile_kv, cache_type(spec).itemsize)) <= _STAGE_BYTES
@@ -50,6 +51,7 @@ def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
         step_keys=_STRIP,
         split_keys=2048,
         filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
+        gathers=True,
     )
     k_bytes, v_bytes = _tile_bytes(spec, tile_kv, cache_type(spec).itemsize)
     stage_bytes = k_bytes + v_bytes + 8 * tile_kv * converts_cache(spec)
