@@ -26,7 +26,7 @@ At head size 128, for prefill and then for decoding.
 ## What each family takes
 
 All take `causal`, windows, lengths, grouped heads, packed sequences, `softcap`, sinks, `mask`,
-`bias`, custom functions, RoPE, `key_blocks`, `dropout` and `lse`, apart from the table. "Caches" are
+`bias`, custom functions, RoPE, `key_blocks`, `dropout` and `lse`, except as shown. "Caches" are
 [those of another type, with scales or with a latent](caches.md), whose keys may have 576 columns.
 [Gradients](training.md) have one family on each target.
 

@@ -43,7 +43,8 @@ def build_backward_program(
     variant = backward_code(spec, arch.target, tables)
     summed = {name: bool(code.results) for name, code in variant.lookups.items()}
     stages = passes.stages_of(spec, arch, plan, summed, sinks="sinks" in wanted)
-    stages.opening.extend(marks := marking(spec, arch.target))
+    # Before any pass that reads the mask.
+    stages.opening[:0] = marks = marking(spec, arch.target)
     arrays, sizes = _arrays(spec, plan, sinks="sinks" in wanted), call_sizes(spec)
     derived, conditions = passes.backward_sizes(spec, plan), call_conditions(spec)
     for table in tables.values():
