@@ -13,21 +13,30 @@
 //   out              float16[batch, heads, q_len, 64], output, 16-byte aligned,
 //     out_{batch,head,row}_stride
 //   in_document_ids  int32[in_document_ids_size0], input, in_document_ids_stride{0}
-//   summary          int32[summary_count], scratch
+//   key_minima       int32[minima_size], scratch
+//   summary          int32[summary_size], scratch
 //   work_counter     int32[1], scratch, to be zeroed once: each call leaves it so
 // Params, from those strides and batch, heads, q_len, kv_len:
 //   scale = 0.125, q_shift = 0, align_end = 1
 //   (align_end = 1 puts the last query at the last key, and 0 the first at q_shift)
 //   q_tiles = ceil_div(q_len, 128)
+//   measured_heads = 1
+//   measured_words = ceil_div(kv_len, 2048)
+//   measure_count = measured_heads * measured_words
+//   minima_size = measure_count * 34
 //   summary_batch = 1
 //   summary_heads = 1
 //   summary_words = ceil_div(kv_len, 2048)
-//   summary_count = summary_batch * summary_heads * q_tiles * summary_words
+//   summary_size = summary_batch * summary_heads * q_tiles * summary_words
+//   run_words = max(min(ceil_div(summary_size, 4096), summary_words, 128), 1)
+//   summary_runs = ceil_div(summary_words, run_words)
+//   summary_count = summary_batch * summary_heads * q_tiles * summary_runs
 //   all_heads = batch * heads
 //   work_count = batch * heads * q_tiles
 //   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)))
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 // Launch in this order.
+//   measure_keys: grid (measure_count, 1, 1), 128 threads; takes Params
 //   summarise_mask: grid (summary_count, 1, 1), 256 threads; takes Params
 //   attention: grid (min(work_count, multiprocessors), 1, 1), 384 threads, 98560 bytes of dynamic
 //     shared memory; takes Params, then the manifest's tensor maps of q, k, v
@@ -40,6 +49,7 @@ struct Params {
   const Element* v;
   Element* out;
   const int* in_document_ids;
+  int* key_minima;
   int* summary;
   int* work_counter;
   long long q_batch_stride;
@@ -60,7 +70,10 @@ struct Params {
   int q_len;
   int kv_len;
   int q_tiles;
+  int measured_words;
   int summary_words;
+  int run_words;
+  int summary_runs;
   int all_heads;
   int work_count;
   int group_heads;
@@ -193,58 +206,9 @@ DEVICE bool is_visible(const Row& row, const Column& column) {
 
 DEVICE float score_of(const Params& p, float dot_product) { return dot_product * p.scale; }
 
-// No row of the tile sees a key from `kv_first` up to the one returned.
-DEVICE int earliest_key(const Tile& tile, int kv_first) {
-  return (kv_first <= min(tile.q_last, tile.kv_len - 1)) ? kv_first : tile.kv_len;
-}
-
 // A word of the summary covers 16 key tiles. Bit i: tile i shows a pair. Bit 16 + i: it hides one.
+// If none shows a pair, the upper half counts further tiles that show none either.
 constexpr int WORD_KEYS = 16 * TILE_KV;
-constexpr int SUMMARY_THREADS = 256;
-constexpr int SUMMARY_COLUMNS = 8;
-
-extern "C" __global__ void __launch_bounds__(SUMMARY_THREADS)
-summarise_mask(const __grid_constant__ Params p) {
-  const int slots = blockIdx.x / p.summary_words, heads = slots / p.q_tiles;
-  const Tile tile = locate(p, {heads, 0, slots % p.q_tiles});
-  const int kv_first = blockIdx.x % p.summary_words * WORD_KEYS;
-  if (earliest_key(tile, kv_first) >= min(kv_first + WORD_KEYS, tile.kv_len)) {
-    if (threadIdx.x == 0) p.summary[blockIdx.x] = 0;
-    return;
-  }
-
-  __shared__ unsigned word;
-  if (threadIdx.x == 0) word = 0;
-  const Row any_row = row_terms(p, tile, tile.q_first);
-  Column columns[SUMMARY_COLUMNS];
-  int shown[SUMMARY_COLUMNS] = {};
-  #pragma unroll
-  for (int c = 0; c < SUMMARY_COLUMNS; ++c) {
-    columns[c] = column_terms(p, any_row, kv_first + c * SUMMARY_THREADS + threadIdx.x);
-  }
-  #pragma unroll 4
-  for (int q_idx = tile.q_first; q_idx <= tile.q_last; ++q_idx) {
-    const Row row = row_terms(p, tile, q_idx);
-    #pragma unroll
-    for (int c = 0; c < SUMMARY_COLUMNS; ++c) shown[c] += is_visible(row, columns[c]);
-  }
-
-  unsigned bits = 0;
-  #pragma unroll
-  for (int c = 0; c < SUMMARY_COLUMNS; ++c) {
-    const int index = (c * SUMMARY_THREADS + threadIdx.x) / TILE_KV;
-    const bool hides = shown[c] <= tile.q_last - tile.q_first;
-    if (index < 16) bits |= (unsigned(shown[c] > 0) | unsigned(hides) << 16) << index;
-  }
-  #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
-    bits |= __shfl_xor_sync(ALL_LANES, bits, distance);
-  }
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) atomicOr(&word, bits);
-  __syncthreads();
-  if (threadIdx.x == 0) p.summary[blockIdx.x] = word;
-}
 
 DEVICE unsigned summary_word(const Params& p, const Tile& tile, unsigned index) {
   const int head = min(tile.b, 1 - 1) +
@@ -254,18 +218,196 @@ DEVICE unsigned summary_word(const Params& p, const Tile& tile, unsigned index) 
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
-  for (unsigned index = unsigned(kv_first) / TILE_KV; index * TILE_KV < tile.kv_len;
-       index = (index | 15) + 1) {
-    const unsigned shown = (summary_word(p, tile, index) & 0xffff) >> index % 16;
+  const int keys = tile.kv_len;
+  for (unsigned index = unsigned(kv_first) / TILE_KV; int(index * TILE_KV) < keys;) {
+    const unsigned word = summary_word(p, tile, index), shown = (word & 0xffff) >> index % 16;
     if (shown) return (index + __ffs(shown) - 1) * TILE_KV;
+    index = (index | 15) + 1 + (word & 0xffff ? 0 : word >> 16);
   }
   return tile.kv_len;
 }
 
-// Such a tile runs no mask code.
+// Of a tile that is visited. Such a tile runs no mask code.
 DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
   const unsigned index = unsigned(kv_first) / TILE_KV;
   return (summary_word(p, tile, index) >> (16 + index % 16) & 1) == 0;
+}
+
+// A word has the minima of the keys' terms in each of its 16 tiles, and then in all of them.
+constexpr int KEY_TERMS = 2;
+constexpr int WORD_MINIMA = 17 * KEY_TERMS;
+constexpr int MEASURE_THREADS = 128;
+
+extern "C" __global__ void __launch_bounds__(MEASURE_THREADS)
+measure_keys(const __grid_constant__ Params p) {
+  __shared__ int word_minima[WORD_MINIMA];
+  const int index = blockIdx.x, thread = threadIdx.x;
+  for (int i = thread; i < WORD_MINIMA; i += MEASURE_THREADS) word_minima[i] = 0x7fffffff;
+  __syncthreads();
+
+  const int own_tile = thread / (MEASURE_THREADS / 16);
+  const int kv_first = index % p.measured_words * WORD_KEYS + own_tile * TILE_KV;
+  const int end_key = min(kv_first + TILE_KV, p.kv_len);
+  int column_minimum0 = 0x7fffffff;
+  int column_minimum1 = 0x7fffffff;
+  #pragma unroll 4
+  for (int kv_idx = kv_first + thread % (MEASURE_THREADS / 16); kv_idx < end_key;
+       kv_idx += MEASURE_THREADS / 16) {
+    const int t0 = read_in_document_ids(p, min(kv_idx, p.in_document_ids_size0 - 1) *
+                                        p.in_document_ids_stride0);
+    column_minimum0 = min(column_minimum0, t0);
+    column_minimum1 = min(column_minimum1, ~t0);
+  }
+  atomicMin(&word_minima[own_tile * KEY_TERMS], column_minimum0);
+  atomicMin(&word_minima[16 * KEY_TERMS], column_minimum0);
+  atomicMin(&word_minima[own_tile * KEY_TERMS + 1], column_minimum1);
+  atomicMin(&word_minima[16 * KEY_TERMS + 1], column_minimum1);
+  __syncthreads();
+  for (int i = thread; i < WORD_MINIMA; i += MEASURE_THREADS) {
+    p.key_minima[index * WORD_MINIMA + i] = word_minima[i];
+  }
+}
+
+// Where those of the word that holds `key` start.
+DEVICE int minima_of_word(int key) { return (key / WORD_KEYS) * WORD_MINIMA; }
+
+constexpr int SUMMARY_THREADS = 256;
+constexpr int LONGEST_RUN = 128;
+// A thread tries a strip of a tile: so many rows, and columns that lie this far apart.
+constexpr int STRIP_ROWS = 16;
+constexpr int STRIP_LANES = 32;
+constexpr unsigned OPEN = 0;
+constexpr unsigned SHOWS = 1;
+constexpr unsigned HIDES = 0x10000;
+
+// SHOWS if the box surely shows every pair, HIDES if it surely shows none, and otherwise OPEN.
+DEVICE unsigned judge_box(const Params& p, const Tile& tile, const int* row_minima, int q_first,
+                          int q_last, int kv_first, int kv_last, int minima) {
+  const int row_minimum0 = row_minima[0];
+  const int row_minimum1 = row_minima[1];
+  const int column_minimum0 = __ldg(p.key_minima + minima);
+  const int column_minimum1 = __ldg(p.key_minima + minima + 1);
+  const int t0 = tile.kv_len - 1;
+  const int t1 = ~row_minimum1;
+  const int t2 = ~column_minimum1;
+  const bool everywhere = (kv_last <= min(q_first, t0)) &&
+                          ((t1 <= column_minimum0) && (row_minimum0 >= t2));
+  const bool somewhere = (kv_first <= min(q_last, t0)) &&
+                         ((row_minimum0 <= t2) && (t1 >= column_minimum0));
+  return everywhere ? SHOWS : somewhere ? OPEN : HIDES;
+}
+
+DEVICE bool may_show_in_word(const Params& p, const Tile& tile, const int* row_minima,
+                             int first_key) {
+  if (first_key >= tile.kv_len) return false;
+  const int minima = minima_of_word(first_key) + 16 * KEY_TERMS;
+  return judge_box(p, tile, row_minima, tile.q_first, tile.q_last, first_key,
+                   min(first_key + WORD_KEYS, tile.kv_len) - 1, minima) != HIDES;
+}
+
+// Its two bits, or OPEN if bounds cannot tell.
+DEVICE unsigned judge_tile(const Params& p, const Tile& tile, const int* row_minima,
+                           int first_key) {
+  if (first_key >= tile.kv_len) return HIDES;
+  const int last_key = min(first_key + TILE_KV, tile.kv_len) - 1;
+  const int minima = minima_of_word(first_key) + first_key / TILE_KV % 16 * KEY_TERMS;
+  const unsigned bits = first_key + TILE_KV > tile.kv_len ? HIDES : 0;
+  const unsigned verdict = judge_box(p, tile, row_minima, tile.q_first, tile.q_last, first_key,
+                                     last_key, minima);
+  return verdict == OPEN ? OPEN : bits | verdict;
+}
+
+DEVICE unsigned try_strip(const Params& p, const Tile& tile, int kv_first, int strip) {
+  const int q_first = tile.q_first + strip / STRIP_LANES * STRIP_ROWS;
+  const int rows = min(tile.q_last + 1 - q_first, STRIP_ROWS);
+  const int lane = strip % STRIP_LANES;
+  const Row any_row = row_terms(p, tile, q_first);
+  const Column column0 = column_terms(p, any_row, kv_first + lane);
+  const Column column1 = column_terms(p, any_row, kv_first + STRIP_LANES + lane);
+  const Column column2 = column_terms(p, any_row, kv_first + 2 * STRIP_LANES + lane);
+  const Column column3 = column_terms(p, any_row, kv_first + 3 * STRIP_LANES + lane);
+  int shown = 0;
+  #pragma unroll 4
+  for (int i = 0; i < rows; ++i) {
+    const Row row = row_terms(p, tile, q_first + i);
+    shown += is_visible(row, column0);
+    shown += is_visible(row, column1);
+    shown += is_visible(row, column2);
+    shown += is_visible(row, column3);
+  }
+  return (shown > 0 ? SHOWS : 0) | (shown < 4 * rows ? HIDES : 0);
+}
+
+DEVICE int next_live_word(const unsigned* live_bits, int after, int words) {
+  for (int word = after + 1; word < words; word = (word | 31) + 1) {
+    const unsigned live = live_bits[word / 32] >> word % 32;
+    if (live) return word + __ffs(live) - 1;
+  }
+  return words;
+}
+
+// A block takes a run of one tile's words. Bounds settle what they can of the words, and then of
+// the tiles in those that remain. Pairs are tried only in the tiles that remain after that.
+extern "C" __global__ void __launch_bounds__(SUMMARY_THREADS)
+summarise_mask(const __grid_constant__ Params p) {
+  __shared__ unsigned run_bits[LONGEST_RUN];
+  // The run's words that may show a pair, as bits and as a list; and the tiles that bounds leave open.
+  __shared__ unsigned live_bits[(LONGEST_RUN + 31) / 32];
+  __shared__ int live_words[LONGEST_RUN], live_count;
+  __shared__ int open_tiles[16 * LONGEST_RUN], open_count;
+  const int index = blockIdx.x, thread = threadIdx.x;
+  const int slots = index / p.summary_runs, heads = slots / p.q_tiles;
+  const Tile tile = locate(p, {heads, 0, slots % p.q_tiles});
+  const int first_word = index % p.summary_runs * p.run_words;
+  const int words = min(p.summary_words - first_word, p.run_words);
+  const int first_key = first_word * WORD_KEYS;
+  if (thread < words) run_bits[thread] = 0;
+  if (32 * thread < words) live_bits[thread] = 0;
+  if (thread == 0) live_count = open_count = 0;
+  __shared__ int row_minima[2];
+  if (thread < 2) row_minima[thread] = 0x7fffffff;
+  __syncthreads();
+  for (int q_idx = tile.q_first + thread; q_idx <= tile.q_last && first_key < tile.kv_len;
+       q_idx += SUMMARY_THREADS) {
+    const int t0 = min(max((q_idx < 0) ? (q_idx + p.in_document_ids_size0) : q_idx, 0),
+                       p.in_document_ids_size0 - 1);
+    const int t1 = read_in_document_ids(p, t0 * p.in_document_ids_stride0);
+    atomicMin(&row_minima[0], t1);
+    atomicMin(&row_minima[1], ~t1);
+  }
+  __syncthreads();
+
+  if (thread < words && may_show_in_word(p, tile, row_minima, first_key + thread * WORD_KEYS)) {
+    atomicOr(&live_bits[thread / 32], 1u << thread % 32);
+    live_words[atomicAdd(&live_count, 1)] = thread;
+  }
+  __syncthreads();
+
+  const int live_tiles = 16 * live_count;
+  #pragma unroll 1
+  for (int i = thread; i < live_tiles; i += SUMMARY_THREADS) {
+    const int place = 16 * live_words[i / 16] + i % 16;
+    const unsigned bits = judge_tile(p, tile, row_minima, first_key + place * TILE_KV);
+    atomicOr(&run_bits[place / 16], bits << place % 16);
+    if (bits == OPEN) open_tiles[atomicAdd(&open_count, 1)] = place;
+  }
+  __syncthreads();
+
+  const int strips = ((tile.q_last - tile.q_first) / STRIP_ROWS + 1) * STRIP_LANES;
+  const int open_strips = strips * open_count;
+  #pragma unroll 1
+  for (int i = thread; i < open_strips; i += SUMMARY_THREADS) {
+    const int place = open_tiles[i / strips];
+    const unsigned bits = try_strip(p, tile, first_key + place * TILE_KV, i % strips);
+    atomicOr(&run_bits[place / 16], bits << place % 16);
+  }
+  __syncthreads();
+
+  if (thread < words) {
+    const unsigned word = run_bits[thread];
+    const unsigned gap = 16 * (next_live_word(live_bits, thread, words) - thread - 1);
+    p.summary[slots * p.summary_words + first_word + thread] = word & 0xffff ? word : gap << 16;
+  }
 }
 
 DEVICE float widen(Element x) {

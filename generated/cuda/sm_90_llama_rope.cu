@@ -22,8 +22,8 @@
 //   rotated_k_row_stride = 128
 //   rotated_k_head_stride = kv_len * 128
 //   rotated_k_batch_stride = (heads // 4) * rotated_k_head_stride
-//   key_blocks = ceil_div(kv_len, 32)
-//   rotation_count = batch * (heads // 4) * key_blocks
+//   key_runs = ceil_div(kv_len, 32)
+//   rotation_count = batch * (heads // 4) * key_runs
 //   all_heads = batch * heads
 //   work_count = batch * heads * q_tiles
 //   head_groups = ceil_div(all_heads, max(1, 32768 // max(kv_len, 1)) * 4)
@@ -51,7 +51,7 @@ struct Params {
   int q_len;
   int kv_len;
   int q_tiles;
-  int key_blocks;
+  int key_runs;
   int all_heads;
   int work_count;
   int group_heads;
@@ -289,11 +289,11 @@ DEVICE Tile owner_of_key(const Params& p, int array_batch, int kv_head) {
 
 // Rotates each key once, where the attention pass would do it for every tile of queries.
 extern "C" __global__ void rotate_keys(const __grid_constant__ Params p) {
-  const int head = blockIdx.x / p.key_blocks, kv_heads = p.heads / Q_HEADS_PER_KV;
+  const int head = blockIdx.x / p.key_runs, kv_heads = p.heads / Q_HEADS_PER_KV;
   const int array_batch = head / kv_heads, kv_head = head % kv_heads;
   Element* rotated = p.rotated_k + head * p.rotated_k_head_stride;
   for (int item = threadIdx.x; item < PREPASS_KEYS * ROW_PARTS; item += blockDim.x) {
-    const int row = blockIdx.x % p.key_blocks * PREPASS_KEYS + item / ROW_PARTS;
+    const int row = blockIdx.x % p.key_runs * PREPASS_KEYS + item / ROW_PARTS;
     const Tile tile = owner_of_key(p, array_batch, kv_head);
     if (row < 0 || row >= tile.kv_len) continue;
     copy_rotated(row, item % ROW_PARTS, k_row(p, tile, row),

@@ -21,8 +21,8 @@
 //   rotated_k_row_stride = 128
 //   rotated_k_head_stride = kv_len * 128
 //   rotated_k_batch_stride = (heads // 4) * rotated_k_head_stride
-//   key_blocks = ceil_div(kv_len, 128)
-//   rotation_count = batch * (heads // 4) * key_blocks
+//   key_runs = ceil_div(kv_len, 128)
+//   rotation_count = batch * (heads // 4) * key_runs
 //   work_count = batch * heads * q_tiles
 // Launch in this order. If an array outgrows its binding or a call takes seconds, use --sliced.
 //   rotate_keys: grid (min(rotation_count, 65535), ceil_div(rotation_count, 65535), 1), 128
@@ -41,7 +41,7 @@ struct Params {
   rotated_k_batch_stride: i32, rotated_k_head_stride: i32,
   batch: i32, heads: i32, q_len: i32, kv_len: i32,
   q_end: i32,
-  key_blocks: i32,
+  key_runs: i32,
   rotation_count: i32,
   scale: f32,
 }
@@ -485,14 +485,14 @@ fn owner_of_key(array_batch: i32, kv_head: i32) -> Tile {
 fn rotate_keys(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
   let index = i32(id.y * GRID_WIDTH + id.x);
   if (index >= p.rotation_count) { return; }
-  let head = index / p.key_blocks;
+  let head = index / p.key_runs;
   let kv_heads = p.heads / Q_HEADS_PER_KV;
   // A thread keeps to one quad, so its speeds are looked up once.
   let quad = i32(thread) % KEY_QUADS;
   let speeds = speeds_of(quad);
   if (thread >= PREPASS_ROWS * KEY_QUADS) { return; }
   for (var i = i32(thread) / KEY_QUADS; i < PREPASS_KEYS; i += PREPASS_ROWS) {
-    let row = index % p.key_blocks * PREPASS_KEYS + i;
+    let row = index % p.key_runs * PREPASS_KEYS + i;
     let tile = owner_of_key(head / kv_heads, head % kv_heads);
     if (row >= 0 && row < tile.kv_len) {
       new_rotated_k[(head * p.kv_len + row) * KEY_QUADS + quad] = rotate_k(tile, row, quad, speeds);

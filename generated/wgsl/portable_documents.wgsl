@@ -13,20 +13,30 @@
 //   out              float16[batch, heads, q_len, 64], output, 8-byte aligned,
 //     out_{batch,head,row}_stride
 //   in_document_ids  int32[in_document_ids_size0], input, in_document_ids_stride{0}
-//   summary          int32[summary_count], scratch
+//   key_minima       int32[minima_size], scratch
+//   summary          int32[summary_size], scratch
 // Params, from those strides and batch, heads, q_len, kv_len:
 //   scale = 0.125, q_shift = 0, align_end = 1
 //   (align_end = 1 puts the last query at the last key, and 0 the first at q_shift)
 //   q_end = if(align_end, kv_len, q_shift + q_len)
 //   q_tiles = ceil_div(q_len, 128)
+//   measured_heads = 1
+//   measured_words = ceil_div(kv_len, 256)
+//   measure_count = measured_heads * measured_words
+//   minima_size = measure_count * 34
 //   summary_batch = 1
 //   summary_heads = 1
 //   summary_words = ceil_div(kv_len, 256)
-//   summary_count = summary_batch * summary_heads * q_tiles * summary_words
+//   summary_size = summary_batch * summary_heads * q_tiles * summary_words
+//   run_words = max(min(ceil_div(summary_size, 4096), summary_words, 128), 1)
+//   summary_runs = ceil_div(summary_words, run_words)
+//   summary_count = summary_batch * summary_heads * q_tiles * summary_runs
 //   work_count = batch * heads * q_tiles
 // Launch in this order. If an array outgrows its binding or a call takes seconds, use --sliced.
-//   summarise_mask: grid (min(summary_count, 65535), ceil_div(summary_count, 65535), 1), 32
-//     threads; binds 0=Params, 7=summary, 6=in_document_ids
+//   measure_keys: grid (min(measure_count, 65535), ceil_div(measure_count, 65535), 1), 128 threads;
+//     binds 0=Params, 9=key_minima, 6=in_document_ids
+//   summarise_mask: grid (min(summary_count, 65535), ceil_div(summary_count, 65535), 1), 128
+//     threads; binds 0=Params, 7=key_minima, 8=summary, 6=in_document_ids
 //   attention: grid (min(work_count, 65535), ceil_div(work_count, 65535), 1), 128 threads; binds
 //     0=Params, 1=q, 2=k, 3=v, 4=summary, 5=out, 6=in_document_ids
 
@@ -39,7 +49,11 @@ struct Params {
   in_document_ids_stride0: i32,
   batch: i32, heads: i32, q_len: i32, kv_len: i32,
   q_end: i32,
+  measured_words: i32,
+  measure_count: i32,
   summary_words: i32,
+  run_words: i32,
+  summary_runs: i32,
   summary_count: i32,
   scale: f32,
 }
@@ -51,7 +65,9 @@ struct Params {
 @group(0) @binding(4) var<storage, read> summary: array<u32>;
 @group(0) @binding(5) var<storage, read_write> out: array<Quad>;
 @group(0) @binding(6) var<storage, read> in_document_ids: array<u32>;
-@group(0) @binding(7) var<storage, read_write> new_summary: array<u32>;
+@group(0) @binding(7) var<storage, read> key_minima: array<u32>;
+@group(0) @binding(8) var<storage, read_write> new_summary: array<u32>;
+@group(0) @binding(9) var<storage, read_write> new_key_minima: array<u32>;
 const GRID_WIDTH = 65535u;  // more workgroups than this fold into a second axis
 const TILE_Q = 128;
 const TILE_KV = 16;
@@ -322,70 +338,9 @@ fn masked(row: Row, key: i32, s: f32) -> f32 {
   return select(HIDDEN, s, is_visible(row, column_terms(row, key)));
 }
 
-// No row of the tile sees a key from `kv_first` up to the one returned.
-fn earliest_key(tile: Tile, kv_first: i32) -> i32 {
-  return select(tile.kv_len, kv_first, kv_first <= min(tile.q_last, tile.kv_len - 1));
-}
-
 // A word of the summary covers 16 key tiles. Bit i: tile i shows a pair. Bit 16 + i: it hides one.
+// If none shows a pair, the upper half counts further tiles that show none either.
 const WORD_KEYS = 16 * TILE_KV;
-const SUMMARY_THREADS = 32;
-
-var<workgroup> word_bits: atomic<u32>;
-
-fn summary_bits(tile: Tile, place: i32, shown: i32) -> u32 {
-  let bits = u32(shown > 0) | (u32(shown <= tile.q_last - tile.q_first) << 16u);
-  return select(0u, bits << u32(place / TILE_KV), place < WORD_KEYS);
-}
-
-@compute @workgroup_size(SUMMARY_THREADS)
-fn summarise_mask(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let index = i32(id.y * GRID_WIDTH + id.x);
-  if (index >= p.summary_count) { return; }
-  let slots = index / p.summary_words;
-  let heads = slots / q_tiles();
-  let tile = locate(heads, 0, slots % q_tiles());
-  let kv_first = index % p.summary_words * WORD_KEYS;
-  // WGSL promises zeros here, but wgpu-native does not write them.
-  if (thread == 0u) { atomicStore(&word_bits, 0u); }
-  workgroupBarrier();
-
-  if (earliest_key(tile, kv_first) < min(kv_first + WORD_KEYS, tile.kv_len)) {
-    let any_row = row_terms(tile, tile.q_first);
-    let column0 = column_terms(any_row, kv_first + i32(thread));
-    let column1 = column_terms(any_row, kv_first + SUMMARY_THREADS + i32(thread));
-    let column2 = column_terms(any_row, kv_first + 2 * SUMMARY_THREADS + i32(thread));
-    let column3 = column_terms(any_row, kv_first + 3 * SUMMARY_THREADS + i32(thread));
-    let column4 = column_terms(any_row, kv_first + 4 * SUMMARY_THREADS + i32(thread));
-    let column5 = column_terms(any_row, kv_first + 5 * SUMMARY_THREADS + i32(thread));
-    let column6 = column_terms(any_row, kv_first + 6 * SUMMARY_THREADS + i32(thread));
-    let column7 = column_terms(any_row, kv_first + 7 * SUMMARY_THREADS + i32(thread));
-    var shown = array<i32, 8>();
-    for (var q_idx = tile.q_first; q_idx <= tile.q_last; q_idx++) {
-      let row = row_terms(tile, q_idx);
-      shown[0] += i32(is_visible(row, column0));
-      shown[1] += i32(is_visible(row, column1));
-      shown[2] += i32(is_visible(row, column2));
-      shown[3] += i32(is_visible(row, column3));
-      shown[4] += i32(is_visible(row, column4));
-      shown[5] += i32(is_visible(row, column5));
-      shown[6] += i32(is_visible(row, column6));
-      shown[7] += i32(is_visible(row, column7));
-    }
-    var bits = 0u;
-    bits |= summary_bits(tile, i32(thread), shown[0]);
-    bits |= summary_bits(tile, SUMMARY_THREADS + i32(thread), shown[1]);
-    bits |= summary_bits(tile, 2 * SUMMARY_THREADS + i32(thread), shown[2]);
-    bits |= summary_bits(tile, 3 * SUMMARY_THREADS + i32(thread), shown[3]);
-    bits |= summary_bits(tile, 4 * SUMMARY_THREADS + i32(thread), shown[4]);
-    bits |= summary_bits(tile, 5 * SUMMARY_THREADS + i32(thread), shown[5]);
-    bits |= summary_bits(tile, 6 * SUMMARY_THREADS + i32(thread), shown[6]);
-    bits |= summary_bits(tile, 7 * SUMMARY_THREADS + i32(thread), shown[7]);
-    atomicOr(&word_bits, bits);
-  }
-  workgroupBarrier();
-  if (thread == 0u) { new_summary[index] = atomicLoad(&word_bits); }
-}
 
 fn summary_word(tile: Tile, index: u32) -> u32 {
   return summary[(tile.slot) * p.summary_words + i32(index / 16u)];
@@ -393,18 +348,204 @@ fn summary_word(tile: Tile, index: u32) -> u32 {
 
 // The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
 fn next_tile(tile: Tile, kv_first: i32) -> i32 {
-  for (var index = u32(max(kv_first, 0)) / TILE_KV;
-       i32(index) * TILE_KV < tile.kv_len; index = (index | 15u) + 1u) {
-    let shown = (summary_word(tile, index) & 0xffffu) >> (index % 16u);
+  let keys = tile.kv_len;
+  for (var index = u32(max(kv_first, 0)) / TILE_KV; i32(index) * TILE_KV < keys;) {
+    let word = summary_word(tile, index);
+    let shown = (word & 0xffffu) >> (index % 16u);
     if (shown != 0u) { return i32(index + firstTrailingBit(shown)) * TILE_KV; }
+    index = (index | 15u) + 1u + select(0u, word >> 16u, (word & 0xffffu) == 0u);
   }
   return tile.kv_len;
 }
 
-// Such a tile runs no mask code.
+// Of a tile that is visited. Such a tile runs no mask code.
 fn shows_every_pair(tile: Tile, kv_first: i32) -> bool {
   let index = u32(kv_first) / TILE_KV;
   return extractBits(summary_word(tile, index), 16u + index % 16u, 1u) == 0u;
+}
+
+// A word has the minima of the keys' terms in each of its 16 tiles, and then in all of them.
+const KEY_TERMS = 2;
+const WORD_MINIMA = 17 * KEY_TERMS;
+const MEASURE_THREADS = 128;
+
+var<workgroup> word_minima: array<atomic<i32>, WORD_MINIMA>;
+
+@compute @workgroup_size(MEASURE_THREADS)
+fn measure_keys(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let index = i32(id.y * GRID_WIDTH + id.x);
+  if (index >= p.measure_count) { return; }
+  for (var i = i32(thread); i < WORD_MINIMA; i += MEASURE_THREADS) {
+      atomicStore(&word_minima[i], 0x7fffffff); }
+  workgroupBarrier();
+
+  let own_tile = i32(thread) / (MEASURE_THREADS / 16);
+  let kv_first = index % p.measured_words * WORD_KEYS + own_tile * TILE_KV;
+  let end_key = min(kv_first + TILE_KV, p.kv_len);
+  var column_minimum0 = 0x7fffffff;
+  var column_minimum1 = 0x7fffffff;
+  for (var kv_idx = kv_first + i32(thread) % (MEASURE_THREADS / 16); kv_idx < end_key;
+       kv_idx += MEASURE_THREADS / 16) {
+    let t0 = read_in_document_ids(min(kv_idx, p.in_document_ids_size0 - 1) *
+                                  p.in_document_ids_stride0);
+    column_minimum0 = min(column_minimum0, t0);
+    column_minimum1 = min(column_minimum1, ~t0);
+  }
+  atomicMin(&word_minima[own_tile * KEY_TERMS], column_minimum0);
+  atomicMin(&word_minima[16 * KEY_TERMS], column_minimum0);
+  atomicMin(&word_minima[own_tile * KEY_TERMS + 1], column_minimum1);
+  atomicMin(&word_minima[16 * KEY_TERMS + 1], column_minimum1);
+  workgroupBarrier();
+  for (var i = i32(thread); i < WORD_MINIMA; i += MEASURE_THREADS) {
+    new_key_minima[index * WORD_MINIMA + i] = u32(atomicLoad(&word_minima[i]));
+  }
+}
+
+// Where those of the word that holds `key` start.
+fn minima_of_word(key: i32) -> i32 { return (key / WORD_KEYS) * WORD_MINIMA; }
+
+const SUMMARY_THREADS = 128;
+const LONGEST_RUN = 128;
+// A thread tries a strip of a tile: so many rows, and columns that lie this far apart.
+const STRIP_ROWS = 16;
+const STRIP_LANES = 4;
+const OPEN = 0u;
+const SHOWS = 1u;
+const HIDES = 0x10000u;
+
+var<workgroup> row_minima: array<atomic<i32>, 2>;
+var<workgroup> run_bits: array<atomic<u32>, LONGEST_RUN>;
+// The run's words that may show a pair, as bits and as a list; and the tiles that bounds leave open.
+var<workgroup> live_bits: array<atomic<u32>, (LONGEST_RUN + 31) / 32>;
+var<workgroup> live_words: array<i32, LONGEST_RUN>;
+var<workgroup> live_count: atomic<i32>;
+var<workgroup> open_tiles: array<i32, 16 * LONGEST_RUN>;
+var<workgroup> open_count: atomic<i32>;
+
+// SHOWS if the box surely shows every pair, HIDES if it surely shows none, and otherwise OPEN.
+fn judge_box(tile: Tile, q_first: i32, q_last: i32, kv_first: i32, kv_last: i32,
+             minima: i32) -> u32 {
+  let row_minimum0 = atomicLoad(&row_minima[0]);
+  let row_minimum1 = atomicLoad(&row_minima[1]);
+  let column_minimum0 = i32(key_minima[minima]);
+  let column_minimum1 = i32(key_minima[minima + 1]);
+  let t0 = tile.kv_len - 1;
+  let t1 = ~row_minimum1;
+  let t2 = ~column_minimum1;
+  let everywhere = (kv_last <= min(q_first, t0)) &&
+                   ((t1 <= column_minimum0) && (row_minimum0 >= t2));
+  let somewhere = (kv_first <= min(q_last, t0)) &&
+                  ((row_minimum0 <= t2) && (t1 >= column_minimum0));
+  return select(select(HIDES, OPEN, somewhere), SHOWS, everywhere);
+}
+
+fn may_show_in_word(tile: Tile, first_key: i32) -> bool {
+  if (first_key >= tile.kv_len) { return false; }
+  let minima = minima_of_word(first_key) + 16 * KEY_TERMS;
+  return judge_box(tile, tile.q_first, tile.q_last, first_key,
+                   min(first_key + WORD_KEYS, tile.kv_len) - 1, minima) != HIDES;
+}
+
+// Its two bits, or OPEN if bounds cannot tell.
+fn judge_tile(tile: Tile, first_key: i32) -> u32 {
+  if (first_key >= tile.kv_len) { return HIDES; }
+  let last_key = min(first_key + TILE_KV, tile.kv_len) - 1;
+  let minima = minima_of_word(first_key) + first_key / TILE_KV % 16 * KEY_TERMS;
+  let bits = select(0u, HIDES, first_key + TILE_KV > tile.kv_len);
+  let verdict = judge_box(tile, tile.q_first, tile.q_last, first_key, last_key, minima);
+  return select(bits | verdict, OPEN, verdict == OPEN);
+}
+
+fn try_strip(tile: Tile, kv_first: i32, strip: i32) -> u32 {
+  let q_first = tile.q_first + strip / STRIP_LANES * STRIP_ROWS;
+  let rows = min(tile.q_last + 1 - q_first, STRIP_ROWS);
+  let lane = strip % STRIP_LANES;
+  let any_row = row_terms(tile, q_first);
+  let column0 = column_terms(any_row, kv_first + lane);
+  let column1 = column_terms(any_row, kv_first + STRIP_LANES + lane);
+  let column2 = column_terms(any_row, kv_first + 2 * STRIP_LANES + lane);
+  let column3 = column_terms(any_row, kv_first + 3 * STRIP_LANES + lane);
+  var shown = 0;
+  for (var i = 0; i < rows; i++) {
+    let row = row_terms(tile, q_first + i);
+    shown += i32(is_visible(row, column0));
+    shown += i32(is_visible(row, column1));
+    shown += i32(is_visible(row, column2));
+    shown += i32(is_visible(row, column3));
+  }
+  return select(0u, SHOWS, shown > 0) | select(0u, HIDES, shown < 4 * rows);
+}
+
+fn next_live_word(after: i32, words: i32) -> i32 {
+  for (var word = after + 1; word < words; word = (word | 31) + 1) {
+    let live = atomicLoad(&live_bits[word / 32]) >> u32(word % 32);
+    if (live != 0u) { return word + i32(firstTrailingBit(live)); }
+  }
+  return words;
+}
+
+// A workgroup takes a run of one tile's words. Bounds settle what they can of the words, and then
+// of the tiles in those that remain. Pairs are tried only in the tiles that remain after that.
+@compute @workgroup_size(SUMMARY_THREADS)
+fn summarise_mask(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) member: u32) {
+  let index = i32(id.y * GRID_WIDTH + id.x);
+  if (index >= p.summary_count) { return; }
+  let thread = i32(member);
+  let slots = index / p.summary_runs;
+  let heads = slots / q_tiles();
+  let tile = locate(heads, 0, slots % q_tiles());
+  let first_word = index % p.summary_runs * p.run_words;
+  let words = min(p.summary_words - first_word, p.run_words);
+  let first_key = first_word * WORD_KEYS;
+  // WGSL promises zeros here, but wgpu-native does not write them.
+  if (thread < words) { atomicStore(&run_bits[thread], 0u); }
+  if (32 * thread < words) { atomicStore(&live_bits[thread], 0u); }
+  if (thread == 0) {
+    atomicStore(&live_count, 0);
+    atomicStore(&open_count, 0);
+  }
+  if (thread < 2) { atomicStore(&row_minima[thread], 0x7fffffff); }
+  workgroupBarrier();
+  for (var q_idx = tile.q_first + thread; q_idx <= tile.q_last && first_key < tile.kv_len;
+       q_idx += SUMMARY_THREADS) {
+    let t0 = min(max(select(q_idx, q_idx + p.in_document_ids_size0, (q_idx < 0)), 0),
+                 p.in_document_ids_size0 - 1);
+    let t1 = read_in_document_ids(t0 * p.in_document_ids_stride0);
+    atomicMin(&row_minima[0], t1);
+    atomicMin(&row_minima[1], ~t1);
+  }
+  workgroupBarrier();
+
+  if (thread < words && may_show_in_word(tile, first_key + thread * WORD_KEYS)) {
+    atomicOr(&live_bits[thread / 32], 1u << (member % 32u));
+    live_words[atomicAdd(&live_count, 1)] = thread;
+  }
+  workgroupBarrier();
+
+  let live_tiles = 16 * atomicLoad(&live_count);
+  for (var i = thread; i < live_tiles; i += SUMMARY_THREADS) {
+    let place = 16 * live_words[i / 16] + i % 16;
+    let bits = judge_tile(tile, first_key + place * TILE_KV);
+    atomicOr(&run_bits[place / 16], bits << u32(place % 16));
+    if (bits == OPEN) { open_tiles[atomicAdd(&open_count, 1)] = place; }
+  }
+  workgroupBarrier();
+
+  let strips = ((tile.q_last - tile.q_first) / STRIP_ROWS + 1) * STRIP_LANES;
+  let open_strips = strips * atomicLoad(&open_count);
+  for (var i = thread; i < open_strips; i += SUMMARY_THREADS) {
+    let place = open_tiles[i / strips];
+    let bits = try_strip(tile, first_key + place * TILE_KV, i % strips);
+    atomicOr(&run_bits[place / 16], bits << u32(place % 16));
+  }
+  workgroupBarrier();
+
+  if (thread < words) {
+    let word = atomicLoad(&run_bits[thread]);
+    let gap = u32(16 * (next_live_word(thread, words) - thread - 1));
+    new_summary[slots * p.summary_words + first_word + thread] = select(word, gap << 16u,
+        (word & 0xffffu) == 0u);
+  }
 }
 
 // ---- Tiles of query rows ----
