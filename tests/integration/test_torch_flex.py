@@ -188,9 +188,13 @@ def test_what_cannot_be_done_is_refused(torch_device):
 def test_a_captured_parameter_is_never_detached(torch_device):
     q, k, v = qkv(torch_device)
     learned = torch.nn.Parameter(torch.rand(2, device=torch_device))
+    heads = torch.arange(2, device=torch_device)[:, None, None]
     for score_mod in (lambda s, b, h, i, j: s * learned[h], lambda s, b, h, i, j: s * learned[0]):
-        with torch.enable_grad(), pytest.raises(ag.UnsupportedError, match="captured tensor req"):
-            flex_attention(q, k, v, score_mod)
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(flex_attention(q, k, v, score_mod).sum(), learned)
+            scores = score_mod(q @ k.mT / q.shape[-1] ** 0.5, 0, heads, 0, 0)
+            (wanted,) = torch.autograd.grad((scores.softmax(-1) @ v).sum(), learned)
+        torch.testing.assert_close(gradient, wanted, rtol=1e-3, atol=1e-3)
 
 
 @on_cpu_only
