@@ -134,6 +134,14 @@ def invariance() -> Iterator[Result]:
         )
 
 
+def on_mma() -> Iterator[Result]:
+    """As sm_80 runs them, against the better of its two kernels that have no schedule."""
+    for name, mix in SERVING.items():
+        ours = partial(Batch(mix, Heads(), 16).ours, arch="sm_80")
+        peers = [partial(ours, schedule=ag.Schedule(family=x)) for x in ("mma", "decode_mma")]
+        yield compare(name, 0, timer(ours()), fastest(peers))
+
+
 def packed() -> Iterator[Result]:
     for name, (mix, heads) in PACKED.items():
         yield _against_flash(name, Batch(mix, heads, None))

@@ -35,6 +35,7 @@ SUITES = {
     "cuda-latent": Suite("cuda_caches.latent_decoding", "PyTorch's matrix products", "µs"),
     "cuda-serving": Suite("cuda_serving.serving", "FlashAttention-4", "µs"),
     "cuda-serving-mixes": Suite("cuda_serving.drawn_mixes", "FlashAttention-4", "µs"),
+    "cuda-serving-mma": Suite("cuda_serving.on_mma", "unscheduled", "µs"),
     "cuda-invariance": Suite("cuda_serving.invariance", "without it", "µs"),
     "cuda-packed": Suite("cuda_serving.packed", "FlashAttention-2 or 4", "µs"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
