@@ -22,12 +22,14 @@ from attngen.calls.backward import (
 )
 from attngen.calls.call import Call
 from attngen.calls.precision import check_precision
+from attngen.compiler.families import BACKWARD_FAMILIES
 from attngen.compiler.programs.backward import build_backward_program
 from attngen.dispatch.devices import Site
 from attngen.dispatch.loading import load
 from attngen.dispatch.results import AttentionState
 from attngen.dispatch.run import Arguments, Chooser, Job, Operation
 from attngen.oracle import backward as oracle
+from attngen.program.schedule import as_schedule
 from attngen.runtime.device import Device, Memory
 from attngen.spec import Spec
 from attngen.spec.gradients import table_gradients
@@ -36,6 +38,7 @@ from attngen.spec.operands import axes_of, user_table_name
 _UPSTREAM = ("out", "lse", "grad_out", "grad_lse")
 _OWN = ("q", "k", "v", *_UPSTREAM, "wrt", "deterministic")
 _BETWEEN = ", "
+_FAMILY_NAMES = {family.name for family in BACKWARD_FAMILIES}
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +77,7 @@ def attention_backward(
         state: What `attention_state` gave for these arguments, or the pair `(out, lse)`.
         wrt: What to differentiate beside q, k and v: "bias", "sinks", or a float table's name.
         grad_lse: The gradient that arrives through `state.lse`.
-        deterministic: Refuse any gradient whose bits could differ between runs.
+        deterministic: Give the same bits on every run, and refuse a gradient that could differ.
     """
     return _BACKWARD.gradients(q, k, v, state, grad_out, wrt, grad_lse, deterministic, options)
 
@@ -203,7 +206,16 @@ class Backward(Operation):
         return self._forward.site(home, arguments)
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
-        launcher = load(build_backward_program, site, spec=job.variant, wrt=_wrt(arguments))
+        # That of the forward call may come with its other keywords.
+        schedule = as_schedule(arguments.get("schedule"))
+        launcher = load(
+            build_backward_program,
+            site,
+            spec=job.variant,
+            wrt=_wrt(arguments),
+            schedule=schedule if schedule.family in _FAMILY_NAMES else None,
+            deterministic=bool(arguments["deterministic"]) and site.arch.target == "cuda",
+        )
         return lambda *sizes: launcher
 
     def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:

@@ -43,26 +43,39 @@ def expected_for(spec: Spec, sample: Sample, upstream: dict[str, Array]) -> Expe
 
 def assert_gradients(subject: Subject, kernel: Kernel, sample: Sample, label: str = "") -> None:
     """From host arrays, and then with the same bits from strided ones that lie amid NaN."""
-    spec, q, k, v = kernel.spec, sample.q, sample.k, sample.v
-    out, lse = kernel.state(q, k, v, **sample.options)
-    upstream, wrt = upstream_for(spec, out, lse), everything_in(spec)
-    first = by_array(kernel.backward(q, k, v, (out, lse), **upstream, wrt=wrt, **sample.options))
-    expected = expected_for(spec, sample, upstream)
-    shares = expected.shares_used(first)
-    label = label or f"{sample.q.shape} on {sample.k.shape}"
-    assert_that(max(shares.values()) <= 1, f"{label}: shares of the tolerance are {shares}")
-
-    rng = random.Random(label)
-    q, k, v, out, grad_out = (
-        framed(subject, x, rng).array for x in (q, k, v, out, upstream.pop("grad_out"))
+    spec, label = kernel.spec, label or f"{sample.q.shape} on {sample.k.shape}"
+    out, lse = kernel.state(sample.q, sample.k, sample.v, **sample.options)
+    upstream = upstream_for(spec, out, lse)
+    expected, rng = expected_for(spec, sample, upstream), random.Random(label)
+    rows = (sample.q, sample.k, sample.v, out, upstream.pop("grad_out"))
+    on_host = (*rows, lse, sample.options | upstream)
+    on_device = (
+        *(framed(subject, x, rng).array for x in rows),
+        subject.to_device(lse),
+        map_arrays(subject.to_device, sample.options | upstream),
     )
-    options = map_arrays(subject.to_device, sample.options | upstream)
-    second = kernel.backward(q, k, v, (out, subject.to_device(lse)), grad_out, wrt=wrt, **options)
-    again = {name: _on_host(x) for name, x in by_array(second).items()}
-    for name in {"q", "k", "v", "sinks"} & first.keys():
-        assert_that(again[name].tobytes() == first[name].tobytes(), f"{label}: {name} differed")
-    shares = expected.shares_used(again)
-    assert_that(max(shares.values()) <= 1, f"{label}: on the device, the shares are {shares}")
+
+    def checked(arrays: Any, **keywords: Any) -> dict[str, bytes]:
+        q, k, v, out, grad_out, lse, options = arrays
+        made = kernel.backward(q, k, v, (out, lse), grad_out, **keywords, **options)
+        found = {name: _on_host(x) for name, x in by_array(made).items()}
+        shares = expected.shares_used(expected.gradients | found)
+        where = "from the host" if arrays is on_host else "on the device"
+        message = f"{label}: {where}, with {keywords}, shares of the tolerance are {shares}"
+        assert_that(max(shares.values()) <= 1, message)
+        assert_that(keywords.get("deterministic") or found.keys() == shares.keys(), message)
+        return {name: x.tobytes() for name, x in found.items()}
+
+    def assert_repeats(names: set[str], **keywords: Any) -> None:
+        first, again = checked(on_host, **keywords), checked(on_device, **keywords)
+        for name in names & first.keys():
+            assert_that(again[name] == first[name], f"{label}: {name} differed with {keywords}")
+
+    # Only tensor cores have a form that sums the gradient of q in no fixed order.
+    has_two_forms = subject.target == "cuda" and spec.dtype != "float32"
+    assert_repeats({"k", "v", "sinks", *["q"] * (not has_two_forms)}, wrt=everything_in(spec))
+    if has_two_forms:
+        assert_repeats({"q", "k", "v", "sinks"}, wrt=["sinks"] * spec.sinks, deterministic=True)
 
 
 def _on_host(array: Any) -> Array:

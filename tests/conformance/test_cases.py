@@ -28,6 +28,8 @@ WIDE = [
     "custom/random_functions/[3-9]",
     "custom/random_functions/??",
     "gradients/drawn/*",
+    "gradients/empty_calls/float16",
+    "gradients/[hk]*",
     "gradients/rows_*",
     "gradients/variant/[op]*",
     "key_blocks/each_way*",

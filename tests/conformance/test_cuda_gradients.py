@@ -1,23 +1,70 @@
-"""More of the CUDA backward family than a CPU driver has time for with the WGSL one."""
+"""More of the CUDA backward families than a CPU driver has time for with the WGSL one."""
+
+from itertools import cycle
 
 import pytest
 
+import attngen as ag
+from attngen.api.backward import by_array
 from attngen.conformance import specs
 from attngen.conformance.cases import gradients
-from tests.support.backends import require_subject
+from attngen.conformance.gradient_checks import expected_for, upstream_for
+from attngen.oracle.samples import make_sample
+from tests.support.backends import require, require_subject
 
-SIZES = [(512, 512, "bfloat16"), (256, 256, "float16"), (1, 1, "float16"), (3, 300, "float32")]
-VARIANTS = {name: fields for name, fields in specs.ALL.items() if name not in specs.PAGED}
-VARIANTS |= {
+SIZES = [(512, 512, "bfloat16"), (256, 256, "float32"), (1, 1, "float16"), (3, 300, "float32")]
+UNPAGED = {name: fields for name, fields in specs.ALL.items() if name not in specs.PAGED}
+GENERAL = {name: fields | {"dtype": "float32"} for name, fields in UNPAGED.items()}
+GENERAL |= {
     f"{a} by {b}": dict(head_dim=a, v_head_dim=b, dtype=x, causal=True) for a, b, x in SIZES
+}
+WIDTHS = [(8, 8), (80, 80), (96, 96), (160, 160), (192, 128), (64, 256), (256, 256)]
+HALVES = UNPAGED | {f"{a} by {b}": dict(head_dim=a, v_head_dim=b, causal=True) for a, b in WIDTHS}
+HALVES = {
+    name: {"dtype": dtype} | fields
+    for (name, fields), dtype in zip(HALVES.items(), cycle(("float16", "bfloat16")), strict=False)
 }
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_variant(name):
-    gradients.variant(require_subject("cuda"), VARIANTS[name])
+@pytest.mark.parametrize("name", GENERAL)
+def test_general(name):
+    gradients.variant(require_subject("cuda"), GENERAL[name])
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_tensor_cores(name):
+    gradients.halves(require_subject("cuda"), HALVES[name])
 
 
 @pytest.mark.parametrize("seed", range(2, 14))
 def test_drawn(seed):
     gradients.drawn(require_subject("cuda"), seed)
+
+
+@pytest.mark.parametrize(
+    ("tile_kv", "tile_q", "threads", "stages", "batch"),
+    [
+        (128, 128, 256, 1, 1),
+        (128, 32, 128, 2, 1),
+        (64, 64, 256, 1, 1),
+        (64, 32, 256, 2, 1),
+        (32, 32, 128, 1, 1),
+        # Enough blocks for each to take all the query heads of its group.
+        (32, 32, 128, 2, 140),
+    ],
+)
+def test_schedule(tile_kv, tile_q, threads, stages, batch):
+    require("cuda", ["mma"])
+    fields = dict(causal=True, q_heads_per_kv=3, head_dim=32, dtype="bfloat16")
+    spec = ag.Spec(**fields)
+    sample = make_sample(spec, batch=batch, q_len=270 if batch == 1 else 40, kv_len=150)
+    arrays, options = (sample.q, sample.k, sample.v), dict(causal=True, target="cuda")
+    state = ag.attention_state(*arrays, **options)
+    upstream = upstream_for(spec, *state)
+    expected = expected_for(spec, sample, upstream)
+    options["schedule"] = ag.Schedule(
+        family="backward_mma", tile_kv=tile_kv, tile_q=tile_q, threads=threads, stages=stages
+    )
+    for fixed in (False, True):
+        found = ag.attention_backward(*arrays, state, **upstream, **options, deterministic=fixed)
+        assert max(expected.shares_used(by_array(found)).values()) <= 1

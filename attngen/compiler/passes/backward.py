@@ -1,7 +1,7 @@
 """The launches of a backward kernel, and how WGSL spreads them over submissions."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attngen.compiler.families.base import Plan, ceil_div
 from attngen.compiler.manifest.parts import Pass, Slicing, array_batch, kv_heads, product, scratch
@@ -36,12 +36,20 @@ def backward_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
     for side, heads in (("q", "heads"), ("kv", kv_heads(spec))):
         # Packed sequences start anywhere, so each may need one tile more. So may the padding.
         sizes[f"{side}_tiles"] = (
-            ["+", ["//", f"{side}_len", plan.tile_q], "batch", 1]
+            ["+", ["//", f"{side}_len", plan.tile_kv], "batch", 1]
             if is_packed(spec)
-            else ["ceil_div", f"{side}_len", plan.tile_q]
+            else ["ceil_div", f"{side}_len", plan.tile_kv]
         )
         sizes[f"{side}_blocks"] = product(array_batch(spec), heads, f"{side}_tiles")
     return sizes
+
+
+def launch_of(
+    entry: str, plan: Plan, count: Formula, reads: Sequence[str], *writes: str, **rest: Any
+) -> Pass:
+    name = f"blocks_of_{entry}"
+    fields = dict(entry=entry, threads=plan.threads, count=name, sizes={name: count}) | rest
+    return Pass(**fields, reads=tuple(reads), writes=writes)
 
 
 def key_passes(spec: Spec, arch: Arch) -> dict[str, str]:
@@ -56,12 +64,8 @@ def stages_of(
 ) -> Stages:
     """`tables` names the gradients of tables, each with whether any pair adds to it."""
 
-    def launch(
-        entry: str, count: Formula, reads: Sequence[str], *writes: str, **rest: object
-    ) -> Pass:
-        name = f"blocks_of_{entry}"
-        fields = dict(entry=entry, threads=plan.threads, count=name, sizes={name: count}) | rest
-        return Pass(**fields, reads=tuple(reads), writes=writes)  # type: ignore[arg-type]
+    def launch(entry: str, count: Formula, reads: Sequence[str], *writes: str, **rest: Any) -> Pass:
+        return launch_of(entry, plan, count, reads, *writes, **rest)
 
     turned = rotated_arrays(spec)
     q, k = (f"rotated_{x}" if x in turned else x for x in "qk")

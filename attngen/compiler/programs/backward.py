@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import BACKWARD_FAMILIES, choose, schedule_of
 from attngen.compiler.families.base import Plan
+from attngen.compiler.families.cuda.backward import CudaMmaBackward
 from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
 from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.parts import product
 from attngen.compiler.passes import backward as passes
+from attngen.compiler.passes.backward_mma import may_have_huge_scores, tensor_core_stages
 from attngen.compiler.passes.key_blocks import marking
 from attngen.compiler.programs.assembly import assemble
 from attngen.compiler.programs.attention import call_conditions
@@ -30,21 +32,28 @@ def build_backward_program(
     arch: Arch,
     wrt: Iterable[str] = (),
     *,
+    schedule: Schedule | None = None,
+    deterministic: bool = False,
     sliced: bool = False,
     contiguous: bool = False,
     offsets: bool = False,
 ) -> Program:
-    """A spec that takes "lse" gives a program that takes grad_lse."""
+    """A spec that takes "lse" gives a program that takes grad_lse.
+
+    `deterministic` fixes the order of the sums for q. Only tensor cores have another form.
+    """
     if offsets:
         raise UnsupportedError("The backward kernel has no form with offsets. Leave it out.")
     wanted = differentiated(spec, wrt := sorted(set(wrt)))
-    family, plan = choose(spec, arch, Schedule(), BACKWARD_FAMILIES)
+    family, plan = choose(spec, arch, schedule or Schedule(), BACKWARD_FAMILIES)
     tables = table_gradients(spec, wanted)
     variant = backward_code(spec, arch.target, tables)
     summed = {name: bool(code.results) for name, code in variant.lookups.items()}
     stages = passes.stages_of(spec, arch, plan, summed, sinks="sinks" in wanted)
     # Before any pass that reads the mask.
     stages.opening[:0] = marks = marking(spec, arch.target)
+    if isinstance(family, CudaMmaBackward):
+        stages = tensor_core_stages(spec, plan, stages, deterministic=deterministic)
     arrays, sizes = _arrays(spec, plan, sinks="sinks" in wanted), call_sizes(spec)
     derived, conditions = passes.backward_sizes(spec, plan), call_conditions(spec)
     for table in tables.values():
@@ -80,16 +89,19 @@ def build_backward_program(
         offsets=offsets,
     )
     known = {} if is_packed(spec) else {"array_batch": "tile.b", "q_start": "0", "kv_start": "0"}
+    flags = [f"--wrt {name}" for name in wrt] + ["--deterministic"] * deterministic
     return assemble(
         family.template,
         manifest,
-        backward_title_lines(spec, arch, family, manifest, wrt, contiguous=contiguous),
+        backward_title_lines(spec, arch, family, manifest, flags, contiguous=contiguous),
         contiguous=contiguous,
         known={f"tile.{field}": value for field, value in known.items()},
         beside=marks,
         key_passes=passes.key_passes(spec, arch),
         plan=plan,
         variant=variant,
+        deterministic=deterministic,
+        settles=may_have_huge_scores(spec),
         sink_gradients="sinks" in wanted,
     )
 

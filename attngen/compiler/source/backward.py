@@ -8,7 +8,7 @@ from attngen.compiler.key_marks import MARKS
 from attngen.compiler.lowering import DOT, SCALE, lower
 from attngen.compiler.passes.backward import rotated_arrays
 from attngen.compiler.source.rope import rope_code
-from attngen.compiler.source.variant import dropout_code, sequence_lengths
+from attngen.compiler.source.variant import dropout_code, sequence_lengths, terms_of
 from attngen.expr import bounds
 from attngen.expr.derivative import NO_SLOPE, UNIT_SLOPE, derivative
 from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, Node, make, var, walk
@@ -36,6 +36,9 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
     rope = spec.rope and rope_code(
         spec.rope, spec.head_dim, from_tables="rope_tables" in spec.takes, longest_run=1
     )
+    hoisted = dict(_NAMES)
+    row = terms_of(printer, "row", Q_IDX, lowered, hoisted)
+    column = terms_of(printer, "column", KV_IDX, lowered, hoisted)
     return SimpleNamespace(
         dtype=spec.dtype,
         head_dim=spec.head_dim,
@@ -53,6 +56,14 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
         opaque=lowered.bounds.opaque,
         # The score, and its slope along the dot product.
         score=printer.print([score, derivative(score, DOT)], _NAMES),
+        # On tensor cores, what a row or a column decides is worked out once for many pairs.
+        row=row,
+        column=column,
+        shown=printer.print([lowered.mask], hoisted),
+        score_alone=printer.print([score], hoisted),
+        hoisted_score=printer.print([score, derivative(score, DOT)], hoisted),
+        everywhere=printer.print([lowered.bounds.everywhere], _NAMES),
+        mask_reads_head="h" in lowered.mask.reads,
         plain_score=lowered.score is None,
         # For each lookup into the table in turn: the element's place, and the pair's share of it.
         lookups={

@@ -31,11 +31,12 @@ def title_lines(
 
 
 def backward_title_lines(
-    spec: Spec, arch: Arch, family: Family, manifest: Record, wrt: list[str], *, contiguous: bool
+    spec: Spec, arch: Arch, family: Family, manifest: Record, flags: list[str], *, contiguous: bool
 ) -> list[str]:
     title = f"The gradients of: {_description(spec)}. {family.summary}."
-    words = [*_command(spec, arch, {"schedule": {}}), "--kernel backward"]
-    return _opening(title, words + [f"--wrt {name}" for name in wrt], manifest, contiguous)
+    chosen = manifest if family.knobs else {"schedule": {}}
+    words = [*_command(spec, arch, chosen), "--kernel backward", *flags]
+    return _opening(title, words, manifest, contiguous)
 
 
 def _opening(title: str, words: list[str], manifest: Record, contiguous: bool) -> list[str]:

@@ -65,8 +65,8 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     lowered, printer = lower(spec, gathers=gathers(spec, plan)), Printer(target)
     score = lowered.score or DOT * SCALE
     names = _TILE | {DOT: "dot_product"}
-    row = _terms(printer, "row", Q_IDX, lowered, names)
-    column = _terms(printer, "column", KV_IDX, lowered, names)
+    row = terms_of(printer, "row", Q_IDX, lowered, names)
+    column = terms_of(printer, "column", KV_IDX, lowered, names)
     tile_bounds = lowered.bounds
     return SimpleNamespace(
         dtype=spec.dtype,
@@ -133,7 +133,7 @@ def _rope(spec: Spec, plan: Plan) -> RopeCode | None:
     return rope_code(spec.rope, spec.head_dim, from_tables=from_tables, longest_run=run)
 
 
-def _terms(
+def terms_of(
     printer: Printer, level: str, index: Node, lowered: Lowered, names: dict[Node, str]
 ) -> Terms:
     """Print what `level` decides, and add its fields to `names` for the code that follows."""
