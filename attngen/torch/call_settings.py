@@ -33,6 +33,8 @@ class Settings(NamedTuple):
     keywords: dict[str, Any]
     layout: str | None
     kernel: dict[str, Any] | None
+    deterministic: bool
+    """Whether the call asks that of its gradients."""
 
 
 def as_text(function: str, places: Sequence[Any], settings: Mapping[str, Any]) -> str:
@@ -53,6 +55,8 @@ def as_text(function: str, places: Sequence[Any], settings: Mapping[str, Any]) -
             if name == "inputs"
         }
         record["mods"] = spec_record(Spec(**mods, inputs=inputs))
+    if keywords.pop("deterministic", False):
+        record["deterministic"] = True
     if rope := as_rope(keywords.pop("rope", None)):
         record["rope"] = rope_record(rope)
     if "schedule" in keywords:
@@ -83,13 +87,13 @@ def from_text(text: str) -> Settings:
     kernel = record.get("kernel")
     function = checks.one_of("function", record["function"], _METHODS if kernel else _FUNCTIONS)
     layout: Any = (kernel["spec"] if kernel else keywords).get("layout")
-    return Settings(function, record["places"], keywords, layout, kernel)
+    return Settings(function, record["places"], keywords, layout, kernel, "deterministic" in record)
 
 
 @lru_cache(maxsize=512)
 def callable_for(text: str, device: Any, is_backward: bool = False) -> Callable[..., Any]:
     """Without its hook: an operator may run while torch compiles, and must not record itself."""
-    function, *_, record = from_text(text)
+    function, record = from_text(text).function, from_text(text).kernel
     if is_backward:
         function = "backward" if record else "attention_backward"
     if record is None:

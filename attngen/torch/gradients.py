@@ -56,13 +56,19 @@ def _gradients(
         grad_out=grad_out,
         grad_lse=grad_lse,
         wrt=[key or name for name, key in places if name not in ("q", "k", "v")],
-        deterministic=torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled(),
+        deterministic=settings.deterministic or _torch_wants_equal_bits(places),
         **given,
     )
     drop_scratch(out)
     named = by_array(gradients)
     return [named[user_table_name(key) if key else name] for name, key in places]
+
+
+def _torch_wants_equal_bits(places: list[tuple[str, Any]]) -> bool:
+    """With `warn_only`, a gradient that may be refused for it is given as usual."""
+    may_be_refused = any(name in ("bias", "inputs") for name, _ in places)
+    is_excused = may_be_refused and torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not is_excused
 
 
 def _of_merged_parts(

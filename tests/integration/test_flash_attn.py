@@ -124,6 +124,68 @@ def test_stacked_forms_with_arguments_by_position(normal):
         assert_near(packed[30 * b : 30 * b + 30], wanted, qkv)
 
 
+def each_function(qkv, **options):
+    """[batch, length, heads, dim] from each of the six, on the same sequences."""
+    flat, ends = qkv.flatten(0, 1), ints([0, 30, 60], qkv)
+    lengths = (ends, ends, 30, 30)
+    outs = [
+        fa.flash_attn_func(*qkv.unbind(2), **options),
+        fa.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], **options),
+        fa.flash_attn_qkvpacked_func(qkv, **options),
+        fa.flash_attn_varlen_func(*flat.unbind(1), *lengths, **options),
+        fa.flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], *lengths, **options),
+        fa.flash_attn_varlen_qkvpacked_func(flat, ends, 30, **options),
+    ]
+    return [out.view(2, 30, HEADS, DIM) for out in outs]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@torch.enable_grad()
+def test_gradients_of_each_function(normal, deterministic):
+    qkv, upstream = normal(2, 30, 3, HEADS).requires_grad_(), normal(2, 30, HEADS)
+    options = options_named("local", qkv)
+    exact = torch.stack([dense(*qkv[b].unbind(1), b, **options)[0] for b in range(2)])
+    (wanted,) = torch.autograd.grad(exact, qkv, upstream.double())
+    for out in each_function(qkv, **options, deterministic=deterministic):
+        assert_near(torch.autograd.grad(out, qkv, upstream)[0], wanted, qkv)
+
+
+@torch.enable_grad()
+def test_dropout_and_its_gradients(normal):
+    """With one-hot values the output shows the weights, and so which were dropped."""
+    q, k, upstream = normal(3, 1, DIM, HEADS)
+    v = torch.eye(DIM).to(q)[None, :, None].repeat(1, 1, HEADS, 1)
+    learners = [x.requires_grad_() for x in (q, k, v)]
+    weights, _ = dense(q[0], k[0], v[0].detach(), 0)
+
+    def attend(function):
+        torch.manual_seed(1)
+        return function(q, k, v, 0.25, deterministic=True)[0]
+
+    out = attend(fa.flash_attn_func)
+    assert 0.2 < (out == 0).float().mean() < 0.3
+    exact = torch.einsum("ihj,jhd->ihd", weights * (out != 0) / 0.75, v[0].double())
+    assert_near(out, exact, q)
+    found = torch.autograd.grad(out, learners, upstream[0])
+    for pair in zip(found, torch.autograd.grad(exact, learners, upstream[0].double()), strict=True):
+        assert_near(*pair, q)
+    again = attend(torch.compile(fa.flash_attn_func, fullgraph=True, backend="aot_eager"))
+    torch.testing.assert_close(
+        torch.autograd.grad(again, learners, upstream[0]), found, atol=0, rtol=0
+    )
+    assert not torch.equal(fa.flash_attn_func(q, k, v, 0.25)[0], out)
+
+
+@torch.enable_grad()
+def test_deterministic_reaches_the_backward_pass(normal):
+    q = normal(1, 9, HEADS)
+    gains = torch.ones(HEADS, device=q.device, requires_grad=True)
+    options = dict(deterministic=True, score_mod=lambda s, b, h, i, j: s * gains[h])
+    out = fa.flash_attn_func(q, q, q, **options)
+    with pytest.raises(ag.UnsupportedError, match="cannot be deterministic"):
+        out.sum().backward()
+
+
 def rotated(x, positions, cos, sin, interleaved):
     pairs = torch.arange(cos.shape[1], device=x.device)
     a, b = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
@@ -208,12 +270,14 @@ def test_under_torch_compile(normal):
 
 
 X, ROW = torch.zeros(2, 4, 2, 8), torch.zeros(2, dtype=torch.int32)
+LEARNER = X.clone().requires_grad_()
 
 
 @pytest.mark.parametrize(
     ("function", "given", "message"),
     [
-        (fa.flash_attn_func, dict(dropout_p=0.1), "dropout_p is 0.1"),
+        (fa.flash_attn_func, dict(dropout_p=1.0), "dropout must be"),
+        (fa.flash_attn_with_kvcache, dict(q=LEARNER, cache_batch_idx=ROW), "no backward pass"),
         (fa.flash_attn_func, dict(dropout_p=0.1, return_attn_probs=True), "never stored"),
         (fa.flash_attn_func, dict(q=X[0]), r"q must have the shape \[batch, length"),
         (fa.flash_attn_func, dict(window_size=3), "window_size must be a pair"),

@@ -7,6 +7,7 @@ import torch
 from attngen.api.attention import attention, attention_state
 from attngen.base import checks
 from attngen.base.errors import InputError
+from attngen.torch.calls import through_operator
 from attngen.torch.functions import Mod, traced
 from attngen.torch.ops import Tensor, keywords_of
 
@@ -81,10 +82,18 @@ def functions(
     return {name: found[name] for name in ("mask_mod", "score_mod", "inputs", "q_offset")}
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords, with_lse: bool) -> Any:
-    if not with_lse:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, keywords: Keywords, with_lse: bool, deterministic: bool = False
+) -> Any:
+    if deterministic:
+        # Only the operator has a backward pass to hand this to.
+        state = through_operator("attention_state", q, k, v, **keywords, deterministic=True)
+    elif with_lse:
+        state = attention_state(q, k, v, **keywords)
+    else:
         return attention(q, k, v, **keywords)
-    state = attention_state(q, k, v, **keywords)
+    if not with_lse:
+        return state.out
     # flash-attn marks a row that sees no key with the other infinity.
     return state.out, state.lse.masked_fill(state.lse == -torch.inf, torch.inf)
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from attngen.base.errors import UnsupportedError
-from attngen.torch import operands
 from attngen.torch.flash.arguments import Keywords, attend, band, check_axes, functions
 from attngen.torch.functions import Mod
 from attngen.torch.ops import Tensor
@@ -31,9 +30,11 @@ def flash_attn_func(
     """Attention on [batch, length, heads, dim]. The last query stands at the last key.
 
     Args:
+        dropout_p: The chance that a weight is dropped. The seed is from torch's generator.
         window_size: Inclusive distances to the left and right. A negative one is no limit.
         softcap: Scores become `softcap * tanh(score / softcap)`, if it is positive.
         alibi_slopes: [heads] or [batch, heads]. A score loses its slope times the distance.
+        deterministic: Gradients have the same bits on every run.
         return_attn_probs: Gives `(out, lse, an empty tensor)`, as flash-attn does without dropout.
         score_mod, mask_mod: FlexAttention functions, applied after all the rest.
     """
@@ -200,9 +201,9 @@ def _attend(
             "return_attn_probs with dropout asks for the attention weights, which are never stored."
         )
     if dropout_p:
-        operands.refuse_dropout("dropout_p", dropout_p)
-    if deterministic and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-        # It is about gradients alone: outputs always are.
-        keywords["deterministic"] = True
-    result = attend(q, k, v, keywords, return_attn_probs)
+        keywords["dropout"] = float(dropout_p)
+    # It is about gradients alone: outputs always are.
+    learners = (q, k, v, *keywords.get("inputs", {}).values())
+    is_fixed = deterministic and torch.is_grad_enabled() and any(x.requires_grad for x in learners)
+    result = attend(q, k, v, keywords, return_attn_probs, deterministic=is_fixed)
     return (*result, q.new_empty(0)) if return_attn_probs else result
