@@ -19,7 +19,7 @@ CACHE_CASES = {
     "wgsl-tiled": ("q4_0", "int8_with_gaps", "odd_int8", "latent", "for_float32"),
 }
 WIDE = [
-    "built_in/dropout",
+    "built_in/dropout*",
     "built_in/more_head_sizes/*",
     "caches/[abls]*",
     "caches/every_byte/*/float16",

@@ -21,7 +21,6 @@ SHARED_FEATURES = frozenset(
 )
 # Heads run together in groups whose K and V take about this much of the L2 cache.
 _CACHE_BYTES = 16 * 2**20
-# Families without tensor cores have each weight at hand.
 WITH_DROPOUT = SHARED_FEATURES | {"dropout"}
 CACHE_FEATURES = frozenset({"kv_dtype", "k_scale", "v_scale", "v_in_k"})
 

@@ -4,10 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from attngen.conformance.asserts import assert_close, assert_sample, assert_verified, normal, qkv
+from attngen.api.verify import check_sample
+from attngen.conformance.asserts import (
+    assert_close,
+    assert_sample,
+    assert_that,
+    assert_verified,
+    normal,
+    qkv,
+)
 from attngen.conformance.case import case
 from attngen.conformance.specs import BUILT_IN, LENGTHS
 from attngen.conformance.subject import Subject
+from attngen.oracle.samples import make_sample
 
 MODEL_SIZES = [(72, 72), (80, 80), (96, 96), (192, 128), (256, 256)]
 ODD_SIZES = [(1, 1), (3, 5), (8, 24), (33, 2), (130, 67), (512, 512)]
@@ -54,6 +63,16 @@ def dropout(subject: Subject) -> None:
     kernel = subject.compile(dropout=0.3, causal=True, sinks=True, q_heads_per_kv=3, takes=LENGTHS)
     assert_sample(kernel, q_len=70, kv_len=100)
     assert_sample(kernel, dict(seed=-7), q_len=3, kv_len=1500, fill="probe")
+
+
+@case()
+def dropout_beside_a_hidden_nan(subject: Subject) -> None:
+    kernel = subject.compile(dropout=0.3, takes=("mask",))
+    sample = make_sample(kernel.spec, q_len=150, kv_len=300)
+    sample.options["mask"] = np.arange(300) != 7
+    sample.v[:, :, 7] = np.nan
+    check = check_sample(kernel, sample, "a hidden value of NaN")
+    assert_that(check.ok, str(check))
 
 
 @case()

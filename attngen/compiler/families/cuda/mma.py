@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from attngen.compiler.families.base import (
     CACHE_FEATURES,
-    SHARED_FEATURES,
+    WITH_DROPOUT,
     Family,
     Plan,
     Tiling,
@@ -28,7 +28,7 @@ _CONTEXT_BYTES = 64
 
 class CudaMma(Family):
     name = "mma"
-    accepts = SHARED_FEATURES | CACHE_FEATURES
+    accepts = WITH_DROPOUT | CACHE_FEATURES
     knobs: ClassVar = dict(
         tile_q=(64, 128, 256), tile_kv=(32, 48, 64, 96, 128), threads=(64, 128, 256)
     )
@@ -96,7 +96,7 @@ class CudaTuringMma(CudaMma):
     """sm_75 has no cp.async, no bfloat16, and products of half the depth."""
 
     name = "turing_mma"
-    accepts = SHARED_FEATURES
+    accepts = WITH_DROPOUT
     knobs: ClassVar = CudaMma.knobs | dict(tile_q=(32, 64, 128, 256), tile_kv=(16, 32, 48, 64, 96))
     summary = "mma.sync tensor cores, and loads that wait in registers behind the arithmetic"
     needs = ("mma_k8",)
@@ -118,4 +118,4 @@ def _budget(spec: Spec, strips: int) -> int:
     """Fragment registers in a default schedule: custom code needs room for its own values."""
     lowered = lower(spec)
     custom = lowered.score is not None or lowered.bounds.opaque or is_paged(spec)
-    return 192 - 16 * strips * custom
+    return 192 - 16 * strips * (custom or spec.dropout > 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
-    SHARED_FEATURES,
+    WITH_DROPOUT,
     Family,
     Plan,
     Ragged,
@@ -44,7 +44,7 @@ class CudaWgmma(Family):
     target = "cuda"
     template = "cuda/wgmma.cu.jinja"
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
-    accepts = SHARED_FEATURES - {"page_table"}
+    accepts = WITH_DROPOUT - {"page_table"}
     needs = ("wgmma",)
     k_rotations = ("prepass",)
 
@@ -141,7 +141,7 @@ class CudaScheduledWgmma(CudaWgmma):
     name = "wgmma_scheduled"
     knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(48, 64, 96, 128), stages=(2, 3))
     summary = "a pass that makes work of the lengths, then warp-specialised wgmma on gathered rows"
-    accepts = SHARED_FEATURES
+    accepts = WITH_DROPOUT
     # The producer's warps work out items and addresses, and items pass through shared memory.
     registers: ClassVar = {1: (56, 256), 2: (56, 224)}
     barrier_bytes = 1024
@@ -190,7 +190,7 @@ def _is_custom(spec: Spec) -> bool:
 
 def _is_roomy(spec: Spec, tile_kv: int) -> bool:
     """Whether two consumers have registers to spare."""
-    return _fragment_registers(spec, tile_kv) <= 176 - 8 * _is_custom(spec)
+    return _fragment_registers(spec, tile_kv) <= 176 - 8 * (_is_custom(spec) or spec.dropout > 0)
 
 
 def _mean_causal_keys(plan: Plan, shape: Shape, q_tiles: int) -> float:
