@@ -29,6 +29,7 @@ _HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
     "  [default: attention]",
 )  # fmt: skip
 @wrt_flag
+@click.option("--deterministic", is_flag=True, help="The backward kernel whose bits always repeat.")
 @click.option(
     "--host", type=click.Choice(list(_HOST_TARGETS)),
     help="Also write an ES module and its test page, a Rust file or a C++ header. Repeat --arch "
@@ -92,9 +93,10 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
     if flags["inputs"] and (host, flags["kernel"]) != ("js", "attention"):
         raise InputError("--inputs gives tables to the page that --host js writes for attention.")
     if flags["tuned"] and flags["kernel"] != "attention":
-        raise InputError(f"The {flags['kernel']} kernel has no schedule. Leave --tuned out.")
-    if flags["wrt"] and flags["kernel"] != "backward":
-        raise InputError("--wrt is for --kernel backward.")
+        raise InputError(f"The {flags['kernel']} kernel is not tuned. Leave --tuned out.")
+    for flag in ("wrt", "deterministic"):
+        if flags[flag] and flags["kernel"] != "backward":
+            raise InputError(f"--{flag} is for --kernel backward.")
     if flags["compute_scales"] and flags["kernel"] != "append":
         raise InputError("--compute-scales is for --kernel append.")
     if host and flags["kernel"] == "backward":
@@ -156,6 +158,7 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
     if flags["tuned"] and first.home is None:
         wanted = replace(wanted, decode=any(first.winners))
     form = {name: flags[name] for name in ("sliced", "contiguous", "offsets")} | _scaling(flags)
+    form |= {"deterministic": True} if flags["deterministic"] else {}
     return program_for(flags["kernel"], request.spec, first, wanted, flags["wrt"] or (), **form)
 
 

@@ -65,14 +65,14 @@ def program_for(
 ) -> Program:
     """`form` may ask for the `sliced` or the `contiguous` program, and for `offsets`.
 
-    An append may also `compute_scales`.
+    An append may also `compute_scales`, and a backward kernel be `deterministic`.
     """
-    if kernel != "attention" and (chosen := chosen_fields(wanted)):
+    if kernel in ("append", "merge") and (chosen := chosen_fields(wanted)):
         raise InputError(f"The {kernel} kernel has no schedule. Leave out {', '.join(chosen)}.")
     if kernel == "append":
         return build_append_program(_append_spec(spec), destination.arch, aligned=True, **form)
     if kernel == "backward":
-        return build_backward_program(spec, destination.arch, wrt, **form)
+        return build_backward_program(spec, destination.arch, wrt, schedule=wanted, **form)
     if kernel == "merge":
         types, sliced = (spec.dtype, spec.dtype, spec.dtype), form.get("sliced", False)
         build = partial(build_merge_program, offsets=form.get("offsets", False))

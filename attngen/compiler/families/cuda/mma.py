@@ -54,6 +54,7 @@ class CudaMma(Family):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         if cache_mma.is_needed(spec):
+            require(not spec.dropout, "does not take dropout with such a cache")
             return cache_mma.plan(spec, arch, tiling, decodes=False)
         require_spec(spec)
         tile_q, tile_kv, threads = tiling.tile_q, tiling.tile_kv, tiling.threads
