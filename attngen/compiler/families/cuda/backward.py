@@ -18,12 +18,16 @@ from attngen.compiler.families.base import (
 )
 from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.lowering import lower
+from attngen.expr.hoist import level
+from attngen.expr.node import walk
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
 # Of a thread's 255 registers: for the gradients of its keys, and for those with its pairs.
 _GRADIENT_REGISTERS, _FRAGMENT_REGISTERS = 160, 192
+# A variant with more for each pair needs room for its own values.
+_PAIR_OPERATIONS = 20
 _STATISTICS_BYTES = 16
 # What the driver keeps of a multiprocessor's shared memory for each block.
 _RESERVED_BYTES = 1024
@@ -75,15 +79,12 @@ class CudaMmaBackward(Family):
         keys, values = (_patch(tile, dim, warps) for dim in (spec.head_dim, value_dim(spec)))
         held = keys.registers + values.registers
         require(held <= _GRADIENT_REGISTERS, f"needs {held} registers a thread for its sums alone")
-        # A variant's own code needs room for its values.
-        lowered = lower(spec)
-        is_custom = lowered.score is not None or lowered.bounds.opaque or spec.dropout
-        spare = _FRAGMENT_REGISTERS - held - 16 * bool(is_custom)
+        is_roomy = held + 64 <= _FRAGMENT_REGISTERS and _pair_operations(spec) <= _PAIR_OPERATIONS
         patches = dict(
             KeyPatch=keys,
             ValuePatch=values,
             QueryPatch=_patch(step, spec.head_dim, warps),
-            PairPatch=_pair_patch(tile, step, warps, 32 if spare >= 64 else 16),
+            PairPatch=_pair_patch(tile, step, warps, 32 if is_roomy else 16),
             OwnedQueryPatch=_patch(tile, spec.head_dim, warps),
             SwappedPairPatch=_pair_patch(step, tile, warps, 32),
         )
@@ -95,6 +96,11 @@ class CudaMmaBackward(Family):
             fast_tanh=False,
             details=dict(offsets=offsets, patches=patches, held=held),
         )
+
+
+def _pair_operations(spec: Spec) -> int:
+    lowered = lower(spec)
+    return sum(level(node) == "pair" for node in walk(lowered.mask, lowered.score or lowered.mask))
 
 
 def _layout(spec: Spec, tiling: Tiling) -> dict[str, int]:
