@@ -99,8 +99,6 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
             raise InputError(f"--{flag} is for --kernel backward.")
     if flags["compute_scales"] and flags["kernel"] != "append":
         raise InputError("--compute-scales is for --kernel append.")
-    if host and flags["kernel"] == "backward":
-        raise InputError("No host launches the backward kernel. Leave --host out.")
     if flags["name"] is not None:
         checked_name(flags["name"])
     return flags | {"arch": archs[0], "target": _HOST_TARGETS.get(host, target)}
@@ -175,9 +173,10 @@ def _host_files(
     from attngen.hosts.page import html as page  # noqa: PLC0415
 
     spec, wanted, is_js = request.spec, request.placement["schedule"], flags["host"] == "js"
-    bundles = bundles_for(
-        flags["kernel"], spec, destinations, wanted, offsets=is_js, **_scaling(flags)
-    )
+    form: dict[str, Any] = {"offsets": is_js, **_scaling(flags)}
+    if flags["kernel"] == "backward":
+        form = {"wrt": flags["wrt"] or (), "deterministic": flags["deterministic"]}
+    bundles = bundles_for(flags["kernel"], spec, destinations, wanted, **form)
     if flags["host"] == "cpp":
         return {f"{name}.cuh": cpp.header_source(name, bundles)}
     if flags["host"] == "rust":

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.compiler.programs.append import build_append_program
@@ -61,7 +62,7 @@ def program_for(
     destination: Destination,
     wanted: Schedule,
     wrt: Sequence[str] = (),
-    **form: bool,
+    **form: Any,
 ) -> Program:
     """`form` may ask for the `sliced` or the `contiguous` program, and for `offsets`.
 
@@ -92,7 +93,7 @@ def program_for(
 
 
 def carried(
-    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: bool
+    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: Any
 ) -> Carried:
     build = partial(program_for, kernel, spec, destination, wanted, (), **form)
     sliced = build(sliced=True) if destination.arch.target == "wgsl" else None
@@ -100,7 +101,7 @@ def carried(
 
 
 def bundles_for(
-    kernel: str, spec: Spec, destinations: Sequence[Destination], wanted: Schedule, **form: bool
+    kernel: str, spec: Spec, destinations: Sequence[Destination], wanted: Schedule, **form: Any
 ) -> list[Bundle]:
     """Best first. Those of WGSL end with one that any device runs."""
     given = [destination.arch for destination in destinations]
@@ -126,7 +127,7 @@ def distinct_programs(bundles: list[Bundle]) -> tuple[list[Carried], list[list[i
 
 
 def _bundle(
-    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: bool
+    kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: Any
 ) -> Bundle:
     is_open = kernel == "attention" and leaves_kind_open(wanted)
     schedules = [replace(wanted, decode=True), wanted] if is_open else [wanted]
@@ -144,7 +145,7 @@ def _leaves_out_narrow_subgroups(bundles: list[Bundle]) -> bool:
 
 
 def _fallback(
-    kernel: str, spec: Spec, arch: Arch, wanted: Schedule, best: Bundle, **form: bool
+    kernel: str, spec: Spec, arch: Arch, wanted: Schedule, best: Bundle, **form: Any
 ) -> Bundle:
     """The user's schedule was meant for another arch, so this one may have its own."""
     destination = Destination(arch.name, arch)

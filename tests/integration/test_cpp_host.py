@@ -119,6 +119,13 @@ def test_programs_of_several_passes(tmp_path, name, arch):
     assert_right(tmp_path, calls, arch, stated_flags(tmp_path / "attention.cuh"))
 
 
+def test_backward(tmp_path):
+    hosts.emit(tmp_path, hosts.BACKWARD, "--host cpp --arch sm_80 --kernel backward --wrt bias")
+    manifest = ag.Program.load(tmp_path / "backward.cu").manifest
+    calls = [("backward", hosts.backward_job(q_len), manifest) for q_len in (40, 0)]
+    assert_right(tmp_path, calls, "sm_80", stated_flags(tmp_path / "backward.cuh"))
+
+
 def test_float32_with_tables_of_several_ranks(tmp_path):
     def score_mod(score, b, h, q_idx, kv_idx, *, gain, grid):
         column = (q_idx - kv_idx) * 2**20 // 3 % 7

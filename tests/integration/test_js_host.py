@@ -126,6 +126,11 @@ def test_views_options_and_empty_calls_inside_an_open_pass(tmp_path):
     assert_right(tmp_path, [shifted, hosts.keyless_job(SMALL), rowless], inPass=True)
 
 
+def test_backward(tmp_path):
+    hosts.emit(tmp_path, hosts.BACKWARD, "--host js --kernel backward --wrt bias")
+    assert_right(tmp_path, [hosts.backward_job(), hosts.backward_job(0)], module="backward.js")
+
+
 def test_append_and_merge(tmp_path):
     hosts.emit(tmp_path, hosts.APPEND, "--host js --kernel append")
     assert_right(tmp_path, [hosts.append_job()], module="append.js")

@@ -121,6 +121,11 @@ def test_scratch_that_must_start_as_zeros_is_cleared(tmp_path):
     assert [name for name, _, clear in plan["scratch"] if clear] == ["rope_is_long"]
 
 
+def test_backward(tmp_path):
+    hosts.emit(tmp_path, hosts.BACKWARD, "--host rust --kernel backward --wrt bias")
+    assert_right(tmp_path, [hosts.backward_job(), hosts.backward_job(0)], "backward")
+
+
 def test_append_and_merge(tmp_path):
     hosts.emit(tmp_path, hosts.APPEND, "--host rust --kernel append")
     shifted = fused(hosts.append_job(), "new", ("k_new", "v_new"), 24, 8)

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 import attngen as ag
+from attngen.api.attending import describe
+from attngen.api.backward import describe_backward
 from attngen.hosts.page.sample_call import host_call
+from attngen.oracle.backward_tolerance import expect_gradients
 from attngen.oracle.samples import make_sample
 from attngen.oracle.tolerance import expect
 from tests.support.backends import assert_close, normal, qkv
@@ -122,6 +125,29 @@ def merge_job():
 
     flat = {name: x.astype(np.float32).reshape(-1) for name, x in arrays.items()}
     return Job(flat, dict(batch=2, heads=3, q_len=11, dim=8), ("out", "out_lse"), check)
+
+
+BACKWARD = ag.Spec(head_dim=16, dtype="float16", causal=True, q_heads_per_kv=2, takes=("bias",))
+
+
+def backward_job(q_len=40, kv_len=70):
+    """For BACKWARD, with the gradient of a bias that the batch shares."""
+    q, grad_out = normal(2, 2, 4, q_len, 16, dtype="float16")
+    k, v = normal(2, 2, 2, kv_len, 16, dtype="float16", seed=1)
+    options = dict(causal=True, bias=normal(1, 4, q_len, kv_len, seed=2))
+    state = expect(*describe(q, k, v, options), tight=True)
+    call = describe_backward(q, k, v, grad_out, wrt=["bias"], **options)
+    learners = dict(q=q, k=k, v=v, bias=options["bias"])
+    written = {f"grad_{name}": np.full_like(x, np.nan) for name, x in learners.items()}
+
+    def check(*found):
+        shares = expect_gradients(call).shares_used(dict(zip(learners, found, strict=True)))
+        assert max(shares.values()) <= 1, shares
+
+    given = dict(out=state.out.astype(q.dtype), lse=state.lse.astype("f4"), grad_out=grad_out)
+    sizes = dict(batch=2, heads=4, q_len=q_len, kv_len=kv_len)
+    sizes |= {f"grad_bias_size{axis}": n for axis, n in enumerate(options["bias"].shape)}
+    return Job(learners | given | written, sizes, tuple(written), check)
 
 
 def write_arrays(folder, jobs):

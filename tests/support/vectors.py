@@ -96,7 +96,7 @@ def outcome(programs, call):
     if refusal := refusal_by(manifest["preconditions"], parts[0]):
         return {"refusal": refusal}
     nbytes, callers = array_bytes(manifest["arrays"], parts[0]), callers_arrays(manifest)
-    if any(x["role"] != "input" and not nbytes[x["name"]] for x in callers):
+    if not any(x["role"] != "input" and nbytes[x["name"]] for x in callers):
         return dict(program=index, sliced=False, scratch={}, launches=[])
     arrays = manifest["arrays"]
     if sliced := "work" in manifest and needs_slices(manifest, parts[0], nbytes):

@@ -169,7 +169,7 @@ function planOf(memory, programs, arrays, sizes) {
     programs.find(({ manifest }) => evaluate(manifest.suits ?? 0, given)) ?? programs.at(-1);
   let { values, views } = readCall(memory, program.manifest, arrays, sizes);
   const callers = [...views.values()];
-  if (callers.some((view) => view.isWritten && !view.bytes)) return { views: callers, slices: [] };
+  if (!callers.some((view) => view.isWritten && view.bytes)) return { views: callers, slices: [] };
   const isSliced = program.slicedProgram && needsSlices(program.manifest, values, views);
   if (isSliced) {
     program = program.slicedProgram();

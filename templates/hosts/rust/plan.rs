@@ -134,7 +134,7 @@ impl Kernel {
         self.demand_apart(program, &call.spans)?;
 
         let mut plan = Plan { program, scratch: vec![], copies: vec![], submissions: vec![] };
-        if program.arrays.iter().zip(&call.spans).any(|(array, span)| array.is_written && span.bytes == 0) {
+        if !program.arrays.iter().zip(&call.spans).any(|(array, span)| array.is_written && span.bytes != 0) {
             return Ok(plan);
         }
         if let Some(sliced) = program.sliced.filter(|sliced| self.needs(sliced, program, &call)) {
