@@ -8,7 +8,7 @@ from attngen.base.errors import UnsupportedError
 from attngen.compiler.families.backward import CudaBackward, WgslBackward
 from attngen.compiler.families.base import Family, Plan, Tiling, require
 from attngen.compiler.families.cells import fitting_schedules
-from attngen.compiler.families.cuda.backward import CudaMmaBackward
+from attngen.compiler.families.cuda.backward import CudaMmaBackward, CudaWgmmaBackward
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
@@ -30,7 +30,10 @@ FAMILIES: tuple[Family, ...] = (
     *(CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
-BACKWARD_FAMILIES: tuple[Family, ...] = (WgslBackward(), CudaMmaBackward(), CudaBackward())
+BACKWARD_FAMILIES: tuple[Family, ...] = (
+    WgslBackward(),
+    *(CudaWgmmaBackward(), CudaMmaBackward(), CudaBackward()),
+)
 
 
 def choose(

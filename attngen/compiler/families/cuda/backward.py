@@ -1,4 +1,4 @@
-"""Gradients by mma.sync, for sm_80 and later. templates/cuda/backward_mma.cu.jinja has the plan.
+"""Gradients on tensor cores: by mma.sync for sm_80 and later, and by wgmma for sm_90.
 
 A schedule speaks of the pass in which a block owns `tile_kv` keys, and visits `tile_q` rows at a
 time. The pass in which it owns rows swaps the two.
@@ -21,7 +21,7 @@ from attngen.compiler.lowering import lower
 from attngen.expr.hoist import level
 from attngen.expr.node import walk
 from attngen.program.arch import Arch
-from attngen.program.schedule import Schedule
+from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, value_dim
 
 # Of a thread's 255 registers: for the gradients of its keys, and for those with its pairs.
@@ -96,6 +96,54 @@ class CudaMmaBackward(Family):
             fast_tanh=False,
             details=dict(offsets=offsets, patches=patches, held=held),
         )
+
+
+class CudaWgmmaBackward(CudaMmaBackward):
+    """The same passes with another loop, in which two warpgroups each own 64 keys or rows."""
+
+    name = "backward_wgmma"
+    summary = "Scores are computed anew, on wgmma tensor cores"
+    needs = ("wgmma",)
+    knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(128,), threads=(256,), stages=(3,))
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        yield self._only_schedule(spec)
+
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        require_spec(spec)
+        widest = 64 if spec.head_dim <= 64 else 128
+        require(
+            max(spec.head_dim, value_dim(spec)) <= widest,
+            "takes only heads of up to 128, and values of up to 64 beside a head of up to 64",
+        )
+        require(
+            _pair_operations(spec) <= _PAIR_OPERATIONS, "has no registers for so long a variant"
+        )
+        for name, value in chosen_fields(self._only_schedule(spec)).items():
+            require(getattr(tiling, name) == value, f"{name} must be {value} for these heads")
+        offsets = _layout(spec, tiling)
+        offsets["owned_statistics"] = offsets["end"]
+        shared_bytes = offsets.pop("end") + tiling.tile_kv * _STATISTICS_BYTES
+        require_fit(arch, tiling.threads, shared_bytes)
+        keys, values = (Patch(1, ceil_div(dim, 16), 8) for dim in (spec.head_dim, value_dim(spec)))
+        patches = dict(
+            KeyPatch=keys,
+            ValuePatch=values,
+            QueryPatch=_patch(tiling.tile_q, spec.head_dim, 8),
+            PairPatch=Patch(1, tiling.tile_q // 16, 8),
+        )
+        return TensorCorePlan(
+            **vars(tiling),
+            shared_bytes=shared_bytes,
+            features=self.needs,
+            fast_tanh=False,
+            details=dict(offsets=offsets, patches=patches, held=keys.registers + values.registers),
+        )
+
+    def _only_schedule(self, spec: Spec) -> Schedule:
+        """A step's gradient of q must be two panels of 64 x 64, one for each warpgroup."""
+        rows = 128 if spec.head_dim <= 64 else 64
+        return Schedule(tile_q=rows, tile_kv=128, threads=256, stages=3)
 
 
 def _pair_operations(spec: Spec) -> int:
