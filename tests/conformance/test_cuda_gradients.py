@@ -36,6 +36,12 @@ def test_tensor_cores(name):
     gradients.halves(require_subject("cuda"), HALVES[name])
 
 
+@pytest.mark.parametrize("name", gradients.HALVES)
+def test_mma_where_wgmma_is_the_default(name):
+    require("cuda", ["wgmma"])
+    gradients.halves(require_subject("cuda"), gradients.HALVES[name], "sm_80")
+
+
 @pytest.mark.parametrize("seed", range(2, 14))
 def test_drawn(seed):
     gradients.drawn(require_subject("cuda"), seed)

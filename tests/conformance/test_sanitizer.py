@@ -9,10 +9,16 @@ from pathlib import Path
 
 import pytest
 
+import attngen as ag
+from attngen.compiler.families import BACKWARD_FAMILIES
+from attngen.compiler.programs.backward import build_backward_program
 from attngen.conformance.asserts import assert_sample
+from attngen.conformance.gradient_checks import assert_gradients
 from attngen.conformance.specs import ALL
 from attngen.conformance.subject import SUBJECTS, Refused
 from attngen.conformance.tasks import select
+from attngen.oracle.samples import make_sample
+from attngen.program.arch import PRESETS
 from tests.support.backends import require
 
 VARIANTS = {
@@ -33,6 +39,21 @@ CASES = [
     "faults/garbage_in_keys_that_no_query_sees/band",
     "kv_cache/merging_plain_pairs",
 ]
+NEEDS = {name: x.needs for name, x in SUBJECTS.items() if x.target == "cuda"}
+NEEDS |= {x.name: x.needs for x in BACKWARD_FAMILIES if x.target == "cuda"}
+# The arch that makes each backward family the default.
+BACKWARD = {"backward_wgmma": "sm_90", "backward_mma": "sm_80", "backward_general": "sm_75"}
+GRADIENTS = dict(ALL["packed rope"], q_heads_per_kv=2, dropout=0.1, dtype="float16", head_dim=80)
+GRADIENTS |= dict(takes=(*GRADIENTS["takes"], "mask", "bias"))
+
+
+def run_gradients(family):
+    """Every pass of both forms, with each stage used twice."""
+    kernel = ag.compile(ag.Spec(**GRADIENTS), target="cuda", arch=BACKWARD[family])
+    program = build_backward_program(kernel.spec, PRESETS[BACKWARD[family]])
+    assert program.manifest["schedule"]["family"] == family
+    sample = make_sample(kernel.spec, q_len=400, kv_len=400, kv_heads=1)
+    assert_gradients(SUBJECTS["cuda"], kernel, sample)
 
 
 def run_sample(subject):
@@ -59,9 +80,9 @@ def run_variants(subject):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("tool", ["racecheck", "memcheck"])
-@pytest.mark.parametrize("name", [name for name, s in SUBJECTS.items() if s.target == "cuda"])
+@pytest.mark.parametrize("name", NEEDS)
 def test_the_sanitizer_finds_nothing(name, tool):
-    require("cuda", SUBJECTS[name].needs)
+    require("cuda", NEEDS[name])
     folders = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"])
     if not (sanitizer := shutil.which("compute-sanitizer", path=folders)):
         pytest.skip("compute-sanitizer is not on PATH")
@@ -78,5 +99,5 @@ if __name__ == "__main__":
 
     # In the pool's large blocks, an access past an array's end would be to valid memory.
     cupy.cuda.set_allocator(None)
-    run_sample(SUBJECTS[sys.argv[1]])
+    run_gradients(name) if (name := sys.argv[1]) in BACKWARD else run_sample(SUBJECTS[name])
     print("the sample is right")

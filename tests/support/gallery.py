@@ -54,6 +54,8 @@ KERNELS = {
 BACKWARD = {
     "portable_causal_backward": (ag.Spec(causal=True), "portable", ()),
     "sm_80_llama_backward": (replace(LLAMA_ROPE, takes=("bias",)), "sm_80", ("bias",)),
+    "sm_90_llama_backward": (LLAMA, "sm_90", ()),
+    "sm_80_float32_backward": (ag.Spec(causal=True), "sm_80", ()),
 }
 
 

@@ -34,9 +34,11 @@ _VARIANTS: specs.Specs = {
         inputs={"relative_bias": Input("float32", 2)},
     ),
 }
-_HALVES: specs.Specs = {
+HALVES: specs.Specs = {
     "causal groups": dict(head_dim=128, dtype="bfloat16", causal=True, q_heads_per_kv=3),
     "plain": dict(head_dim=64, dtype="float16"),
+    "documents": dict(specs.CUSTOM["documents"], head_dim=80, dtype="bfloat16", dropout=0.1),
+    "packed table": dict(specs.CUSTOM["alibi from a table"] | specs.PACKED, dtype="float16"),
     "everything": dict(_VARIANTS["everything"], head_dim=40, v_head_dim=24, dtype="float16"),
 }
 
@@ -49,10 +51,11 @@ def variant(subject: Subject, fields: dict[str, Any]) -> None:
         assert_gradients(subject, kernel, sample)
 
 
-@case(per_family=False, fields=_HALVES)
-def halves(subject: Subject, fields: dict[str, Any]) -> None:
+@case(per_family=False, fields=HALVES)
+def halves(subject: Subject, fields: dict[str, Any], arch: str | None = None) -> None:
     """What tensor cores take, at lengths with whole tiles as well."""
-    kernel = subject.compile(_PREFILL, **fields)
+    placement = subject.placement(**_PREFILL) | ({"arch": arch} if arch else {})
+    kernel = api.compile(subject.spec(**fields), **placement)
     for seed, (fill, q_len, kv_len) in enumerate([("normal", 270, 300), *_SHAPES[1:]]):
         sample = make_sample(kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, seed=seed)
         assert_gradients(subject, kernel, sample)
@@ -73,7 +76,7 @@ def keys_that_no_row_sees(subject: Subject, dtype: str) -> None:
 
 @case(per_family=False, dtype=("float32", "float16"))
 def empty_calls(subject: Subject, dtype: str) -> None:
-    fields = _VARIANTS["everything"] if dtype == "float32" else _HALVES["everything"]
+    fields = _VARIANTS["everything"] if dtype == "float32" else HALVES["everything"]
     kernel = subject.compile(_PREFILL, **fields)
     for shape in (dict(q_len=0), dict(kv_len=0), dict(batch=0)):
         sizes: dict[str, Any] = dict(q_len=5, kv_len=7) | shape
