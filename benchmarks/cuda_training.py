@@ -66,7 +66,9 @@ class Problem:
         for found, wanted in zip(call(), self._wanted, strict=False):
             error = float((found[0, : len(wanted)] - wanted).norm() / wanted.norm())
             if not error < 0.02:
-                raise SystemExit(f"A side is wrong, so it is not timed: relative error {error:.2g}.")
+                raise SystemExit(
+                    f"A side is wrong, so it is not timed: relative error {error:.2g}."
+                )
         return timer(call)
 
 
@@ -115,7 +117,9 @@ def deterministic() -> Iterator[Result]:
             )
             return found.q, found.k, found.v
 
-        yield compare(name, problem.flops, *(problem.checked(partial(step, x)) for x in (True, False)))
+        yield compare(
+            name, problem.flops, *(problem.checked(partial(step, x)) for x in (True, False))
+        )
 
 
 def variants_against_flex() -> Iterator[Result]:

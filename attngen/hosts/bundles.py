@@ -95,7 +95,7 @@ def program_for(
 def carried(
     kernel: str, spec: Spec, destination: Destination, wanted: Schedule, **form: Any
 ) -> Carried:
-    build = partial(program_for, kernel, spec, destination, wanted, (), **form)
+    build = partial(program_for, kernel, spec, destination, wanted, **form)
     sliced = build(sliced=True) if destination.arch.target == "wgsl" else None
     return Carried(**vars(build()), sliced=sliced)
 

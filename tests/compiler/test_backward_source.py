@@ -2,13 +2,14 @@
 
 import json
 import re
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 
 import jsonschema
 import pytest
 
 import attngen as ag
+from attngen.compiler.families import BACKWARD_FAMILIES, choose
 from attngen.compiler.programs.backward import build_backward_program
 from attngen.conformance import specs
 from attngen.conformance.gradient_checks import everything_in
@@ -45,18 +46,41 @@ def test_the_manifest_follows_its_schema():
     jsonschema.validate(program_of(UNPAGED["t5"], "portable", sliced=True).manifest, SCHEMA)
 
 
+def halves(head_dim, **fields):
+    return dict(head_dim=head_dim, dtype="bfloat16", causal=True) | fields
+
+
+def wide(*values):
+    return pytest.param(*values, marks=pytest.mark.wide)
+
+
 @pytest.mark.parametrize(
-    "fields",
+    ("family", "arch", "fields", "deterministic"),
     [
-        UNPAGED[RICHEST] | {"dropout": 0.1},
-        *(
-            pytest.param(dict(head_dim=n, dtype="bfloat16", causal=True), marks=pytest.mark.wide)
-            for n in (128, 512)
-        ),
+        ("general", "sm_80", UNPAGED[RICHEST] | {"dropout": 0.1}, False),
+        ("wgmma", "sm_90", halves(128, q_heads_per_kv=4), False),
+        ("mma", "sm_80", halves(64), False),
+        wide("general", "sm_80", halves(512), False),
+        wide("wgmma", "sm_90", halves(64), True),
+        wide("wgmma", "sm_90", halves(80, dropout=0.1), False),
+        wide("mma", "sm_80", halves(128, q_heads_per_kv=4), True),
+        wide("mma", "sm_86", halves(256), False),
+        wide("mma", "sm_90", UNPAGED[RICHEST] | halves(16), False),
     ],
 )
-def test_cuda_does_not_spill(fields):
-    assert_no_spills(compiled(program_of(fields, "sm_80")))
+def test_cuda_is_lean_and_does_not_spill(family, arch, fields, deterministic):
+    program = program_of(fields, arch, deterministic=deterministic)
+    assert program.manifest["schedule"]["family"] == f"backward_{family}"
+    assert waste(program) == []
+    jsonschema.validate(program.manifest, SCHEMA)
+    assert_no_spills(compiled(program, int(arch[3:])))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
+def test_tensor_cores_take_every_head_size(arch):
+    for dims in product(range(8, 257, 8), (8, 64, 72, 128, 136, 256)):
+        spec = ag.Spec(head_dim=dims[0], v_head_dim=dims[1], dtype="float16")
+        assert choose(spec, PRESETS[arch], ag.Schedule(), BACKWARD_FAMILIES)[0].needs, dims
 
 
 @pytest.mark.wide
@@ -68,9 +92,10 @@ def test_forward_kernels_with_dropout(decode):
     assert_no_spills(compiled(cuda))
 
 
-def test_the_command_in_the_header_makes_it_again(in_a_folder):
+@pytest.mark.parametrize("more", ["", "--arch sm_80 --dtype float16 --tile-q 32 --deterministic"])
+def test_the_command_in_the_header_makes_it_again(in_a_folder, more):
     source = attngen(
-        "emit --kernel backward --causal --sinks --takes bias,lse --wrt sinks,bias"
+        f"emit --kernel backward --causal --sinks --takes bias,lse --wrt sinks,bias {more}"
     ).stdout
     assert "grad_sinks" in source
     command = re.search(r"(?s)again:\n//   attngen (.*?)\n// Arrays", source)[1].replace("//", "")

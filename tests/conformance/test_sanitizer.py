@@ -14,7 +14,7 @@ from attngen.compiler.families import BACKWARD_FAMILIES
 from attngen.compiler.programs.backward import build_backward_program
 from attngen.conformance.asserts import assert_sample
 from attngen.conformance.gradient_checks import assert_gradients
-from attngen.conformance.specs import ALL
+from attngen.conformance.specs import ALL, table_alibi
 from attngen.conformance.subject import SUBJECTS, Refused
 from attngen.conformance.tasks import select
 from attngen.oracle.samples import make_sample
@@ -44,7 +44,8 @@ NEEDS |= {x.name: x.needs for x in BACKWARD_FAMILIES if x.target == "cuda"}
 # The arch that makes each backward family the default.
 BACKWARD = {"backward_wgmma": "sm_90", "backward_mma": "sm_80", "backward_general": "sm_75"}
 GRADIENTS = dict(ALL["packed rope"], q_heads_per_kv=2, dropout=0.1, dtype="float16", head_dim=80)
-GRADIENTS |= dict(takes=(*GRADIENTS["takes"], "mask", "bias"))
+GRADIENTS |= dict(takes=(*GRADIENTS["takes"], "mask"))
+GRADIENTS |= dict(score_mod=table_alibi, inputs={"slopes": ag.Input("float32", 1)})
 
 
 def run_gradients(family):

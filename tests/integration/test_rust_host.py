@@ -123,7 +123,8 @@ def test_scratch_that_must_start_as_zeros_is_cleared(tmp_path):
 
 def test_backward(tmp_path):
     hosts.emit(tmp_path, hosts.BACKWARD, "--host rust --kernel backward --wrt bias")
-    assert_right(tmp_path, [hosts.backward_job(), hosts.backward_job(0)], "backward")
+    shifted = fused(hosts.backward_job(), "inputs", "qkv", 256, 256)
+    assert_right(tmp_path, [hosts.backward_job(), hosts.backward_job(0), shifted], "backward")
 
 
 def test_append_and_merge(tmp_path):

@@ -13,11 +13,12 @@ from attngen.compiler.families.base import (
     Plan,
     Tiling,
     ceil_div,
+    require,
     require_fit,
 )
 from attngen.compiler.families.wgsl.storage import alignments, storage_of
 from attngen.program.arch import Arch
-from attngen.program.schedule import Schedule
+from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, value_dim
 
 _TILE = 32
@@ -44,6 +45,8 @@ class _Backward(Family):
                 )
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        offered = [Tiling(**chosen_fields(x)) for x in self.candidates(spec, arch, Schedule())]
+        require(tiling in offered, "has no other tiles than its own")
         require_fit(arch, tiling.threads, _SHARED_BYTES)
         storage = storage_of(spec.dtype, arch)
         dims = dict(k=spec.head_dim, v=value_dim(spec))

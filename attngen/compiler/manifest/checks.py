@@ -61,7 +61,8 @@ def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[C
                 may_be_one = ["==", size, 1] if axis in operand.broadcasts else 0
                 rules.append(["max", may_be_one, ["==", size, axis]])
         form = "broadcast to" if operand.broadcasts == operand.axes else "have the shape"
-        yield ["min", *rules], f"{name} must {form} [{', '.join(map(str, axes))}]"
+        holds: Formula = ["min", *rules] if rules[1:] else rules[0]
+        yield holds, f"{name} must {form} [{', '.join(map(str, axes))}]"
 
 
 def _list_condition(spec: Spec, shape: list[Formula], rows: int) -> Condition:

@@ -26,7 +26,6 @@ from attngen.spec import Spec, value_dim
 
 # Of a thread's 255 registers: for the gradients of its keys, and for those with its pairs.
 _GRADIENT_REGISTERS, _FRAGMENT_REGISTERS = 160, 192
-# A variant with more for each pair needs room for its own values.
 _PAIR_OPERATIONS = 20
 _STATISTICS_BYTES = 16
 # What the driver keeps of a multiprocessor's shared memory for each block.
@@ -79,7 +78,7 @@ class CudaMmaBackward(Family):
         keys, values = (_patch(tile, dim, warps) for dim in (spec.head_dim, value_dim(spec)))
         held = keys.registers + values.registers
         require(held <= _GRADIENT_REGISTERS, f"needs {held} registers a thread for its sums alone")
-        is_roomy = held + 64 <= _FRAGMENT_REGISTERS and _pair_operations(spec) <= _PAIR_OPERATIONS
+        is_roomy = held + 64 <= _FRAGMENT_REGISTERS and not _is_heavy(spec)
         patches = dict(
             KeyPatch=keys,
             ValuePatch=values,
@@ -116,8 +115,11 @@ class CudaWgmmaBackward(CudaMmaBackward):
             max(spec.head_dim, value_dim(spec)) <= widest,
             "takes only heads of up to 128, and values of up to 64 beside a head of up to 64",
         )
+        # Beside a small head a thread has twice as many pairs.
+        is_custom = lower(spec).score is not None or "mask" in spec.takes
         require(
-            _pair_operations(spec) <= _PAIR_OPERATIONS, "has no registers for so long a variant"
+            not (is_custom and widest == 64) and not _is_heavy(spec),
+            "has too few registers for this variant",
         )
         for name, value in chosen_fields(self._only_schedule(spec)).items():
             require(getattr(tiling, name) == value, f"{name} must be {value} for these heads")
@@ -146,9 +148,11 @@ class CudaWgmmaBackward(CudaMmaBackward):
         return Schedule(tile_q=rows, tile_kv=128, threads=256, stages=3)
 
 
-def _pair_operations(spec: Spec) -> int:
+def _is_heavy(spec: Spec) -> bool:
+    """Whether the variant needs many registers for values of its own."""
     lowered = lower(spec)
-    return sum(level(node) == "pair" for node in walk(lowered.mask, lowered.score or lowered.mask))
+    nodes = walk(lowered.mask, lowered.score or lowered.mask)
+    return "bias" in spec.takes or sum(level(x) == "pair" for x in nodes) > _PAIR_OPERATIONS
 
 
 def _layout(spec: Spec, tiling: Tiling) -> dict[str, int]:
