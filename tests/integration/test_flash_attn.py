@@ -186,6 +186,18 @@ def test_deterministic_reaches_the_backward_pass(normal):
         out.sum().backward()
 
 
+@torch.enable_grad()
+@pytest.mark.parametrize("with_lse", [False, True])
+def test_blocks_run_forward_and_refuse_only_their_gradients(normal, with_lse):
+    q, (k, v) = normal(5, HEADS).requires_grad_(), normal(2, 1, 16, KV_HEADS)
+    given = dict(block_table=ints([[0]], q), return_attn_probs=with_lse)
+    out = fa.flash_attn_varlen_func(q, k, v, ints([0, 5], q), ints([0, 9], q), 5, 9, **given)
+    out = out[0] if with_lse else out
+    assert_near(out, dense(q, k[0, :9], v[0, :9], 0)[0], q)
+    with pytest.raises(ag.UnsupportedError, match="no backward pass for a call with a block_table"):
+        out.sum().backward()
+
+
 def rotated(x, positions, cos, sin, interleaved):
     pairs = torch.arange(cos.shape[1], device=x.device)
     a, b = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))

@@ -1,7 +1,7 @@
 """flash-attn's functions on whole sequences, padded or packed."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -187,6 +187,21 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+class _WithoutGradients(torch.autograd.Function):
+    """flash-attn runs such a call forward, so only its backward pass is refused."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Any, *arrays: Tensor) -> Any:
+        return result.clone() if isinstance(result, torch.Tensor) else result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise UnsupportedError(
+            "attngen has no backward pass for a call with a block_table. Gather its keys and "
+            "values into plain tensors."
+        )
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -202,8 +217,13 @@ def _attend(
         )
     if dropout_p:
         keywords["dropout"] = float(dropout_p)
-    # It is about gradients alone: outputs always are.
-    learners = (q, k, v, *keywords.get("inputs", {}).values())
-    is_fixed = deterministic and torch.is_grad_enabled() and any(x.requires_grad for x in learners)
-    result = attend(q, k, v, keywords, return_attn_probs, deterministic=is_fixed)
+    arrays = (q, k, v, *keywords.get("inputs", {}).values())
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
+    if trains and "page_table" in keywords:
+        with torch.no_grad():
+            result = attend(q, k, v, keywords, return_attn_probs)
+        result = _WithoutGradients.apply(result, *arrays)  # type: ignore[no-untyped-call]
+    else:
+        # `deterministic` is about gradients alone: outputs always are.
+        result = attend(q, k, v, keywords, return_attn_probs, trains and deterministic)
     return (*result, q.new_empty(0)) if return_attn_probs else result
