@@ -18,7 +18,7 @@ GENERAL = {name: fields | {"dtype": "float32"} for name, fields in UNPAGED.items
 GENERAL |= {
     f"{a} by {b}": dict(head_dim=a, v_head_dim=b, dtype=x, causal=True) for a, b, x in SIZES
 }
-WIDTHS = [(8, 8), (80, 80), (96, 96), (160, 160), (192, 128), (64, 256), (256, 256)]
+WIDTHS = [(8, 8), (80, 80), (96, 96), (160, 160), (192, 128), (64, 256), (128, 56), (200, 224)]
 HALVES = UNPAGED | {f"{a} by {b}": dict(head_dim=a, v_head_dim=b, causal=True) for a, b in WIDTHS}
 HALVES = {
     name: {"dtype": dtype} | fields

@@ -48,8 +48,8 @@ def launch_of(
     entry: str, plan: Plan, count: Formula, reads: Sequence[str], *writes: str, **rest: Any
 ) -> Pass:
     name = f"blocks_of_{entry}"
-    fields = dict(entry=entry, threads=plan.threads, count=name, sizes={name: count}) | rest
-    return Pass(**fields, reads=tuple(reads), writes=writes)
+    fields: dict[str, Any] = dict(threads=plan.threads, count=name, sizes={name: count}) | rest
+    return Pass(entry=entry, **fields, reads=tuple(reads), writes=writes)
 
 
 def key_passes(spec: Spec, arch: Arch) -> dict[str, str]:

@@ -37,6 +37,7 @@ _VARIANTS: specs.Specs = {
 HALVES: specs.Specs = {
     "causal groups": dict(head_dim=128, dtype="bfloat16", causal=True, q_heads_per_kv=3),
     "plain": dict(head_dim=64, dtype="float16"),
+    "wide": dict(head_dim=256, dtype="bfloat16", window=(200, 0)),
     "documents": dict(specs.CUSTOM["documents"], head_dim=80, dtype="bfloat16", dropout=0.1),
     "packed table": dict(specs.CUSTOM["alibi from a table"] | specs.PACKED, dtype="float16"),
     "everything": dict(_VARIANTS["everything"], head_dim=40, v_head_dim=24, dtype="float16"),
@@ -54,7 +55,8 @@ def variant(subject: Subject, fields: dict[str, Any]) -> None:
 @case(per_family=False, fields=HALVES)
 def halves(subject: Subject, fields: dict[str, Any], arch: str | None = None) -> None:
     """What tensor cores take, at lengths with whole tiles as well."""
-    placement = subject.placement(**_PREFILL) | ({"arch": arch} if arch else {})
+    placement = subject.placement(**_PREFILL)
+    placement["arch"] = arch or placement["arch"]
     kernel = api.compile(subject.spec(**fields), **placement)
     for seed, (fill, q_len, kv_len) in enumerate([("normal", 270, 300), *_SHAPES[1:]]):
         sample = make_sample(kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, seed=seed)

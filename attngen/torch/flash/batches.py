@@ -187,7 +187,7 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
-class _WithoutGradients(torch.autograd.Function):
+class _WithoutGradients(torch.autograd.Function):  # type: ignore[misc]
     """flash-attn runs such a call forward, so only its backward pass is refused."""
 
     @staticmethod
@@ -222,7 +222,7 @@ def _attend(
     if trains and "page_table" in keywords:
         with torch.no_grad():
             result = attend(q, k, v, keywords, return_attn_probs)
-        result = _WithoutGradients.apply(result, *arrays)  # type: ignore[no-untyped-call]
+        result = _WithoutGradients.apply(result, *arrays)
     else:
         # `deterministic` is about gradients alone: outputs always are.
         result = attend(q, k, v, keywords, return_attn_probs, trains and deterministic)

@@ -32,6 +32,8 @@ _STATISTICS_BYTES = 16
 _RESERVED_BYTES = 1024
 # Keys, rows and threads, best first. The more keys, the fewer additions to the gradient of q.
 _TILINGS = ((128, 64, 256), (64, 64, 256), (64, 64, 128), (64, 32, 256), (32, 32, 128))
+# The panels of 64 columns in a head and in a value.
+_WGMMA_PANELS = ((1, 1), (2, 1), (2, 2), (4, 4))
 
 
 class Patch(NamedTuple):
@@ -40,6 +42,8 @@ class Patch(NamedTuple):
     strips: int
     blocks: int
     warps_down: int
+    across: int
+    """How many blocks apart its own lie in a row."""
 
     @property
     def registers(self) -> int:
@@ -98,41 +102,53 @@ class CudaMmaBackward(Family):
 
 
 class CudaWgmmaBackward(CudaMmaBackward):
-    """The same passes with another loop, in which two warpgroups each own 64 keys or rows."""
+    """The same passes with other loops, in which two warpgroups share the products."""
 
     name = "backward_wgmma"
     summary = "Scores are computed anew, on wgmma tensor cores"
     needs = ("wgmma",)
-    knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(128,), threads=(256,), stages=(3,))
+    knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(64, 128), threads=(256,), stages=(2, 3))
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        yield self._only_schedule(spec)
+        """One, since a step's gradient of q must fall into two halves of whole panels."""
+        if spec.head_dim > 128:
+            yield Schedule(tile_q=64, tile_kv=64, threads=256, stages=2)
+        else:
+            rows = 128 if spec.head_dim <= 64 else 64
+            yield Schedule(tile_q=rows, tile_kv=128, threads=256, stages=3)
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require_spec(spec)
-        widest = 64 if spec.head_dim <= 64 else 128
-        require(
-            max(spec.head_dim, value_dim(spec)) <= widest,
-            "takes only heads of up to 128, and values of up to 64 beside a head of up to 64",
-        )
+        panels = tuple(ceil_div(dim, 64) for dim in (spec.head_dim, value_dim(spec)))
+        require(panels in _WGMMA_PANELS, "does not take these head sizes")
         # Beside a small head a thread has twice as many pairs.
         is_custom = lower(spec).score is not None or "mask" in spec.takes
         require(
-            not (is_custom and widest == 64) and not _is_heavy(spec),
+            not (is_custom and panels[0] == 1) and not _is_heavy(spec),
             "has too few registers for this variant",
         )
-        for name, value in chosen_fields(self._only_schedule(spec)).items():
+        for name, value in chosen_fields(next(self.candidates(spec, arch, Schedule()))).items():
             require(getattr(tiling, name) == value, f"{name} must be {value} for these heads")
+        if panels[0] == 4:
+            # Only the pass that owns keys differs from that on mma.sync.
+            plan, half, pairs = (
+                super().plan(spec, arch, tiling),
+                Patch(1, 8, 4, 1),
+                Patch(1, 2, 4, 1),
+            )
+            plan.details["patches"] |= dict(KeyPatch=half, ValuePatch=half, PairPatch=pairs)
+            plan.details["held"] = 2 * half.registers
+            return plan
         offsets = _layout(spec, tiling)
         offsets["owned_statistics"] = offsets["end"]
         shared_bytes = offsets.pop("end") + tiling.tile_kv * _STATISTICS_BYTES
         require_fit(arch, tiling.threads, shared_bytes)
-        keys, values = (Patch(1, ceil_div(dim, 16), 8) for dim in (spec.head_dim, value_dim(spec)))
+        keys, values = (Patch(1, ceil_div(x, 16), 8, 1) for x in (spec.head_dim, value_dim(spec)))
         patches = dict(
             KeyPatch=keys,
             ValuePatch=values,
             QueryPatch=_patch(tiling.tile_q, spec.head_dim, 8),
-            PairPatch=Patch(1, tiling.tile_q // 16, 8),
+            PairPatch=Patch(1, tiling.tile_q // 16, 8, 1),
         )
         return TensorCorePlan(
             **vars(tiling),
@@ -141,11 +157,6 @@ class CudaWgmmaBackward(CudaMmaBackward):
             fast_tanh=False,
             details=dict(offsets=offsets, patches=patches, held=keys.registers + values.registers),
         )
-
-    def _only_schedule(self, spec: Spec) -> Schedule:
-        """A step's gradient of q must be two panels of 64 x 64, one for each warpgroup."""
-        rows = 128 if spec.head_dim <= 64 else 64
-        return Schedule(tile_q=rows, tile_kv=128, threads=256, stages=3)
 
 
 def _is_heavy(spec: Spec) -> bool:
@@ -177,7 +188,7 @@ def _layout(spec: Spec, tiling: Tiling) -> dict[str, int]:
 def _patch(rows: int, columns: int, warps: int) -> Patch:
     """The one with the fewest products and loads. It may overhang `columns`, but not their tile."""
     patches = [
-        Patch(rows // (16 * down), blocks, down)
+        Patch(rows // (16 * down), blocks, down, warps // down)
         for down in (8, 4, 2, 1)
         if down <= min(warps, rows // 16)
         and (blocks := ceil_div(columns, 16 * warps // down)) * (warps // down)
