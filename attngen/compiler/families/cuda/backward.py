@@ -25,7 +25,7 @@ from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, value_dim
 
 # Of a thread's 255 registers: for the gradients of its keys, and for those with its pairs.
-_GRADIENT_REGISTERS, _FRAGMENT_REGISTERS = 160, 192
+_GRADIENT_REGISTERS, _FRAGMENT_REGISTERS = 144, 192
 _PAIR_OPERATIONS = 20
 _STATISTICS_BYTES = 16
 # What the driver keeps of a multiprocessor's shared memory for each block.
