@@ -50,7 +50,7 @@ def test_drawn(seed):
 @pytest.mark.parametrize(
     ("tile_kv", "tile_q", "threads", "stages", "batch"),
     [
-        (128, 128, 256, 1, 1),
+        (128, 64, 256, 1, 1),
         (128, 32, 128, 2, 1),
         (64, 64, 256, 1, 1),
         (64, 32, 256, 2, 1),

@@ -58,7 +58,7 @@ class CudaMmaBackward(Family):
     needs = ("mma",)
     accepts = WITH_DROPOUT - {"page_table"}
     knobs: ClassVar = dict(
-        tile_q=(32, 64, 128), tile_kv=(32, 64, 128), threads=(128, 256), stages=(1, 2)
+        tile_q=(32, 64), tile_kv=(32, 64, 128), threads=(128, 256), stages=(1, 2)
     )
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
