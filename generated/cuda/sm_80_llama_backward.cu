@@ -617,22 +617,23 @@ DEVICE void await_copies() {
 
 // ---- Products ----
 
-// A warp's blocks of 16 x 16 in a product's result. Warps take turns along both axes. Value i of a
-// lane's block is row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <int M, int N, int WARPS_DOWN, int WARPS_ACROSS = WARPS / WARPS_DOWN>
+// A warp's blocks of 16 x 16 in a product's result, which lie DOWN and ACROSS blocks apart. Value i
+// of a lane is row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+template <int M, int N, int WARPS_DOWN, int WARPS_ACROSS>
 struct Patch {
   static constexpr int STRIPS = M, BLOCKS = N, DOWN = WARPS_DOWN, ACROSS = WARPS_ACROSS;
   float x[M][N][8];
 
   // Where the warp's first block lies.
   static DEVICE int top(unsigned thread) { return thread / 32 % DOWN * 16; }
-  static DEVICE int left(unsigned thread) { return thread / 32 / DOWN * 16; }
+  static DEVICE int left(unsigned thread) { return thread / 32 / DOWN * (ACROSS == 1 ? 16 * N : 16);
+      }
 };
 
-using KeyPatch = Patch<2, 4, 4>;
-using ValuePatch = Patch<2, 4, 4>;
-using QueryPatch = Patch<2, 2, 2>;
-using PairPatch = Patch<1, 2, 8>;
+using KeyPatch = Patch<2, 4, 4, 2>;
+using ValuePatch = Patch<2, 4, 4, 2>;
+using QueryPatch = Patch<2, 2, 2, 4>;
+using PairPatch = Patch<1, 2, 8, 1>;
 
 // An operand: a tile of ROWS rows, summed along its rows or else along its columns.
 template <int ROWS, bool ALONG_ROWS, bool IS_LEFT>
@@ -759,12 +760,16 @@ DEVICE void for_each_block(P& patch, Visit visit) {
 constexpr float HUGE_LSE = 4096.0f;
 
 struct Pair {
-  float weight, grad_score, grad_dot;
+  float weight;
+  float grad_score;  // for the gradients of tables, which a plain score lacks
+  float grad_dot;
 };
 
 // A NaN is passed on.
 DEVICE float weight_of(float score, float log_sum) {
-  return score > log_sum ? 1.0f : fast_exp2((score - log_sum) * LOG2_E);
+  float exponent;
+  asm("min.NaN.f32 %0, %1, 0f00000000;" : "=f"(exponent) : "f"((score - log_sum) * LOG2_E));
+  return fast_exp2(exponent);
 }
 
 // Such a row has no weights, or needs care with them.
@@ -784,10 +789,11 @@ DEVICE Pair pair_at(const Params& p, const Floats& statistics, const Row& row, c
   const float weight = PLAIN ? fast_exp2(exponent) :
                        weight_of(score, statistics.x[0]) * statistics.x[2];
   const float grad_score = weight * (grad_weight - statistics.x[1]);
+  const bool shown = PLAIN || (statistics.x[2] != 0.0f) & is_shown(row, column);
+  const float kept_weight = shown ? weight : 0.0f;
   const float slope = (t1 ? 0.0f : p.scale) * __fdividef(1.0f, pending_scale(p));
-  const bool counts = (weight != 0.0f) & (PLAIN ||
-                                          (statistics.x[2] != 0.0f) & is_shown(row, column));
-  return counts ? Pair{weight, grad_score, grad_score * slope} : Pair{};
+  const bool counts = shown & (weight != 0.0f);
+  return {kept_weight, counts ? grad_score : 0.0f, counts ? grad_score * slope : 0.0f};
 }
 
 // Where a step's tiles lie in shared memory, and where its rows and keys start in the sequence.
@@ -821,7 +827,8 @@ DEVICE Packed<P> weigh_patch(const Params& p, const Tile& tile, const Step& step
       step.first_key + top + packed.down(i));
   #pragma unroll
   for (int j = 0; j < 2 * P::BLOCKS; ++j) {
-    const int place = left + packed.across(j), q_idx = step.first_row + place + tile.q_offset;
+    const int place = left + packed.across(j);
+    const int q_idx = step.first_row + place + tile.q_offset;
     const Row rows[2] = {row_terms(p, tile, q_idx), row_terms(p, tile, q_idx + 1)};
     const Floats statistics[2] = {step.statistics[place], step.statistics[place + 1]};
     #pragma unroll
@@ -1254,7 +1261,7 @@ key_gradients(const __grid_constant__ Params p) {
     const Step step = {stage, stage + STAGED_VALUES_OFFSET, memory, memory + OWNED_VALUES_OFFSET,
                       statistics_in(stage),
                        memory + WEIGHTS_OFFSET, memory + GRAD_DOTS_OFFSET, visit.first, tile.first};
-    tile.h = visit.head;
+    tile = fresh_tile(tile, visit.head);
     visit = next_visit(tile, step.first_row + STEP, last_head);
     const bool shows_all = shows_whole_q_tile(tile, step.first_row);
     const bool has_odd_rows = await_queries<STEP>(step.statistics);

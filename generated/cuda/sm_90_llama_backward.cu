@@ -384,22 +384,23 @@ DEVICE void await_copies() {
 
 // ---- Products ----
 
-// A warp's blocks of 16 x 16 in a product's result. Warps take turns along both axes. Value i of a
-// lane's block is row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <int M, int N, int WARPS_DOWN, int WARPS_ACROSS = WARPS / WARPS_DOWN>
+// A warp's blocks of 16 x 16 in a product's result, which lie DOWN and ACROSS blocks apart. Value i
+// of a lane is row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+template <int M, int N, int WARPS_DOWN, int WARPS_ACROSS>
 struct Patch {
   static constexpr int STRIPS = M, BLOCKS = N, DOWN = WARPS_DOWN, ACROSS = WARPS_ACROSS;
   float x[M][N][8];
 
   // Where the warp's first block lies.
   static DEVICE int top(unsigned thread) { return thread / 32 % DOWN * 16; }
-  static DEVICE int left(unsigned thread) { return thread / 32 / DOWN * 16; }
+  static DEVICE int left(unsigned thread) { return thread / 32 / DOWN * (ACROSS == 1 ? 16 * N : 16);
+      }
 };
 
-using KeyPatch = Patch<1, 8, 8>;
-using ValuePatch = Patch<1, 8, 8>;
-using QueryPatch = Patch<2, 2, 2>;
-using PairPatch = Patch<1, 4, 8>;
+using KeyPatch = Patch<1, 8, 8, 1>;
+using ValuePatch = Patch<1, 8, 8, 1>;
+using QueryPatch = Patch<2, 2, 2, 4>;
+using PairPatch = Patch<1, 4, 8, 1>;
 
 // An operand: a tile of ROWS rows, summed along its rows or else along its columns.
 template <int ROWS, bool ALONG_ROWS, bool IS_LEFT>
@@ -532,12 +533,16 @@ DEVICE void for_each_block(P& patch, Visit visit) {
 constexpr float HUGE_LSE = 4096.0f;
 
 struct Pair {
-  float weight, grad_score, grad_dot;
+  float weight;
+  float grad_score;  // for the gradients of tables, which a plain score lacks
+  float grad_dot;
 };
 
 // A NaN is passed on.
 DEVICE float weight_of(float score, float log_sum) {
-  return score > log_sum ? 1.0f : fast_exp2((score - log_sum) * LOG2_E);
+  float exponent;
+  asm("min.NaN.f32 %0, %1, 0f00000000;" : "=f"(exponent) : "f"((score - log_sum) * LOG2_E));
+  return fast_exp2(exponent);
 }
 
 // Such a row has no weights, or needs care with them.
@@ -552,10 +557,11 @@ DEVICE Pair pair_at(const Params& p, const Floats& statistics, const Row& row, c
                     float dot_product, float grad_weight) {
   const float score = dot_product * p.scale;
   // A plain step has made weights of its dot products already.
-  const float weight = PLAIN ? dot_product : weight_of(score, statistics.x[0]) * statistics.x[2];
+  const float weight = PLAIN ? dot_product : weight_of(score, statistics.x[0]);
   const float grad_score = weight * (grad_weight - statistics.x[1]);
-  const bool counts = PLAIN || (statistics.x[2] != 0.0f) & is_shown(row, column);
-  return counts ? Pair{weight, grad_score, grad_score} : Pair{};
+  const bool shown = PLAIN || (statistics.x[2] != 0.0f) & is_shown(row, column);
+  const float kept_weight = shown ? weight : 0.0f;
+  return {kept_weight, 0.0f, shown ? grad_score : 0.0f};
 }
 
 // Where a step's tiles lie in shared memory, and where its rows and keys start in the sequence.
@@ -587,7 +593,8 @@ DEVICE Packed<P> weigh_patch(const Params& p, const Tile& tile, const Step& step
   for (int i = 0; i < 2 * P::STRIPS; ++i) columns[i] = step.first_key + top + packed.down(i);
   #pragma unroll
   for (int j = 0; j < 2 * P::BLOCKS; ++j) {
-    const int place = left + packed.across(j), q_idx = step.first_row + place + tile.q_offset;
+    const int place = left + packed.across(j);
+    const int q_idx = step.first_row + place + tile.q_offset;
     const Row rows[2] = {row_terms(tile, q_idx), row_terms(tile, q_idx + 1)};
     const Floats statistics[2] = {step.statistics[place], step.statistics[place + 1]};
     #pragma unroll
@@ -810,16 +817,16 @@ DEVICE Packed<P> await_pairs(const Params& p, const Tile& tile, const Step& step
   return weigh_patch<false>(p, tile, step, top, left, dots, grads);
 }
 
-// The warp's first block starts at key `top`, and at the first row of `panel`.
-template <int KEYS, typename P>
-DEVICE void store_pairs(char* panel, unsigned top, const Packed<P>& packed) {
+// The warp's first block starts at key `top`, and at row `left` of `panel`.
+template <int KEYS, int ROW_PAIRS, int OWN_KEYS>
+DEVICE void store_pairs(char* panel, unsigned top, unsigned left,
+                        const unsigned (&pairs)[ROW_PAIRS][OWN_KEYS]) {
   const unsigned lane = fresh_thread_index() % 32;
-  const unsigned first = shared_address(panel) + swizzled(top + lane % 16, lane / 16);
+  const unsigned first = shared_address(panel) + swizzled(top + lane % 16, left / 8 + lane / 16);
   #pragma unroll
-  for (int i = 0; i < P::STRIPS * P::BLOCKS; ++i) {
-    const int m = i / P::BLOCKS, n = i % P::BLOCKS;
-    const unsigned *early = packed.grad_dots[2 * n] + 2 * m,
-                            *late = packed.grad_dots[2 * n + 1] + 2 * m;
+  for (int i = 0; i < ROW_PAIRS * OWN_KEYS / 4; ++i) {
+    const int m = i / (ROW_PAIRS / 2), n = i % (ROW_PAIRS / 2);
+    const unsigned *early = pairs[2 * n] + 2 * m, *late = pairs[2 * n + 1] + 2 * m;
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :: "r"(block_offset<KEYS>(first, 64 * m, n)),
                     "r"(early[0]), "r"(early[1]), "r"(late[0]), "r"(late[1]) : "memory");
@@ -1093,7 +1100,7 @@ key_gradients(const __grid_constant__ Params p) {
     const int top = dots.top(thread) + thread % 32 / 4, left = thread % 4 * 2;
     const Packed<PairPatch> packed = await_pairs(p, tile, step, top, left, is_plain, dots, grads);
     start_key_sums(v_sums, packed.weights, step.grad_out_tile);
-    store_pairs<TILE>(step.grad_dots, dots.top(thread), packed);
+    store_pairs<TILE>(step.grad_dots, dots.top(thread), 0, packed.grad_dots);
     has_odd_rows = await_queries<STEP>(statistics_in(memory + stage_offset));
 
     // Each warpgroup takes half of the step's columns.
