@@ -2,6 +2,7 @@
 
 from itertools import cycle
 
+import numpy as np
 import pytest
 
 import attngen as ag
@@ -10,7 +11,7 @@ from attngen.conformance import specs
 from attngen.conformance.cases import gradients
 from attngen.conformance.gradient_checks import expected_for, upstream_for
 from attngen.oracle.samples import make_sample
-from tests.support.backends import require, require_subject
+from tests.support.backends import qkv, require, require_subject
 
 SIZES = [(512, 512, "bfloat16"), (256, 256, "float32"), (1, 1, "float16"), (3, 300, "float32")]
 UNPAGED = {name: fields for name, fields in specs.ALL.items() if name not in specs.PAGED}
@@ -24,6 +25,13 @@ HALVES = {
     name: {"dtype": dtype} | fields
     for (name, fields), dtype in zip(HALVES.items(), cycle(("float16", "bfloat16")), strict=False)
 }
+EACH_LOOP = {
+    "groups": gradients.HALVES["causal groups"],
+    "small": dict(head_dim=64, dtype="float16"),
+    "wide": dict(head_dim=256, dtype="bfloat16", window=(200, 0)),
+    "documents": dict(specs.CUSTOM["documents"], head_dim=80, dtype="bfloat16", dropout=0.1),
+    "packed table": dict(specs.CUSTOM["alibi from a table"] | specs.PACKED, dtype="float16"),
+}
 
 
 @pytest.mark.parametrize("name", GENERAL)
@@ -36,10 +44,24 @@ def test_tensor_cores(name):
     gradients.halves(require_subject("cuda"), HALVES[name])
 
 
-@pytest.mark.parametrize("name", gradients.HALVES)
-def test_mma_where_wgmma_is_the_default(name):
-    require("cuda", ["wgmma"])
-    gradients.halves(require_subject("cuda"), gradients.HALVES[name], "sm_80")
+@pytest.mark.parametrize("name", EACH_LOOP)
+@pytest.mark.parametrize(("arch", "feature"), [("sm_80", "mma"), ("sm_90", "wgmma")])
+def test_each_loop(arch, feature, name):
+    require("cuda", [feature])
+    gradients.halves(require_subject("cuda"), EACH_LOOP[name], arch)
+
+
+def test_wild_offsets_reach_nothing_outside():
+    """The forward call reports them. Here the rows that they do not concern must stay right."""
+    subject = require_subject("cuda")
+    q, k, v = qkv(150, 2, 80, dtype="float16")
+    options = dict(layout="bshd", causal=True, target="cuda", cu_seqlens_kv=[0, 20, 99, 150])
+    state = ag.attention_state(q, k, v, **options, cu_seqlens_q=[0, 20, 70, 150])
+    tame = ag.attention_backward(q, k, v, state, q, **options, cu_seqlens_q=[0, 20, 70, 150])
+    for offsets in ([0, 20, 2**31 - 1, 151], [0, 20, 140, 30]):
+        wild = subject.unseen(np.array(offsets, np.int32))
+        found = ag.attention_backward(q, k, v, state, q, **options, cu_seqlens_q=wild)
+        np.testing.assert_array_equal(np.asarray(found.k)[:20], tame.k[:20])
 
 
 @pytest.mark.parametrize("seed", range(2, 14))

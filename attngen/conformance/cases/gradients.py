@@ -36,10 +36,6 @@ _VARIANTS: specs.Specs = {
 }
 HALVES: specs.Specs = {
     "causal groups": dict(head_dim=128, dtype="bfloat16", causal=True, q_heads_per_kv=3),
-    "plain": dict(head_dim=64, dtype="float16"),
-    "wide": dict(head_dim=256, dtype="bfloat16", window=(200, 0)),
-    "documents": dict(specs.CUSTOM["documents"], head_dim=80, dtype="bfloat16", dropout=0.1),
-    "packed table": dict(specs.CUSTOM["alibi from a table"] | specs.PACKED, dtype="float16"),
     "everything": dict(_VARIANTS["everything"], head_dim=40, v_head_dim=24, dtype="float16"),
 }
 
