@@ -104,8 +104,8 @@ def test_the_command_in_the_header_makes_it_again(in_a_folder, more):
     attngen("emit -o kernels")
     for flags, message in (
         ("--kernel backward -o kernels --name attention", "holds the prefill kernel"),
-        ("--kernel backward --tile-q 64", "No kernel family serves"),
         ("--deterministic", "--deterministic is for --kernel backward"),
         ("--wrt bias", "--wrt is for --kernel backward"),
     ):
         assert message in attngen(f"emit {flags}", status=2).stderr
+    assert "no other tiles" in attngen("emit --kernel backward --tile-q 64", status=3).stderr
