@@ -53,8 +53,11 @@ def test_only_a_spec_with_dropout_stores_it():
     assert ag.Spec.from_json(ag.Spec(dropout=0.1).to_json()).dropout == 0.1
 
 
-@pytest.mark.parametrize(("decode", "family"), [(False, "general"), (True, "decode_general")])
-def test_tensor_cores_leave_dropout_to_the_general_families(decode, family):
-    spec = ag.Spec(dtype="float16", dropout=0.1)
+@pytest.mark.parametrize(
+    ("decode", "kv_dtype", "family"),
+    [(False, None, "wgmma"), (True, None, "decode_general"), (False, "int8", "general")],
+)
+def test_which_family_takes_dropout(decode, kv_dtype, family):
+    spec = ag.Spec(dtype="float16", dropout=0.1, kv_dtype=kv_dtype)
     program = ag.emit(spec, arch="sm_90", schedule=ag.Schedule(decode=decode))
     assert program.manifest["schedule"]["family"] == family

@@ -28,7 +28,7 @@ At head size 128, for prefill and then for decoding.
 All take `causal`, windows, lengths, grouped heads, packed sequences, `softcap`, sinks, `mask`,
 `bias`, custom functions, RoPE, `key_blocks`, `dropout` and `lse`, except as shown. "Caches" are
 [those of another type, with scales or with a latent](caches.md), whose keys may have 576 columns.
-[Gradients](training.md) have one family on each target.
+[Gradients](training.md#the-kernels) have families of their own.
 
 {families}
 """
