@@ -9,7 +9,7 @@ from attngen.api import attention as api
 from attngen.conformance import specs
 from attngen.conformance.asserts import assert_that, qkv
 from attngen.conformance.case import case
-from attngen.conformance.gradient_checks import assert_gradients, draw_without_pages
+from attngen.conformance.gradient_checks import assert_gradients, draw_differentiable
 from attngen.conformance.subject import Subject
 from attngen.oracle.samples import Sample, make_sample
 from attngen.spec import Input, variants
@@ -99,7 +99,7 @@ def rows_that_a_huge_bias_covers(subject: Subject, dtype: str) -> None:
 @case(per_family=False, seed=range(2))
 def drawn(subject: Subject, seed: int) -> None:
     """A kernel and calls of the differential test."""
-    chosen = draw_without_pages(subject, seed)
+    chosen = draw_differentiable(subject, seed)
     kernel = api.compile(
         chosen.spec, target=subject.target, arch=chosen.arch, schedule=chosen.schedule
     )

@@ -50,6 +50,9 @@ def bad_pages_on_the_device(subject: Subject) -> None:
     with assert_reported(subject, "a page outside the pool"):
         out = subject.attention(q, k, v, page_table=subject.unseen(wild))
         assert_close(out, q, k, v, page_table=[[0, 1], [2, 2], [0, 2]])
+    # A fault is raised once.
+    right = np.array([[0, 1], [2, 2], [0, 2]])
+    assert_close(subject.attention(q, k, v, page_table=right), q, k, v, page_table=right)
 
 
 @case(

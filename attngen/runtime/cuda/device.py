@@ -95,8 +95,8 @@ class CudaDevice:
             "fault_address": self._faults.address,
         }
 
-    def memory(self, home: str) -> CudaMemory:
-        if self._faults.word.value:
+    def memory(self, home: str, checks_faults: bool = True) -> CudaMemory:
+        if self._faults.word.value and checks_faults:
             self._faults.check()
         kind, other, has_ours = _libraries(home)
         if kind is None:
@@ -110,7 +110,9 @@ class CudaDevice:
         self.memory("ours").write(view, array)
 
     def download(self, view: View) -> Array:
-        return self.memory("ours").download(view)
+        forking.refuse_if_forked("cuda")
+        # It checks after its wait. A kernel that is still running could set the flag again.
+        return self.memory("ours", checks_faults=False).download(view)
 
     def load(self, program: Program) -> CudaExecutable:
         forking.refuse_if_forked("cuda")
