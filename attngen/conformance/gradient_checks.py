@@ -16,7 +16,7 @@ from attngen.conformance.differential import Draw, draw, framed
 from attngen.conformance.subject import Subject
 from attngen.oracle.backward_tolerance import ExpectedGradients, expect_gradients
 from attngen.oracle.samples import Sample, map_arrays
-from attngen.spec import Spec, is_paged
+from attngen.spec import Spec, converts_cache, is_paged
 
 
 def everything_in(spec: Spec) -> list[str]:
@@ -82,9 +82,12 @@ def _on_host(array: Any) -> Array:
     return np.asarray(array.get() if hasattr(array, "get") else array)
 
 
-def draw_without_pages(subject: Subject, seed: int) -> Draw:
+def draw_differentiable(subject: Subject, seed: int) -> Draw:
     """One forward kernel serves all its calls. Every third has dropout."""
-    drawn = next(x for n in range(99) if not is_paged((x := draw(subject, 99 * seed + n)).spec))
+    draws = (draw(subject, 99 * seed + n) for n in range(99))
+    drawn = next(
+        x for x in draws if not (is_paged(x.spec) or converts_cache(x.spec) or x.spec.v_in_k)
+    )
     spec = replace(drawn.spec, dropout=0.3 if seed % 3 == 2 else 0)
     for number, (sample, _) in enumerate(drawn.samples if spec.dropout else ()):
         sample.options["seed"] = number

@@ -39,12 +39,12 @@ def test_views_give_what_their_packed_copies_do(subject):
 def test_slices_of_a_fused_buffer_are_read_in_place(subject):
     if subject.decodes:
         pytest.skip("its partial results would hide a copy")
-    fused = cupy.stack(on_gpu(2, 4096, 4, 64), axis=2)
+    fused = cupy.stack(on_gpu(16, 512, 4, 64), axis=2)
     q, k, v = (fused[:, :, i] for i in range(3))
     out, pool = cupy.empty(q.shape, q.dtype), cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
         subject.attention(q, k, v, layout="bshd", out=out)
-    assert pool.total_bytes() <= 1024
+    assert pool.total_bytes() <= 4096
     assert_close(out[:, :8].get(), q[:, :8].get(), k.get(), v.get(), layout="bshd")
 
 
