@@ -47,7 +47,7 @@ def _draw_suite(axes: Axes, row: int, record: Record, colour: str) -> None:
 
 
 def _label(axes: Axes, records: Mapping[str, Record]) -> None:
-    devices = ", ".join(sorted({record["device"] for record in records.values()}))
+    devices = ", ".join(sorted({record["device"].split()[1] for record in records.values()}))
     axes.set_title(f"attngen's speed against its peers, on {devices}", loc="left", size=11)
     axes.set_yticks(range(len(records)), ["{}\nvs {}".format(*HEADLINES[s]) for s in records])
     axes.invert_yaxis()

@@ -23,10 +23,11 @@ def with_current_tables(page: str) -> str:
 def _table(name: str) -> str:
     if name != "headlines":
         return records.table(name, records.stored(name))
-    lines = ["| Work | Peer | attngen's speed |", "|---|---|--:|"]
+    lines = ["| Work | Peer | Mean | Worst | Card |", "|---|---|--:|--:|---|"]
     for suite, record in headline_records().items():
-        work, peer = HEADLINES[suite]
-        lines.append(f"| {work} | {peer} | {record['summary']['geometric_mean']:.2f}× |")
+        (work, peer), card = HEADLINES[suite], record["device"].split()[1]
+        ratios = "{geometric_mean:.2f}× | {worst:.2f}×".format(**record["summary"])
+        lines.append(f"| {work} | {peer} | {ratios} | {card} |")
     return "\n".join(lines)
 
 

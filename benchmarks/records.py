@@ -54,12 +54,8 @@ def stored(suite: str) -> Record:
 
 
 def table(suite: str, record: Record) -> str:
-    _, peer, unit = SUITES[suite]
+    _, peer, unit, has_mean = SUITES[suite]
     lines = [f"| Case | attngen, {unit} | {peer}, {unit} | Ratio |", "|---|--:|--:|--:|"]
     lines += ["| {case} | {attngen} | {peer} | {ratio:.2f} |".format(**c) for c in record["cases"]]
-    if summary := record.get("summary"):
-        lines += [
-            "",
-            "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}.".format(**summary),
-        ]
-    return "\n".join(lines)
+    summary = "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}. " * has_mean
+    return "\n".join([*lines, "", f"{summary.format(**record['summary'])}On {record['device']}."])

@@ -8,6 +8,8 @@ class Suite(NamedTuple):
     """Under its module, which loads on use: each needs its own packages."""
     peer: str
     unit: str = "TFLOP/s"
+    has_mean: bool = True
+    """False where the peer is only a point of reference, or the cases have little in common."""
 
 
 SUITES = {
@@ -22,14 +24,18 @@ SUITES = {
     "cuda-causal-function": Suite("cuda_variants.causal_as_a_function", "causal=True"),
     "cuda-window-scaling": Suite("cuda_variants.window_scaling", "a tenth of the length"),
     "cuda-sparse": Suite("cuda_sparse.against_flex", "FlexAttention", "µs"),
-    "cuda-key-blocks": Suite("cuda_sparse.key_blocks_against_dense", "dense attngen"),
+    "cuda-key-blocks": Suite(
+        "cuda_sparse.key_blocks_against_dense", "dense attngen", has_mean=False
+    ),
     "cuda-gathering": Suite("cuda_sparse.gathering_against_dense", "dense attngen", "µs"),
-    "cuda-table-scaling": Suite("cuda_sparse.window_with_a_table", "a tenth of the length", "µs"),
+    "cuda-table-scaling": Suite(
+        "cuda_sparse.window_with_a_table", "a tenth of the length", "µs", has_mean=False
+    ),
     "cuda-rope": Suite("cuda_rope.against_compiled_rope", "compiled RoPE, then cuDNN"),
     "cuda-decode": Suite("cuda_decode.against_cudnn", "cuDNN", "GB/s"),
     "cuda-decode-clean": Suite("cuda_decode.against_cudnn_on_a_clean_cache", "cuDNN", "GB/s"),
     "cuda-decode-pages": Suite("cuda_decode.with_pages", "contiguous", "GB/s"),
-    "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s"),
+    "cuda-decode-options": Suite("cuda_decode.options", "plain attngen", "GB/s", has_mean=False),
     "cuda-fp8-cache": Suite("cuda_caches.e4m3_decoding", "attngen on bfloat16", "µs"),
     "cuda-fp8-prefill": Suite("cuda_caches.e4m3_prefill", "attngen on bfloat16", "µs"),
     "cuda-latent": Suite("cuda_caches.latent_decoding", "PyTorch's matrix products", "µs"),
@@ -43,10 +49,10 @@ SUITES = {
     "cuda-training-groups": Suite("cuda_training.groups_against_flash", "FlashAttention-2"),
     "cuda-training-dropout": Suite("cuda_training.dropout_against_flash", "FlashAttention-2"),
     "cuda-variant-training": Suite("cuda_training.variants_against_flex", "FlexAttention"),
-    "cuda-learned-table": Suite("cuda_training.learned_table", "plain causal"),
+    "cuda-learned-table": Suite("cuda_training.learned_table", "plain causal", has_mean=False),
     "cuda-deterministic": Suite("cuda_training.deterministic", "without it"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
-    "cuda-first-call": Suite("first_call.on_cuda", "nothing cached", "ms"),
+    "cuda-first-call": Suite("first_call.on_cuda", "nothing cached", "ms", has_mean=False),
     "cuda-defaults": Suite("tuner.defaults_against_tuned", "tuned"),
     "cuda-tuner": Suite("tuner.poor_start_against_exhaustive", "an exhaustive search"),
     "cuda-llama": Suite("cuda_torch.llama_against_sdpa", "sdpa", "ms"),
@@ -64,7 +70,7 @@ SUITES = {
     "wgsl-backward": Suite("wgsl_backward.against_forward", "the forward pass"),
     "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),
     "wgsl-caches": Suite("wgsl_caches.against_float16", "attngen on float16", "µs"),
-    "wgsl-first-call": Suite("first_call.on_wgsl", "nothing cached", "ms"),
+    "wgsl-first-call": Suite("first_call.on_wgsl", "nothing cached", "ms", has_mean=False),
     "wgsl-js-prepared": Suite("js_host.prepared", "cached bind groups", "µs"),
     "wgsl-js-encode": Suite("js_host.unprepared", "fresh bind groups", "µs"),
 }
@@ -72,10 +78,21 @@ SUITES = {
 # What the chart and the README show: each suite's work and peer.
 HEADLINES = {
     "cuda-dense": ("CUDA prefill", "cuDNN"),
+    "cuda-dense-flash": ("CUDA prefill", "FlashAttention-4"),
     "cuda-dense-mma": ("CUDA prefill by mma.sync", "FlashAttention-2"),
     "cuda-variants": ("CUDA custom variants", "compiled FlexAttention"),
     "cuda-rope": ("CUDA prefill with RoPE", "compiled RoPE, then cuDNN"),
     "cuda-decode": ("CUDA decoding", "cuDNN"),
+    "cuda-serving": ("Serving batches", "FlashAttention-4"),
+    "cuda-serving-mixes": ("Drawn serving batches", "FlashAttention-4"),
+    "cuda-invariance": ("Batch-invariant serving", "attngen without"),
+    "cuda-packed": ("Packed sequences", "FlashAttention-2 or 4"),
+    "cuda-models": ("Models' SDPA calls", "PyTorch or FlashAttention-4"),
+    "cuda-sparse": ("Sparse masks", "compiled FlexAttention"),
+    "cuda-training": ("Training", "cuDNN"),
+    "cuda-training-mma": ("Training by mma.sync", "FlashAttention-2"),
+    "cuda-variant-training": ("Training custom variants", "compiled FlexAttention"),
+    "cuda-latent": ("Latent decoding", "PyTorch's matrix products"),
     "wgsl-prefill": ("WGSL prefill", "ONNX Runtime WebGPU"),
     "wgsl-prefill-portable": ("WGSL prefill, default limits", "ONNX Runtime WebGPU"),
     "wgsl-matrix": ("WGSL on tensor cores, experimental", "ONNX Runtime WebGPU"),

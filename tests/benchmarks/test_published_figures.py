@@ -39,7 +39,7 @@ def test_a_stored_run_replaces_its_table(monkeypatch, tmp_path):
         "| long | 250 | 62.5 | 4.00 |",
         "| short | 33.3 | 33.3 | 1.00 |",
         "",
-        "Geometric mean 2.000, worst case 1.000.",
+        "Geometric mean 2.000, worst case 1.000. On a GPU.",
         "<!-- end -->",
         "b",
     ]
