@@ -83,11 +83,11 @@ def test_gradients_are_like_their_arguments(target):
 
 @pytest.mark.wide
 def test_a_long_call_runs_in_slices(monkeypatch):
-    device, submissions = use(monkeypatch, small_device(work=2**24)), []
+    device, submissions = use(monkeypatch, small_device(work=2**25)), []
     dispatch = device.dispatch
     monkeypatch.setattr(device, "dispatch", lambda *x: submissions.append(dispatch(*x)))
     options = dict(rope=HALF, sinks=normal(4), wrt=["sinks", "bias"], bias=normal(100))
-    checked(*qkv(5, 4, 100, 8, keys=(5, 2)), **options, target="wgsl")
+    checked(*qkv(11, 4, 100, 8, keys=(11, 2)), **options, target="wgsl")
     assert len(submissions) > 5
 
 

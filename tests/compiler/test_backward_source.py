@@ -40,6 +40,17 @@ def test_source_is_lean_and_within_the_default_limits(name):
     assert waste(program) == complaints(program.source) == []
     assert max(len(x["bindings"]) for x in program.manifest["passes"]) <= 1 + 8
     assert waste(program_of(UNPAGED[name], "sm_80")) == []
+    with_shuffles = program_of(UNPAGED[name], "desktop")
+    assert waste(with_shuffles) == complaints(with_shuffles.source) == []
+
+
+@pytest.mark.parametrize("arch", ["portable", "mobile", "desktop"])
+def test_wgsl_takes_every_head_size(arch):
+    for dims in product((1, 5, 24, 64, 80, 128, 131, 256, 512), repeat=2):
+        spec = ag.Spec(head_dim=dims[0], v_head_dim=dims[1])
+        family, plan = choose(spec, PRESETS[arch], ag.Schedule(), BACKWARD_FAMILIES)
+        assert plan.subgroup_size <= PRESETS[arch].subgroup_size, dims
+        assert family.needs or arch != "desktop", dims
 
 
 def test_the_manifest_follows_its_schema():
@@ -108,4 +119,4 @@ def test_the_command_in_the_header_makes_it_again(in_a_folder, more):
         ("--wrt bias", "--wrt is for --kernel backward"),
     ):
         assert message in attngen(f"emit {flags}", status=2).stderr
-    assert "no other tiles" in attngen("emit --kernel backward --tile-q 64", status=3).stderr
+    assert "must be 1, 2 or 4" in attngen("emit --kernel backward --tile-kv 48", status=3).stderr

@@ -1,4 +1,4 @@
-"""The subgroup family on lavapipe set to other subgroup sizes than its usual 8."""
+"""The subgroup families on lavapipe set to other subgroup sizes than its usual 8."""
 
 import json
 import os
@@ -22,3 +22,4 @@ def test_other_lane_widths(lanes):
 
     assert attngen("devices")["devices"][0]["arch"]["subgroup_size"] == lanes
     assert attngen("verify --family subgroup --head-dim 128 --causal")["ok"]
+    assert attngen("verify --all --only gradients/halves/causal_groups")["ok"]

@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from attngen.base import checks
 from attngen.base.errors import UnsupportedError
-from attngen.compiler.families.backward import CudaBackward, WgslBackward
 from attngen.compiler.families.base import Family, Plan, Tiling, require
 from attngen.compiler.families.cells import fitting_schedules
 from attngen.compiler.families.cuda.backward import CudaMmaBackward, CudaWgmmaBackward
+from attngen.compiler.families.cuda.backward_general import CudaBackward
 from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDecode
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
 from attngen.compiler.families.cuda.mma_scheduled import CudaScheduledMma
 from attngen.compiler.families.cuda.wgmma import CudaScheduledWgmma, CudaWgmma
+from attngen.compiler.families.wgsl.backward import WgslBackward, WgslSubgroupBackward
 from attngen.compiler.families.wgsl.decode import WgslDecode, WgslSubgroupDecode
 from attngen.compiler.families.wgsl.matrix import WgslMatrix
 from attngen.compiler.families.wgsl.tiled import WgslSubgroup, WgslTiled
@@ -31,7 +32,7 @@ FAMILIES: tuple[Family, ...] = (
     *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
 BACKWARD_FAMILIES: tuple[Family, ...] = (
-    WgslBackward(),
+    *(WgslSubgroupBackward(), WgslBackward()),
     *(CudaWgmmaBackward(), CudaMmaBackward(), CudaBackward()),
 )
 

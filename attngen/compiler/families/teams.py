@@ -22,7 +22,7 @@ TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
 _LANES = (1, 2, 4, 8, 16, 32)
 _ROWS = (4, 2, 1)
 # For every so many floats of its budget, a thread holds a four-element vector of the next tile.
-_REGISTERS_A_PREFETCH = 16
+REGISTERS_A_PREFETCH = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,21 @@ def arrange(spec: Spec, tiling: Tiling, *, reach: int, longest_step: int) -> Tea
     )
 
 
+def team_shapes(
+    dims: tuple[int, int], wanted: Schedule, *, reach: int, best_rows: int, budget: int
+) -> list[tuple[int, int]]:
+    """Lanes and rows. First come `best_rows` rows, and the fewest lanes that fit in registers."""
+
+    def cost(shape: tuple[int, int]) -> tuple[int, bool, int, int]:
+        lanes, rows = shape
+        registers = 4 * rows * sum(ceil_div(dim, 4 * lanes) for dim in dims)
+        idle_lanes = lanes > ceil_div(max(dims), 4)
+        return max(registers - budget, 0), idle_lanes, abs(rows - best_rows), lanes
+
+    choices = [wanted.lanes] if wanted.lanes else [lanes for lanes in _LANES if lanes <= reach]
+    return sorted(((lanes, rows) for lanes in choices for rows in _ROWS if rows <= lanes), key=cost)
+
+
 def team_schedules(
     spec: Spec,
     wanted: Schedule,
@@ -75,20 +90,11 @@ def team_schedules(
     best_rows: int = 4,
     budget: int = REGISTER_BUDGET,
 ) -> Iterator[Schedule]:
-    """Schedules with `best_rows` rows to a thread, and the fewest lanes that fit in registers."""
-
-    def cost(shape: tuple[int, int]) -> tuple[int, bool, int, int]:
-        lanes, rows = shape
-        registers = 4 * rows * sum(patches(spec, lanes))
-        idle_lanes = lanes > ceil_div(max(spec.head_dim, value_dim(spec)), 4)
-        return max(registers - budget, 0), idle_lanes, abs(rows - best_rows), lanes
-
-    choices = [wanted.lanes] if wanted.lanes else [lanes for lanes in _LANES if lanes <= reach]
-    shapes = [(lanes, rows) for lanes in choices for rows in _ROWS if rows <= lanes]
-    for lanes, rows in sorted(shapes, key=cost):
+    dims = spec.head_dim, value_dim(spec)
+    for lanes, rows in team_shapes(dims, wanted, reach=reach, best_rows=best_rows, budget=budget):
         tile_q = wanted.tile_q or max((wanted.threads or threads) * rows // lanes, 1)
         count = wanted.threads or min(max(tile_q * lanes // rows, 1), 4096)
-        most_keys = budget // _REGISTERS_A_PREFETCH * count // (sum(patches(spec, lanes)) * lanes)
+        most_keys = budget // REGISTERS_A_PREFETCH * count // (sum(patches(spec, lanes)) * lanes)
         for tile_kv in (32, 16, 8, 4, 2, 1):
             if tile_kv <= max(most_keys, 4):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=count, lanes=lanes)

@@ -111,7 +111,7 @@ def stages_of(
 
 def _block_work(spec: Spec, plan: Plan) -> dict[str, Formula]:
     """The operations of one workgroup that owns rows, and of one that owns keys."""
-    pair = plan.tile_q * (4 * (spec.head_dim + value_dim(spec)) + _PAIR_OPERATIONS)
+    pair = plan.tile_kv * (4 * (spec.head_dim + value_dim(spec)) + _PAIR_OPERATIONS)
     return {
         "q": product(["max", most_seen(spec, plan, "kv"), 1], pair),
         "kv": product(["max", most_seen(spec, plan, "q"), 1], pair * spec.q_heads_per_kv),

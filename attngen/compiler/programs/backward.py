@@ -75,7 +75,9 @@ def build_backward_program(
             "spec": spec_record(spec),
             "schedule": chosen_fields(schedule_of(family, plan)),
             "requires": dict(
-                features=list(plan.features), shared_bytes=plan.shared_bytes, subgroup_size=0
+                features=list(plan.features),
+                shared_bytes=plan.shared_bytes,
+                subgroup_size=plan.subgroup_size,
             ),
         },
         sizes=sizes,

@@ -24,7 +24,7 @@ from attngen.spec import Spec, converts_cache, value_dim
 _THREADS = 128
 _STEP_KEYS = 8
 # Each is unrolled and holds registers, and drivers take minutes to compile thousands.
-_MOST_FETCHES = 48
+MOST_FETCHES = 48
 
 
 class WgslTeams(Family):
@@ -109,7 +109,7 @@ class WgslTiled(WgslTeams):
         plan = self.team_plan(spec, arch, tiling, teams, shared_bytes)
         fetches = [ceil_div(tile_kv * n * teams.lanes, threads) for n in staged]
         require(
-            sum(fetches) <= _MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"
+            sum(fetches) <= MOST_FETCHES, f"{threads} threads are too few for tile_kv={tile_kv}"
         )
         # Tiles that are staged as float32 are converted once, rather than at each read.
         staging = dict(widen_tiles=staged_size == 4, k_fetches=fetches[0], v_fetches=fetches[1])

@@ -1,6 +1,6 @@
 """Gradients without tensor cores: float32 arithmetic on square tiles of pairs, for every spec.
 
-A workgroup owns the gradients of one tile of rows or of keys, and visits the other side's tiles. A
+A block owns the gradients of one tile of rows or of keys, and visits the other side's tiles. A
 thread has four of the owned ones, and with its `lanes` neighbours, all of their columns.
 """
 
@@ -16,7 +16,7 @@ from attngen.compiler.families.base import (
     require,
     require_fit,
 )
-from attngen.compiler.families.wgsl.storage import alignments, storage_of
+from attngen.compiler.families.wgsl.storage import alignments
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, value_dim
@@ -31,7 +31,10 @@ _REGISTER_BUDGET = 64
 _SHARED_BYTES = 8 * _TILE**2 + 2 * _CHUNK * (_TILE + 1) * 16 + 16 * _TILE + 32
 
 
-class _Backward(Family):
+class CudaBackward(Family):
+    name = "backward_general"
+    target = "cuda"
+    template = "cuda/backward.cu.jinja"
     accepts = WITH_DROPOUT - {"page_table"}
     knobs: ClassVar = {}
     summary = "Scores are computed anew, in float32 and without tensor cores"
@@ -48,28 +51,13 @@ class _Backward(Family):
         offered = [Tiling(**chosen_fields(x)) for x in self.candidates(spec, arch, Schedule())]
         require(tiling in offered, "has no other tiles than its own")
         require_fit(arch, tiling.threads, _SHARED_BYTES)
-        storage = storage_of(spec.dtype, arch)
         dims = dict(k=spec.head_dim, v=value_dim(spec))
         return Plan(
             **vars(tiling),
             shared_bytes=_SHARED_BYTES,
             alignments=alignments(spec),
-            features=("shader-f16",) * (storage == "f16"),
             details=dict(
-                storage=storage,
                 chunk=_CHUNK,
                 patches={name: ceil_div(dim, 4 * tiling.lanes) for name, dim in dims.items()},
             ),
         )
-
-
-class WgslBackward(_Backward):
-    name = "backward_tiled"
-    target = "wgsl"
-    template = "wgsl/backward.wgsl.jinja"
-
-
-class CudaBackward(_Backward):
-    name = "backward_general"
-    target = "cuda"
-    template = "cuda/backward.cu.jinja"
