@@ -407,8 +407,10 @@ fn fetch_v(tile: Tile, first: i32, index: u32) -> Quad {
 }
 
 fn fetch_kv_tile(tile: Tile, first: i32, thread: u32) {
-  next_k = array(fetch_k(tile, first, thread), fetch_k(tile, first, thread + THREADS));
-  next_v = array(fetch_v(tile, first, thread), fetch_v(tile, first, thread + THREADS));
+  next_k[0] = fetch_k(tile, first, thread);
+  next_k[1] = fetch_k(tile, first, thread + THREADS);
+  next_v[0] = fetch_v(tile, first, thread);
+  next_v[1] = fetch_v(tile, first, thread + THREADS);
 }
 
 fn stage_kv_tile(tile: Tile, first: i32, thread: u32) {
@@ -448,9 +450,10 @@ fn fetch_grad_out(tile: Tile, first: i32, index: u32) -> Quad {
 }
 
 fn fetch_q_tile(tile: Tile, first: i32, thread: u32) {
-  next_q = array(fetch_q(tile, first, thread), fetch_q(tile, first, thread + THREADS));
-  next_grad_out = array(fetch_grad_out(tile, first, thread),
-                        fetch_grad_out(tile, first, thread + THREADS));
+  next_q[0] = fetch_q(tile, first, thread);
+  next_q[1] = fetch_q(tile, first, thread + THREADS);
+  next_grad_out[0] = fetch_grad_out(tile, first, thread);
+  next_grad_out[1] = fetch_grad_out(tile, first, thread + THREADS);
   let row = valid(first + i32(thread % VISITED), tile.q_len);
   next_statistics = statistics[row_number(tile, row)];
 }

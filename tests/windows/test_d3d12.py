@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import attngen as ag
+from attngen.api.backward import by_array, describe_backward
+from attngen.oracle.backward_tolerance import expect_gradients
 from tests.support import gallery
 from tests.support.backends import assert_close, normal, qkv
 from tests.support.small_devices import small_device, use
@@ -83,3 +85,15 @@ def test_merge_states(passes, dtype):
     rounding = float(np.spacing(outs.dtype.type(1)))
     np.testing.assert_allclose(out.astype(float), wanted, rtol=rounding, atol=1e-5)
     assert "merge_states" in passes
+
+
+def test_gradients(passes):
+    q, k, v = qkv(1, 2, 45, 7, keys=(1, 1))
+    options = dict(mask=normal(45, 45) > -1, bias=normal(45), sinks=normal(2))
+    options["mask"][:, 5], k[:, :, 5], v[:, :, 5] = False, np.nan, np.nan
+    state = ag.attention_state(q, k, v, **options, **PORTABLE)
+    options["wrt"] = ["bias", "sinks"]
+    found = by_array(ag.attention_backward(q, k, v, state, q, **options, **PORTABLE))
+    expected = expect_gradients(describe_backward(q, k, v, q, **options))
+    assert max(expected.shares_used(found).values()) <= 1
+    assert passes >= {"query_gradients", "key_gradients", "sum_grad_bias", "sink_gradients"}
