@@ -72,6 +72,7 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
 
     Args:
         inputs: Tables for the spec's functions. Those left out are filled with small random values.
+            One that is too short for these inputs repeats its last entry.
     """
     if not isinstance(kernel, Kernel):
         raise InputError(
@@ -105,15 +106,23 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
     for seed, (fill, rows, keys) in enumerate(cases):
         q_len, kv_len = (min(length, longest_sample(kernel.spec)) for length in (rows, keys))
         sample = make_sample(
-            kernel.spec, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed
+            kernel.spec,
+            q_len=q_len,
+            kv_len=kv_len,
+            fill=fill,
+            inputs=inputs,
+            seed=seed,
+            lengthens=True,
         )
         results.append(check_sample(kernel, sample, f"{fill}, {q_len} queries, {kv_len} keys"))
     functions = traced_functions(kernel.spec).values()
     if any(function.node.reads & {"b", "h"} for function in functions):
         kv_heads = sample_kv_heads(kernel.spec, -(-16 // kernel.spec.q_heads_per_kv))
         most = longest_sample(kernel.spec, 3)
-        shape = dict(batch=3, kv_heads=kv_heads, q_len=min(17, most), kv_len=min(40, most))
-        sample = make_sample(kernel.spec, **shape, fill="normal", ragged=True, inputs=inputs)
+        shape = dict[str, Any](
+            batch=3, kv_heads=kv_heads, q_len=min(17, most), kv_len=min(40, most)
+        )
+        sample = make_sample(kernel.spec, **shape, inputs=inputs, lengthens=True)
         # A function may be written for fewer heads, and overflow with these.
         with contextlib.suppress(UnsupportedError):
             results.append(check_sample(kernel, sample, "normal, many heads"))

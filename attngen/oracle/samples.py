@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attngen.base import checks, dtypes
-from attngen.base.arrays import Array
+from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import InputError
 from attngen.expr.node import walk
 from attngen.oracle.caches import quantized, token_scales
@@ -67,8 +67,12 @@ def make_sample(
     inputs: Mapping[str, Any] | None = None,
     seed: int = 0,
     page_size: int | None = None,
+    lengthens: bool = False,
 ) -> Sample:
-    """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN."""
+    """With `ragged`, the spec's side arrays shorten and mask sequences, and padding is NaN.
+
+    With `lengthens`, `inputs` that were made for a smaller call repeat their last entries.
+    """
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict of arrays by name; found {checks.shown(inputs)}.")
     cached, spec = spec, with_plain_cache(spec)
@@ -98,7 +102,8 @@ def make_sample(
     options = _side_arrays(spec, rng, (batch, heads, q_len, kv_len), ragged)
     shapes = table_shapes(spec, batch, heads, q_len, kv_len)
     tables = {name: _table(entry, rng, shapes[name]) for name, entry in spec.inputs.items()}
-    options["inputs"] = tables | dict(inputs or {})
+    tables |= inputs or {}
+    options["inputs"] = _lengthened(spec, tables, shapes) if lengthens else tables
     for array, name in ((q, "q_lens"), (k, "kv_lens"), (v, "kv_lens")):
         for b, length in enumerate(options.get(name, ())):
             array[b, :, length:] = np.nan
@@ -276,6 +281,17 @@ def table_shapes(spec: Spec, batch: int, heads: int, q_len: int, kv_len: int) ->
         size = index.args[1].value if index.op == "among" else needs[index.value]
         shape[direct.axis] = max(shape[direct.axis], size)
     return shapes
+
+
+def _lengthened(spec: Spec, tables: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
+    tables = dict(tables)
+    for direct in direct_indices_of(spec):
+        name, axis = direct.table, direct.axis
+        table, wanted = view_of(f"inputs[{name!r}]", tables[name]), shapes[name]
+        is_short = len(table.shape) == len(wanted) and 0 < table.shape[axis] < wanted[axis]
+        if is_short and direct.index.op == "var":
+            tables[name] = to_host(table).take(range(wanted[axis]), axis, mode="clip")
+    return tables
 
 
 def _table(entry: Input, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

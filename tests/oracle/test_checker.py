@@ -78,6 +78,16 @@ def test_verify_reaches_later_heads(monkeypatch):
     )
 
 
+def test_verify_takes_tables_that_were_made_for_a_small_call():
+    def same_document(b, h, q_idx, kv_idx, *, ids):
+        return ids[b, q_idx] == ids[b, kv_idx]
+
+    spec = ag.Spec(
+        head_dim=4, causal=True, mask_mod=same_document, inputs={"ids": ag.Input("int32", 2)}
+    )
+    assert ag.verify(ag.compile(spec), inputs={"ids": [[0, 0, 1, 2]]}).ok
+
+
 def test_verify_keeps_logarithms_of_positions_defined():
     spec = ag.Spec(head_dim=8, score_mod=lambda s, b, h, q_idx, kv_idx: s * np.log(q_idx + 1))
     assert_verified(ag.compile(spec, target="wgsl"))

@@ -95,7 +95,9 @@ def _check_case(
 ) -> Record:
     q_len, kv_len = (min(length, longest_sample(spec)) for length in (q_len, kv_len))
     plain = with_plain_cache(spec)
-    sample = make_sample(plain, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed)
+    sample = make_sample(
+        plain, q_len=q_len, kv_len=kv_len, fill=fill, inputs=inputs, seed=seed, lengthens=True
+    )
     made = host_call(spec, manifest, in_cache(spec, _repeating(sample, rows=fill != "probe"), seed))
     return {
         "name": f"{fill}, q_len {q_len}, kv_len {kv_len}",
