@@ -20,9 +20,9 @@ KEY = tuned.key_of("GPU", "1.0", PORTABLE, ag.Spec(softcap=30))
 WRITER = """
 import os, pathlib, sys
 import attngen as ag
-from attngen import tuned
-from attngen.arch import PORTABLE
-from attngen.runtime import nvrtc
+from attngen.dispatch import tuned
+from attngen.program.arch import PORTABLE
+from attngen.runtime.cuda import nvrtc
 
 def die(path, content):
     with open(path, "wb") as file:

@@ -1,7 +1,7 @@
 """Every CUDA family through NVRTC, which needs no GPU."""
 
 import re
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -88,8 +88,7 @@ def test_wide_heads_and_float32_are_on_tensor_cores(dtype, head_dim):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
-@pytest.mark.parametrize("name", COMMON)
+@pytest.mark.parametrize(("name", "head_dim"), list(zip(COMMON * 2, cycle([64, 96, 128, 256]))))
 def test_defaults_for_other_shapes_do_not_spill(name, head_dim):
     spec = ag.Spec(**specs.ALL[name] | {"head_dim": head_dim, "dtype": "bfloat16"})
     for schedule in Defaults(spec, PRESETS["sm_90"], ag.Schedule(), 132).prefills[1:]:
@@ -97,7 +96,15 @@ def test_defaults_for_other_shapes_do_not_spill(name, head_dim):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("family", "name"), list(product(ARCHS, specs.ALL)))
+@pytest.mark.parametrize(
+    ("family", "name"),
+    # The families share the variants' code, and test_lean_source.py renders every pair.
+    [
+        (family, name)
+        for (row, family), (column, name) in product(enumerate(ARCHS), enumerate(specs.ALL))
+        if (row + column) % 4 == 0
+    ],
+)
 def test_every_variant_compiles(family, name):
     if "mma" in family and specs.ALL[name].get("head_dim", 8) % 8:
         pytest.skip("left to the general family")

@@ -1,6 +1,7 @@
 """The package's conformance cases and random draws, which `attngen verify --all` runs too."""
 
 import json
+import os
 from fnmatch import fnmatchcase
 
 import pytest
@@ -18,6 +19,9 @@ CACHE_CASES = {
     "wgsl-decode_subgroup": "",
     "wgsl-tiled": ("q4_0", "int8_with_gaps", "odd_int8", "latent", "for_float32"),
 }
+# Too long to repeat for each WGSL family on a CPU driver.
+SWEEPS = ("built_in/more_head_sizes", "built_in/few_rows", "custom/random_functions")
+HAS_GPU = bool(os.environ.get("ATTNGEN_TEST_CUDA"))
 WIDE = [
     "built_in/dropout*",
     "built_in/more_head_sizes/*",
@@ -64,7 +68,10 @@ def parameters():
         elif subject.family and subject.target == "wgsl":
             if not task.case.startswith("caches/"):
                 turn = turns.setdefault(task.case, len(turns))
-                wide |= subject.name != in_turn[turn % len(in_turn)]
+                has_turn = subject.name == in_turn[turn % len(in_turn)]
+                if task.case.startswith(SWEEPS) and not (has_turn or HAS_GPU):
+                    continue
+                wide |= not has_turn
             elif not task.case.endswith(CACHE_CASES.get(subject.name, ())):
                 continue
         yield pytest.param(task, id=f"{task.subject}-{task.case}", marks=[pytest.mark.wide] * wide)

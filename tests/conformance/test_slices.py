@@ -10,6 +10,7 @@ from attngen.conformance.cases.summaries import MASKS, long_sequences
 from attngen.conformance.frames import Framed
 from attngen.conformance.subject import Subject
 from attngen.oracle.caches import dequantized
+from attngen.oracle.samples import sample_kv_heads
 from attngen.program import formula
 from attngen.runtime.webgpu import buffers as webgpu_buffers
 from attngen.runtime.webgpu import device as webgpu
@@ -66,7 +67,7 @@ def test_arrays_larger_than_a_binding(small, submissions, family, name):
     for shape in (
         dict(batch=2, kv_heads=2, q_len=9 if subject.decodes else 150, kv_len=700),
         dict(batch=2, kv_heads=1, q_len=300, kv_len=70, fill="probe"),
-        dict(batch=23, kv_heads=3, q_len=5, kv_len=33),
+        dict(batch=23, kv_heads=sample_kv_heads(kernel.spec, 3), q_len=5, kv_len=33),
     ):
         assert_sample(kernel, **shape)
     assert len(submissions) > 12
