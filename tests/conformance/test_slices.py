@@ -192,6 +192,7 @@ def test_merge_states(small, submissions, dtype, layout):
 
 def test_what_is_bound_whole_is_refused_before_any_launch(small, submissions):
     small(binding=2**12)
+    submissions.clear()  # A process's first device is probed.
     q, pool, new = normal(1, 1, 1, 8), normal(40, 1, 16, 8), normal(1, 1, 2, 8)
     paged = dict(page_table=[[3]], kv_lens=[5], target="wgsl")
     with pytest.raises(ag.UnsupportedError, match=r"k would need a binding of 20480.*Page pools"):
