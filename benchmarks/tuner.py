@@ -5,10 +5,10 @@ from functools import partial
 from unittest import mock
 
 import attngen as ag
+from attngen.dispatch.devices import place
 from attngen.program.schedule import Shape
-from attngen.runtime import open_device
 from attngen.tuning import search
-from attngen.tuning.workload import Workload
+from attngen.tuning.workload import workload_for
 from benchmarks.compare import Result, compare, dense_pairs, flops_of
 
 # batch, heads, query heads to a KV head, length, head_dim, causal
@@ -27,7 +27,7 @@ POOR = ag.Schedule(family="mma", tile_q=16, tile_kv=16, threads=32)
 def defaults_against_tuned(budget: float = 10) -> Iterator[Result]:
     for case in SHAPES:
         spec, shape = _problem(*case)
-        default = search.default_schedule(spec, open_device("cuda"), None, shape)
+        default = search.default_schedule(spec, place(None, "cuda", None), shape)
         yield _compared(spec, shape, default, _search(spec, shape, budget))
 
 
@@ -47,14 +47,14 @@ def _problem(
 
 def _search(spec: ag.Spec, shape: Shape, budget: float) -> ag.Schedule:
     """Stores nothing, so the suites that follow still measure the defaults."""
-    _, best = search.Search(spec, open_device("cuda"), None, shape, None, budget).run(
+    _, best = search.Search(spec, place(None, "cuda", None), shape, None, budget).run(
         lambda _: None
     )
     return best.schedule
 
 
 def _compared(spec: ag.Spec, shape: Shape, ours: ag.Schedule, peer: ag.Schedule) -> Result:
-    workload = Workload(spec, open_device("cuda"), shape, None)
+    workload = workload_for(spec, place(None, "cuda", None), shape, None)
     kernels = [ag.compile(spec, target="cuda", schedule=schedule) for schedule in (ours, peer)]
     name = f"{shape.batch} × {shape.heads} × {shape.q_len:,}, d{spec.head_dim}"
     name += " causal" * spec.causal

@@ -23,16 +23,16 @@ from attngen.calls.backward import (
 from attngen.calls.call import Call
 from attngen.calls.precision import check_precision
 from attngen.compiler.families import BACKWARD_FAMILIES
-from attngen.compiler.programs.backward import build_backward_program
 from attngen.dispatch.devices import Site
-from attngen.dispatch.loading import load
+from attngen.dispatch.loading import Repertoire
 from attngen.dispatch.results import AttentionState
 from attngen.dispatch.run import Arguments, Chooser, Job, Operation
+from attngen.dispatch.schedules import winners_for
 from attngen.oracle import backward as oracle
-from attngen.program.schedule import as_schedule
+from attngen.program.schedule import Schedule, as_schedule
 from attngen.runtime.device import Device, Memory
 from attngen.spec import Spec
-from attngen.spec.gradients import table_gradients
+from attngen.spec.gradients import backward_form, table_gradients
 from attngen.spec.operands import axes_of, user_table_name
 
 _UPSTREAM = ("out", "lse", "grad_out", "grad_lse")
@@ -79,7 +79,7 @@ def attention_backward(
         grad_lse: The gradient that arrives through `state.lse`.
         deterministic: Give the same bits on every run, and refuse a gradient that could differ.
     """
-    return _BACKWARD.gradients(q, k, v, state, grad_out, wrt, grad_lse, deterministic, options)
+    return BACKWARD.gradients(q, k, v, state, grad_out, wrt, grad_lse, deterministic, options)
 
 
 @compilable
@@ -128,13 +128,18 @@ def _refuse_out(options: Mapping[str, Any]) -> None:
 
 
 class Backward(Operation):
-    """By keywords, or for the `spec` of a compiled kernel and on the site of its `forward`."""
+    """By keywords, or for a compiled kernel's `spec` and `schedule`, where `forward` runs."""
 
     leaders = ("q", "k", "v")
 
-    def __init__(self, forward: Operation = ATTENTION, spec: Spec | None = None) -> None:
+    def __init__(
+        self,
+        forward: Operation = ATTENTION,
+        spec: Spec | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
         super().__init__()
-        self._forward, self._spec = forward, spec
+        self._forward, self._spec, self._schedule = forward, spec, schedule
 
     def gradients(
         self,
@@ -206,17 +211,14 @@ class Backward(Operation):
         return self._forward.site(home, arguments)
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
+        spec, deterministic = job.variant, bool(arguments["deterministic"])
+        form = backward_form(spec, site.arch.target, _wrt(arguments), deterministic)
         # That of the forward call may come with its other keywords.
-        schedule = as_schedule(arguments.get("schedule"))
-        launcher = load(
-            build_backward_program,
-            site,
-            spec=job.variant,
-            wrt=_wrt(arguments),
-            schedule=schedule if schedule.family in _FAMILY_NAMES else None,
-            deterministic=bool(arguments["deterministic"]) and site.arch.target == "cuda",
-        )
-        return lambda *sizes: launcher
+        given = as_schedule(arguments.get("schedule", self._schedule))
+        wanted = given if given.family in _FAMILY_NAMES else Schedule()
+        is_invariant = as_schedule(given, arguments.get("batch_invariant")).batch_invariant
+        winners = {} if is_invariant else winners_for(spec, site, wanted, form)
+        return Repertoire(spec, site, wanted, winners, form).choose
 
     def supply(self, job: Job, device: Device, memory: Memory) -> dict[str, View]:
         return self._forward.supply(job, device, memory)
@@ -226,7 +228,7 @@ class Backward(Operation):
         return any(x.size for name, x in arrays.items() if name.startswith("grad_"))
 
 
-_BACKWARD = Backward()
+BACKWARD = Backward()
 
 
 def _wrt(arguments: Arguments) -> tuple[str, ...]:

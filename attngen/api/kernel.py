@@ -1,4 +1,4 @@
-"""A compiled kernel."""
+"""A compiled kernel, and one form of its backward pass."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,17 +6,19 @@ from functools import cached_property
 from typing import Any, Unpack
 
 from attngen.api.attending import CompiledAttention
-from attngen.api.backward import Backward, Gradients
+from attngen.api.backward import Backward, Gradients, by_array
 from attngen.api.compiling import compilable
 from attngen.api.keywords import CallOptions
+from attngen.compiler.families import BACKWARD_FAMILIES, choose, schedule_of
 from attngen.dispatch.devices import Site
-from attngen.dispatch.loading import Repertoire
+from attngen.dispatch.loading import Repertoire, load_together
 from attngen.dispatch.results import AttentionState
 from attngen.dispatch.schedules import winners_for
 from attngen.program import Program
 from attngen.program.schedule import Schedule
 from attngen.runtime.device import Device
 from attngen.spec import Spec
+from attngen.spec.gradients import BackwardForm
 
 
 class Kernel:
@@ -77,7 +79,7 @@ class Kernel:
 
     @cached_property
     def _backward(self) -> Backward:
-        return Backward(self._attention, self._spec)
+        return Backward(self._attention, self._spec, self._wanted)
 
     @cached_property
     def _with_lse(self) -> CompiledAttention:
@@ -87,6 +89,45 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<attngen.Kernel on {self._site.device.name} ({self.target}): {self.schedule}>"
+
+
+class BackwardKernel:
+    """Runs one backward program at every shape, so that it can be checked and timed."""
+
+    def __init__(self, forward: Kernel, form: BackwardForm, wanted: Schedule) -> None:
+        self.forward, self.form, self.spec, site = forward, form, forward.spec, forward._site
+        self.schedule = schedule_of(*choose(self.spec, site.arch, wanted, BACKWARD_FAMILIES))
+        # So that a kernel which does not compile fails here, as a forward one does.
+        load_together(self.spec, site, form, (self.schedule,))
+        self._backward = Backward(forward._attention, self.spec, self.schedule)
+
+    def __call__(
+        self, *arrays: Any, state: Any, grad_out: Any, grad_lse: Any = None, **options: Any
+    ) -> dict[str, Any]:
+        (q, k, v), wrt, deterministic = arrays, self.form.wrt, self.form.deterministic
+        return by_array(
+            self._backward.gradients(
+                q, k, v, state, grad_out, wrt, grad_lse, deterministic, options
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"<the backward pass on {self.forward._site.device.name}: {self.schedule}>"
+
+
+def pinned_kernel(
+    spec: Spec, site: Site, schedule: Schedule, backward: BackwardForm | None
+) -> Kernel | BackwardKernel:
+    if backward:
+        return BackwardKernel(Kernel(spec, site, Schedule()), backward, schedule)
+    return Kernel(spec, site, schedule)
+
+
+def backward_kernels(kernel: Kernel, form: BackwardForm, wanted: Schedule) -> list[BackwardKernel]:
+    """That of `wanted` first, then each stored winner that a call could get in its place."""
+    winners = winners_for(kernel.spec, kernel._site, wanted, form).values()
+    kernels = [BackwardKernel(kernel, form, schedule) for schedule in (wanted, *winners)]
+    return list({x.schedule: x for x in kernels}.values())
 
 
 def device_of_kernel(kernel: Kernel) -> Device:

@@ -1,20 +1,31 @@
 """Check a compiled kernel against the oracle."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from attngen.api.kernel import Kernel, device_of_kernel, pinned_alternatives
+from attngen.api.kernel import (
+    BackwardKernel,
+    Kernel,
+    backward_kernels,
+    device_of_kernel,
+    pinned_alternatives,
+)
 from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.attention import read_call_for
+from attngen.calls.backward import read_form
+from attngen.oracle.backward_samples import backward_call, suited_to, upstream_for
+from attngen.oracle.backward_tolerance import expect_gradients
 from attngen.oracle.samples import Sample, longest_sample, make_sample, sample_kv_heads
 from attngen.oracle.tolerance import expect
+from attngen.program.schedule import Schedule
 from attngen.spec import traced_functions
 
 
@@ -67,19 +78,37 @@ class Report:
         return "\n".join([*lines, f"{passed} of {len(self.checks)} checks passed"])
 
 
-def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report:
+def verify(
+    kernel: Kernel,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    wrt: Iterable[str] = (),
+    deterministic: bool = False,
+) -> Report:
     """Run `kernel` on inputs that are hard to get right, and compare it with the oracle.
 
     Args:
         inputs: Tables for the spec's functions. Those left out are filled with small random values.
             One that is too short for these inputs repeats its last entry.
+        backward: Check the gradients instead, as `kernel.backward` gives them with this `wrt` and
+            `deterministic`.
     """
     if not isinstance(kernel, Kernel):
         raise InputError(
             f"verify takes what attngen.compile returns; found {checks.shown(kernel)}."
         )
-    results = _run_checks(kernel, inputs)
-    for other in pinned_alternatives(kernel):
+    if form := read_form(kernel.spec, kernel.target, backward, wrt, deterministic):
+        return verify_each(backward_kernels(kernel, form, Schedule()), inputs)
+    return verify_each([kernel, *pinned_alternatives(kernel)], inputs)
+
+
+def verify_each(
+    kernels: Sequence[Kernel | BackwardKernel], inputs: Mapping[str, Any] | None
+) -> Report:
+    """The checks of all but the first are named after their schedules."""
+    results = _run_checks(kernels[0], inputs)
+    for other in kernels[1:]:
         label = "{family} {tile_q} x {tile_kv}".format_map(vars(other.schedule))
         results += [
             replace(check, name=f"{label}: {check.name}") for check in _run_checks(other, inputs)
@@ -87,7 +116,7 @@ def verify(kernel: Kernel, *, inputs: Mapping[str, Any] | None = None) -> Report
     return Report(tuple(results))
 
 
-def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]:
+def _run_checks(kernel: Kernel | BackwardKernel, inputs: Mapping[str, Any] | None) -> list[Check]:
     tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
     # Long enough for every pipeline stage to be used twice, and for a window to slide.
     reach = min(max(distance or 0 for distance in kernel.spec.window or (0,)), 8192)
@@ -102,6 +131,12 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
         ("normal", 1, 1),
         ("sharp", 1, 3 * long),
     ]
+    if isinstance(kernel, BackwardKernel):
+        # Its pipeline runs along the rows.
+        cases.append(("normal", 6 * tile_q + 1, tile_kv + 1))
+        check = partial(_check_gradients, kernel)
+    else:
+        check = partial(check_sample, kernel)
     results = []
     for seed, (fill, rows, keys) in enumerate(cases):
         q_len, kv_len = (min(length, longest_sample(kernel.spec)) for length in (rows, keys))
@@ -114,7 +149,7 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
             seed=seed,
             lengthens=True,
         )
-        results.append(check_sample(kernel, sample, f"{fill}, {q_len} queries, {kv_len} keys"))
+        results.append(check(sample, f"{fill}, {q_len} queries, {kv_len} keys"))
     functions = traced_functions(kernel.spec).values()
     if any(function.node.reads & {"b", "h"} for function in functions):
         kv_heads = sample_kv_heads(kernel.spec, -(-16 // kernel.spec.q_heads_per_kv))
@@ -125,7 +160,7 @@ def _run_checks(kernel: Kernel, inputs: Mapping[str, Any] | None) -> list[Check]
         sample = make_sample(kernel.spec, **shape, inputs=inputs, lengthens=True)
         # A function may be written for fewer heads, and overflow with these.
         with contextlib.suppress(UnsupportedError):
-            results.append(check_sample(kernel, sample, "normal, many heads"))
+            results.append(check(sample, "normal, many heads"))
     return results
 
 
@@ -143,3 +178,24 @@ def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool 
     first, second = launch(), launch()
     repeatable = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
     return Check(name, expect(kernel.spec, call, tight=tight).share_used(*first), repeatable)
+
+
+def _check_gradients(kernel: BackwardKernel, sample: Sample, name: str) -> Check:
+    sample = suited_to(kernel.form, sample)
+    arrays, options = (sample.q, sample.k, sample.v), sample.options
+    state = kernel.forward.state(*arrays, **options)
+    upstream = upstream_for(kernel.spec, *state)
+    expected = expect_gradients(backward_call(kernel.spec, sample, upstream, kernel.form.wrt))
+
+    def launch(sign: int) -> dict[str, Array]:
+        signed = {key: x if sign > 0 else -x for key, x in upstream.items()}
+        found = kernel(*arrays, state=state, **signed, **options)
+        return {key: x if sign > 0 else -x for key, x in found.items()}
+
+    # Gradients are new arrays, which cannot start as NaN. What an earlier launch left in their
+    # memory is wrong for one of the two signs.
+    negated, first, second = launch(-1), launch(1), launch(1)
+    share = max(max(expected.shares_used(x).values()) for x in (negated, first))
+    has_fixed_q = kernel.form.deterministic or kernel.forward.target == "wgsl"
+    fixed = first.keys() & {"k", "v", "sinks", *["q"] * has_fixed_q}
+    return Check(name, share, all(first[x].tobytes() == second[x].tobytes() for x in fixed))

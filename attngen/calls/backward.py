@@ -11,7 +11,7 @@ from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.array_checks import check_shape, narrowed_view, side_array
 from attngen.calls.call import Call
 from attngen.spec import Spec
-from attngen.spec.gradients import differentiated, table_gradients
+from attngen.spec.gradients import BackwardForm, backward_form, differentiated, table_gradients
 from attngen.spec.operands import user_table_name
 
 
@@ -32,6 +32,18 @@ def names_in_wrt(wrt: object) -> tuple[str, ...]:
     if isinstance(wrt, str | Mapping) or not isinstance(wrt, Iterable):
         raise InputError(f"wrt must be a tuple of names; found {checks.shown(wrt)}.")
     return tuple(checks.text("Each name in wrt", name) for name in wrt)
+
+
+def read_form(
+    spec: Spec, target: str, backward: object, wrt: object, deterministic: object
+) -> BackwardForm | None:
+    """The backward program that `verify` or `autotune` is asked for, if any."""
+    names, is_fixed = names_in_wrt(wrt), checks.boolean("deterministic", deterministic)
+    if checks.boolean("backward", backward):
+        return backward_form(spec, target, names, is_fixed)
+    if names or is_fixed:
+        raise InputError("wrt and deterministic are for gradients. Pass backward=True too.")
+    return None
 
 
 def read_backward(

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from attngen.base.errors import InputError
-from attngen.cli.flags import inputs_flag, kernel_flags, shape_flags, wrt_flag
-from attngen.cli.request import Request, read_flags, read_layer_kinds, shape_from
+from attngen.calls.backward import read_form
+from attngen.cli.flags import form_flags, inputs_flag, kernel_flags, shape_flags
+from attngen.cli.request import Request, backward_options, read_flags, read_layer_kinds, shape_from
 from attngen.dispatch.devices import place
 from attngen.dispatch.schedules import tuned_schedules, winner_for
 from attngen.hosts.bundles import KERNELS, Destination, Winner, bundles_for, program_for
@@ -28,8 +29,7 @@ _HOST_TARGETS = {"js": "wgsl", "rust": "wgsl", "cpp": "cuda"}
     help="append fills the spec's KV cache, merge joins two results, and backward gives gradients."
     "  [default: attention]",
 )  # fmt: skip
-@wrt_flag
-@click.option("--deterministic", is_flag=True, help="The backward kernel whose bits always repeat.")
+@form_flags
 @click.option(
     "--host", type=click.Choice(list(_HOST_TARGETS)),
     help="Also write an ES module and its test page, a Rust file or a C++ header. Repeat --arch "
@@ -92,16 +92,14 @@ def _checked(flags: dict[str, Any], output: Path | None, archs: list[str | None]
             raise InputError(f"--host chooses the programs that it carries. Leave --{flag} out.")
     if flags["inputs"] and (host, flags["kernel"]) != ("js", "attention"):
         raise InputError("--inputs gives tables to the page that --host js writes for attention.")
-    if flags["tuned"] and flags["kernel"] != "attention":
+    if flags["tuned"] and flags["kernel"] in ("append", "merge"):
         raise InputError(f"The {flags['kernel']} kernel is not tuned. Leave --tuned out.")
-    for flag in ("wrt", "deterministic"):
-        if flags[flag] and flags["kernel"] != "backward":
-            raise InputError(f"--{flag} is for --kernel backward.")
     if flags["compute_scales"] and flags["kernel"] != "append":
         raise InputError("--compute-scales is for --kernel append.")
     if flags["name"] is not None:
         checked_name(flags["name"])
-    return flags | {"arch": archs[0], "target": _HOST_TARGETS.get(host, target)}
+    placement = {"arch": archs[0], "target": _HOST_TARGETS.get(host, target)}
+    return flags | placement | backward_options(flags)
 
 
 def _stem(kind: str, kinds: int, flags: dict[str, Any]) -> str:
@@ -123,14 +121,18 @@ def _destinations(
         return found
     if chosen := chosen_fields(request.placement["schedule"]):
         raise InputError(f"--tuned chooses {', '.join(chosen)} itself. Leave that flag out.")
-    if found[0].winners:
+    if found[0].winners and not flags["backward"]:
         return found
     spec, site = request.spec, place(None, flags["target"], flags["arch"])
-    if (schedule := winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, site))) is None:
+    form = read_form(spec, site.arch.target, **backward_options(flags))
+    schedule = winner_for(spec, shape_from(spec, flags), tuned_schedules(spec, site, form))
+    if schedule is None:
         raise InputError(
             "No tuning result is stored for this device, spec and shape. "
             "Run `attngen autotune` with the same flags first."
         )
+    if form:
+        return [Destination(site.arch.name, site.arch, backward=schedule)]
     winners = {bool(schedule.decode): Winner(site.arch, schedule)}
     return [Destination(site.arch.name, site.arch, winners)]
 
@@ -157,7 +159,7 @@ def _program(request: Request, destinations: list[Destination], flags: dict[str,
         wanted = replace(wanted, decode=any(first.winners))
     form = {name: flags[name] for name in ("sliced", "contiguous", "offsets")} | _scaling(flags)
     form |= {"deterministic": True} if flags["deterministic"] else {}
-    return program_for(flags["kernel"], request.spec, first, wanted, flags["wrt"] or (), **form)
+    return program_for(flags["kernel"], request.spec, first, wanted, flags["wrt"], **form)
 
 
 def _scaling(flags: dict[str, Any]) -> dict[str, bool]:
@@ -175,7 +177,7 @@ def _host_files(
     spec, wanted, is_js = request.spec, request.placement["schedule"], flags["host"] == "js"
     form: dict[str, Any] = {"offsets": is_js, **_scaling(flags)}
     if flags["kernel"] == "backward":
-        form = {"wrt": flags["wrt"] or (), "deterministic": flags["deterministic"]}
+        form = {"wrt": flags["wrt"], "deterministic": flags["deterministic"]}
     bundles = bundles_for(flags["kernel"], spec, destinations, wanted, **form)
     if flags["host"] == "cpp":
         return {f"{name}.cuh": cpp.header_source(name, bundles)}

@@ -148,9 +148,22 @@ inputs_flag = click.option(
 ignore_flag = click.option(
     "--ignore", metavar="NAMES", multiple=True, callback=_names, help="Arrays to leave unread."
 )
-wrt_flag = click.option(
-    "--wrt", metavar="NAMES", multiple=True, callback=_names,
-    help="For the backward kernel: bias, sinks and float tables to differentiate too.",
+form_flags = _together(
+    click.option(
+        "--wrt", metavar="NAMES", multiple=True, callback=_names,
+        help="For the backward kernel: bias, sinks and float tables to differentiate too.",
+    ),
+    click.option(
+        "--deterministic", is_flag=True, default=None,
+        help="The backward kernel whose bits always repeat.",
+    ),
+)  # fmt: skip
+backward_flags = _together(
+    click.option(
+        "--kernel", type=click.Choice(["attention", "backward"]),
+        help="backward is the one that gives gradients.  [default: attention]",
+    ),
+    form_flags,
 )  # fmt: skip
 _COUNT = click.IntRange(min=1)
 shape_flags = _together(

@@ -72,6 +72,18 @@ def shape_from(spec: Spec, flags: dict[str, Any]) -> Shape:
     return read_shape(spec, {name: flags[name] or defaults[name] for name in Shape._fields})
 
 
+def backward_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keywords with which `verify` and `autotune` choose a backward kernel."""
+    for flag in ("wrt", "deterministic"):
+        if flags[flag] and flags["kernel"] != "backward":
+            raise InputError(f"--{flag} is for --kernel backward.")
+    return dict(
+        backward=flags["kernel"] == "backward",
+        wrt=flags["wrt"] or (),
+        deterministic=bool(flags["deterministic"]),
+    )
+
+
 def _request(base: dict[str, Any], given: dict[str, Any]) -> Request:
     def among(record: type, prefix: str = "") -> dict[str, Any]:
         return {f.name: given[prefix + f.name] for f in fields(record) if prefix + f.name in given}

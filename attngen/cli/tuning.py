@@ -10,14 +10,15 @@ from attngen import tuning
 from attngen.base import files
 from attngen.base.errors import InputError
 from attngen.cli.array_files import read_tables
-from attngen.cli.flags import inputs_flag, json_flag, kernel_flags, shape_flags
-from attngen.cli.request import read_flags, shape_from
+from attngen.cli.flags import backward_flags, inputs_flag, json_flag, kernel_flags, shape_flags
+from attngen.cli.request import backward_options, read_flags, shape_from
 from attngen.dispatch import tuned as tuning_store
 from attngen.program.schedule import Schedule, chosen_fields
 
 
 @click.command()
 @kernel_flags
+@backward_flags
 @shape_flags
 @click.option("--budget", type=float, default=30, metavar="SECONDS", show_default=True)
 @click.option("--force", is_flag=True, help="Search even if a result is stored.")
@@ -41,6 +42,7 @@ def autotune(budget: float, force: bool, inputs: Path | None, as_json: bool, **f
             budget=budget,
             force=force,
             verbose=True,
+            **backward_options(flags),
         )
     click.echo(files.format_json(chosen_fields(best)) if as_json else _as_flags(best))
     for warning in caught:
@@ -72,6 +74,10 @@ def list_results(as_json: bool) -> None:
         is_current = key["generator"] == tuning_store.GENERATOR
         stale = "" if is_current else ", from another generator and not used"
         click.echo(f"{key['device']!r}, {key['driver']!r}{stale}\n  {spec}")
+        if form := key.get("backward"):
+            flags = [f"--wrt {name}" for name in form["wrt"]]
+            flags += ["--deterministic"] * form["deterministic"]
+            click.echo(" ".join(["  --kernel backward", *flags]))
         click.echo(f"  up to {heads} heads in all, {q_len} queries and {kv_len} keys")
         click.echo(f"  {_as_flags(entry.schedule)}: {entry.default_seconds / entry.seconds:.2f}x")
     click.echo(f"{len(found)} results", err=True)

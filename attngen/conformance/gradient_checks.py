@@ -9,11 +9,10 @@ import numpy as np
 from attngen.api.backward import by_array
 from attngen.api.kernel import Kernel
 from attngen.base.arrays import Array
-from attngen.calls.attention import read_call
-from attngen.calls.backward import read_backward
-from attngen.conformance.asserts import assert_that, normal
+from attngen.conformance.asserts import assert_that
 from attngen.conformance.differential import Draw, draw, framed
 from attngen.conformance.subject import Subject
+from attngen.oracle.backward_samples import backward_call, upstream_for
 from attngen.oracle.backward_tolerance import ExpectedGradients, expect_gradients
 from attngen.oracle.samples import Sample, map_arrays
 from attngen.spec import Spec, converts_cache, is_paged
@@ -25,20 +24,8 @@ def everything_in(spec: Spec) -> list[str]:
     return ["bias"] * ("bias" in spec.takes) + ["sinks"] * spec.sinks + tables
 
 
-def upstream_for(spec: Spec, out: Array, lse: Array) -> dict[str, Any]:
-    """Random gradients of the results, with NaN in the rows that are padding or see no key."""
-    is_empty = lse == -np.inf
-    grad_out = normal(*out.shape, dtype=spec.dtype, seed=3)
-    grad_out[is_empty if spec.layout == "bhsd" else is_empty.swapaxes(-1, -2)] = np.nan
-    if "lse" not in spec.takes:
-        return {"grad_out": grad_out}
-    return {"grad_out": grad_out, "grad_lse": np.where(is_empty, np.nan, normal(*lse.shape))}
-
-
 def expected_for(spec: Spec, sample: Sample, upstream: dict[str, Array]) -> ExpectedGradients:
-    call = read_call(sample.q, sample.k, sample.v, spec.layout, sample.options)
-    given = sample.options | upstream | dict(q=sample.q, k=sample.k, v=sample.v)
-    return expect_gradients(read_backward(spec, call, given, everything_in(spec)))
+    return expect_gradients(backward_call(spec, sample, upstream, everything_in(spec)))
 
 
 def assert_gradients(subject: Subject, kernel: Kernel, sample: Sample, label: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Programs loaded on a device, and which of them a call of attention gets."""
+"""Programs loaded on a device, and which of them a call of attention or its gradients gets."""
 
 import warnings
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 
 from attngen.base.errors import Error
 from attngen.compiler.programs.attention import build_program
+from attngen.compiler.programs.backward import build_backward_program
 from attngen.dispatch.devices import Site
 from attngen.dispatch.schedules import Winners, defaults, winner_for
 from attngen.dispatch.stored import stored_program
@@ -15,6 +16,7 @@ from attngen.program import Program
 from attngen.program.schedule import Schedule, Shape, leaves_kind_open
 from attngen.runtime.launch import Launcher
 from attngen.spec import Spec
+from attngen.spec.gradients import BackwardForm
 
 Schedules = tuple[Schedule, ...]
 _MOST_CHOICES = 1024
@@ -29,12 +31,19 @@ def load(build: Callable[..., Program], site: Site, **arguments: Any) -> Launche
 
 @lru_cache(maxsize=64)
 def load_together(
-    spec: Spec, site: Site, needed: Schedules, winners: Schedules = ()
+    spec: Spec,
+    site: Site,
+    backward: BackwardForm | None,
+    needed: Schedules,
+    winners: Schedules = (),
 ) -> dict[Schedule, Launcher]:
     """A winner that fails is left out, with a warning: the default can serve in its place."""
 
     def attempt(schedule: Schedule) -> Launcher | Error:
         try:
+            if backward:
+                form = vars(backward)
+                return load(build_backward_program, site, spec=spec, schedule=schedule, **form)
             return load(build_program, site, spec=spec, wanted=schedule)
         except Error as error:
             if schedule in needed:
@@ -64,9 +73,18 @@ def load_together(
 class Repertoire:
     """The programs among which a spec's calls choose by their shape."""
 
-    def __init__(self, spec: Spec, site: Site, wanted: Schedule, winners: Winners) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        site: Site,
+        wanted: Schedule,
+        winners: Winners,
+        backward: BackwardForm | None = None,
+    ) -> None:
         self.spec, self.site, self.winners, self._wanted = spec, site, winners, wanted
-        self._defaults = defaults(spec, site, wanted) if leaves_kind_open(wanted) else None
+        self._load = partial(load_together, spec, site, backward)
+        is_open = leaves_kind_open(wanted) and not backward
+        self._defaults = defaults(spec, site, wanted) if is_open else None
         self._packed = [f"cu_seqlens_{side}" in spec.takes for side in ("q", "kv")]
         self.launchers: dict[Schedule, Launcher] = {}
         self._chosen: dict[tuple[int, ...], Launcher] = {}
@@ -75,7 +93,7 @@ class Repertoire:
         """Loads every program that some shape would get, so that none waits later."""
         untuned = self._defaults
         needed = (*untuned.prefills, untuned.decode) if untuned else (self._wanted,)
-        self.launchers |= load_together(self.spec, self.site, needed, (*self.winners.values(),))
+        self.launchers |= self._load(needed, (*self.winners.values(),))
         self.winners = {bucket: s for bucket, s in self.winners.items() if s in self.launchers}
         return self
 
@@ -96,12 +114,12 @@ class Repertoire:
         untuned = self._defaults
         if self.winners and (winner := winner_for(self.spec, shape, self.winners)):
             if winner not in self.launchers:
-                self.launchers |= load_together(self.spec, self.site, (), (winner,))
+                self.launchers |= self._load((), (winner,))
             if winner in self.launchers:
                 return self.launchers[winner]
         schedule = untuned.for_shape(shape) if untuned else self._wanted
         if (launcher := self.launchers.get(schedule)) is None:
             # The prefill kernels compile all at once, so that no other length will wait.
             together = untuned.prefills if untuned and schedule in untuned.prefills else (schedule,)
-            self.launchers |= load_together(self.spec, self.site, together)
+            self.launchers |= self._load(together)
         return launcher or self.launchers[schedule]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from attngen.base.errors import Error
-from attngen.compiler.families import choose
+from attngen.compiler.families import choose, families_of
 from attngen.compiler.families.cells import fits_cells
 from attngen.compiler.families.decoding import MOST_DECODED, suits_decoding
 from attngen.dispatch import tuned
@@ -18,6 +18,7 @@ from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, Shape, chosen_fields, leaves_kind_open
 from attngen.program.sheet import Sheet
 from attngen.spec import Spec, value_dim
+from attngen.spec.gradients import BackwardForm
 
 Winners = Mapping[Bucket, Schedule]
 
@@ -77,27 +78,34 @@ def default_for(spec: Spec, site: Site, wanted: Schedule, shape: Shape) -> Sched
     return defaults(spec, site, wanted).for_shape(shape)
 
 
-def winners_for(spec: Spec, site: Site, wanted: Schedule) -> Winners:
+def winners_for(
+    spec: Spec, site: Site, wanted: Schedule, backward: BackwardForm | None = None
+) -> Winners:
     """A caller who sets any field of the schedule gets none."""
-    return {} if chosen_fields(wanted) else tuned_schedules(spec, site)
+    return {} if chosen_fields(wanted) else tuned_schedules(spec, site, backward)
 
 
 @lru_cache(maxsize=256)
-def tuning_key(spec: Spec, site: Site) -> dict[str, Any]:
-    return tuned.key_of(site.device.name, site.device.driver, site.arch, spec)
+def tuning_key(spec: Spec, site: Site, backward: BackwardForm | None = None) -> dict[str, Any]:
+    return tuned.key_of(site.device.name, site.device.driver, site.arch, spec, backward)
 
 
-def tuned_schedules(spec: Spec, site: Site) -> Winners:
+def tuned_schedules(spec: Spec, site: Site, backward: BackwardForm | None = None) -> Winners:
     """The stored winners. One that no family serves, as from an edited file, is passed over."""
-    stored = tuned.winners(tuning_key(spec, site))
-    return _served(spec, site.arch, tuple(stored.items())) if stored else {}
+    stored = tuned.winners(tuning_key(spec, site, backward))
+    return _served(spec, site.arch, tuple(stored.items()), backward) if stored else {}
 
 
 @lru_cache(maxsize=256)
-def _served(spec: Spec, arch: Arch, stored: tuple[tuple[Bucket, Schedule], ...]) -> Winners:
+def _served(
+    spec: Spec,
+    arch: Arch,
+    stored: tuple[tuple[Bucket, Schedule], ...],
+    backward: BackwardForm | None,
+) -> Winners:
     served = {}
     for bucket, schedule in stored:
         with contextlib.suppress(Error):
-            choose(spec, arch, schedule)
+            choose(spec, arch, schedule, families_of(backward))
             served[bucket] = schedule
     return served

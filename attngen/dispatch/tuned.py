@@ -20,11 +20,13 @@ from attngen.expr.trace import Traced
 from attngen.program.arch import Arch, read_arch
 from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, spec_from_record, spec_record, traced_functions
+from attngen.spec.gradients import BackwardForm, backward_form
 
 TUNING_VERSION = 1
 # Raise this when kernels change enough to make earlier winners stale. Those are kept, but not used.
 GENERATOR = 1
 _KEY_FIELDS = ("generator", "device", "driver", "arch", "spec")
+_FORM_FIELDS = ("wrt", "deterministic")
 _BUCKET_KEYS = ("all_heads", "q_len", "kv_len")
 _TIMES = ("seconds", "default_seconds")
 
@@ -60,20 +62,23 @@ def bucket_of(batch: int, heads: int, q_len: int, kv_len: int) -> Bucket:
     return tuple(1 << max(size - 1, 0).bit_length() for size in (batch * heads, q_len, kv_len))
 
 
-def key_of(name: str, driver: str, arch: Arch, spec: Spec) -> dict[str, Any]:
+def key_of(
+    name: str, driver: str, arch: Arch, spec: Spec, backward: BackwardForm | None = None
+) -> dict[str, Any]:
     """The scale and the log-sum-exp hardly change a kernel, so they share its results."""
     takes = [name for name in spec.takes if name != "lse"]
     functions: dict[str, Any] = {
         role: Traced(role, without_claims(f.node)) for role, f in traced_functions(spec).items()
     }
     offered = arch.to_dict() | {"features": list(arch.features)}
-    return {
+    key = {
         "generator": GENERATOR,
         "device": name,
         "driver": driver,
         "arch": {k: v for k, v in offered.items() if k != "name"},
         "spec": spec_record(replace(spec, **functions)) | {"scale": None, "takes": takes},
     }
+    return key | ({"backward": vars(backward) | {"wrt": list(backward.wrt)}} if backward else {})
 
 
 def winners(key: dict[str, Any]) -> dict[Bucket, Schedule]:
@@ -155,10 +160,19 @@ def _entry(value: object) -> Entry:
 
 def _key(value: object) -> dict[str, Any]:
     """Made anew, since a result is found by its key's text, and other writers turn 2.0 into 2."""
-    key = checks.record("result", value, _KEY_FIELDS, _KEY_FIELDS)
+    key = checks.record("result", value, (*_KEY_FIELDS, "backward"), _KEY_FIELDS)
     device, driver = (checks.text(name, key[name]) for name in ("device", "driver"))
-    made = key_of(device, driver, read_arch(key["arch"]), spec_from_record(key["spec"]))
+    arch, spec = read_arch(key["arch"]), spec_from_record(key["spec"])
+    backward = _form(key["backward"], spec, arch) if "backward" in key else None
+    made = key_of(device, driver, arch, spec, backward)
     return made | {"generator": checks.integer("generator", key["generator"], 1)}
+
+
+def _form(value: object, spec: Spec, arch: Arch) -> BackwardForm:
+    form = checks.record("backward kernel", value, _FORM_FIELDS, _FORM_FIELDS)
+    wrt = [checks.text("Each name in wrt", name) for name in checks.listed("wrt", form["wrt"])]
+    deterministic = checks.boolean("deterministic", form["deterministic"])
+    return backward_form(spec, arch.target, wrt, deterministic)
 
 
 def _root() -> Path:

@@ -41,6 +41,8 @@ class Destination:
     """The vendor and architecture of the WebGPU adapter that it describes."""
     failures: frozenset[bool] = frozenset()
     """The kinds of kernel, by whether they decode, of which the page tried some and none passed."""
+    backward: Schedule | None = None
+    """The tuned schedule of the gradients."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +75,8 @@ def program_for(
     if kernel == "append":
         return build_append_program(_append_spec(spec), destination.arch, aligned=True, **form)
     if kernel == "backward":
-        return build_backward_program(spec, destination.arch, wrt, schedule=wanted, **form)
+        schedule = destination.backward or wanted
+        return build_backward_program(spec, destination.arch, wrt, schedule=schedule, **form)
     if kernel == "merge":
         types, sliced = (spec.dtype, spec.dtype, spec.dtype), form.get("sliced", False)
         build = partial(build_merge_program, offsets=form.get("offsets", False))

@@ -1,6 +1,6 @@
 """The gradients of attention in float64 numpy, a block of rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from attngen.base.arrays import Array, own_values
 from attngen.calls.backward import BackwardCall
-from attngen.oracle.attention import Block, as_bhsd, blocks, rotation
+from attngen.oracle.attention import Block, RowGroup, as_bhsd, blocks, rotation
 from attngen.oracle.slopes import slopes_of
 from attngen.spec.operands import user_table_name
 
@@ -49,11 +49,12 @@ def solve(backward: BackwardCall) -> dict[str, Array]:
     return totals.arrays
 
 
-def steps(backward: BackwardCall) -> Iterator[Step]:
+def steps(backward: BackwardCall, groups: Iterable[RowGroup] | None = None) -> Iterator[Step]:
+    """Those of `groups`, or else of the whole call."""
     spec, call = backward.spec, backward.call
     upstream = {x: own_values(view).astype(np.float64) for x, view in backward.upstream.items()}
     grad_lse = upstream.get("grad_lse", np.zeros(call.lse_shape))
-    for block in blocks(spec, call):
+    for block in blocks(spec, call, groups):
         visible = block.scores != -np.inf
         sees = visible.any(axis=1, keepdims=True)
         grad_out = np.where(sees, as_bhsd(upstream["grad_out"], call.layout)[block.place], 0)

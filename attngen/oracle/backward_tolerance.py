@@ -1,6 +1,6 @@
 """How far correct gradients may be from the oracle's. docs/training.md explains the terms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from attngen.base.arrays import Array
 from attngen.calls.backward import BackwardCall
 from attngen.oracle import backward as oracle
-from attngen.oracle.attention import rotation
+from attngen.oracle.attention import RowGroup, rotation
 from attngen.oracle.tolerance import ROUNDOFF, TINIEST, block_bounds, largest_share
 from attngen.spec import value_dim
 
@@ -30,26 +30,60 @@ class ExpectedGradients:
         return {x: largest_share(found[x], self.gradients[x], self.bounds[x]) for x in self.bounds}
 
 
+class GradientSpotCheck:
+    """For a call too large for the oracle, whose upstream gradients are 0 outside of `groups`."""
+
+    def __init__(self, backward: BackwardCall, groups: Iterable[RowGroup]) -> None:
+        self._expected = {}
+        for name, sums in _sums(backward, groups).items():
+            reached = np.unique(np.concatenate([np.flatnonzero(x) for x in sums]))
+            parts = [x.ravel()[reached] for x in sums]
+            self._expected[name] = reached, parts[0], _bound(backward.dtypes[name], *parts)
+
+    @property
+    def expects_nan(self) -> bool:
+        return any(np.isnan(gradient).any() for _, gradient, _ in self._expected.values())
+
+    def passes(self, found: Mapping[str, Array]) -> bool:
+        """Every element that those rows do not reach must be 0."""
+        for name, (reached, gradient, bound) in self._expected.items():
+            part = found[name].ravel()[reached]
+            strays = np.count_nonzero(found[name] != 0) - np.count_nonzero(part != 0)
+            if strays or largest_share(part, gradient, bound) > 1:
+                return False
+        return True
+
+
 def expect_gradients(backward: BackwardCall) -> ExpectedGradients:
     """For random inputs, whose errors partly cancel, and a state within the forward tolerance."""
+    sums = _sums(backward)
+    return ExpectedGradients(
+        {name: parts[0] for name, parts in sums.items()},
+        {name: _bound(backward.dtypes[name], *parts) for name, parts in sums.items()},
+    )
+
+
+def _sums(
+    backward: BackwardCall, groups: Iterable[RowGroup] | None = None
+) -> dict[str, tuple[Array, ...]]:
+    """Each gradient, its errors that may all point one way, and the squares of its others."""
     exact = oracle.Totals(backward)
-    # Errors that may all point one way add up, and so do the squares of the others.
     aligned, scattered = (oracle.Totals(backward, _turning_errors(backward, n)) for n in (1, 2))
-    for step in oracle.steps(backward):
+    for step in oracle.steps(backward, groups):
         slope, lookups = oracle.score_slopes(backward, step.block)
         exact.add(step.block, oracle.shares_of(step, slope, lookups))
         errors = _errors(backward, step, slope, lookups)
         for totals, shares in zip((aligned, scattered), errors, strict=True):
             totals.add(step.block, shares)
-    bounds = {}
-    for name, gradient in exact.arrays.items():
-        given = backward.dtypes[name]
-        dtype = given if given in ROUNDOFF else "float32"
-        bound = aligned.arrays[name] + _SPREAD * np.sqrt(scattered.arrays[name])
-        stored = 2 * ROUNDOFF[dtype] * np.abs(gradient) + TINIEST[dtype]
-        # What no visible pair reaches must be exactly zero.
-        bounds[name] = np.where(bound > 0, bound + stored, 0)
-    return ExpectedGradients(exact.arrays, bounds)
+    return {x: (exact.arrays[x], aligned.arrays[x], scattered.arrays[x]) for x in exact.arrays}
+
+
+def _bound(given: str, gradient: Array, aligned: Array, scattered: Array) -> Array:
+    dtype = given if given in ROUNDOFF else "float32"
+    bound = aligned + _SPREAD * np.sqrt(scattered)
+    stored = 2 * ROUNDOFF[dtype] * np.abs(gradient) + TINIEST[dtype]
+    # What no visible pair reaches must be exactly zero.
+    return np.where(bound > 0, bound + stored, 0)
 
 
 def _errors(
@@ -81,6 +115,8 @@ def _errors(
         return np.asarray(score_error * np.abs(own) + grad_scores * bend)
 
     dot_error = error_along(slope, [other for other, _ in nearby])
+    # A device may flush a pair's gradient to 0, if that is subnormal in float32.
+    dot_error += TINIEST["float32"] * (grad_scores != 0)
     # Long float32 sums round at the size of what they hold so far.
     summing = _SINGLE * (8 + 2 * np.sqrt(max(*weights.shape, 1)))
     grad_dots = summing * grad_scores * np.abs(slope)

@@ -85,7 +85,7 @@ def make_sample(
     kv_heads = sample_kv_heads(spec) if kv_heads is None else kv_heads
     heads = kv_heads * spec.q_heads_per_kv
     q, k, v = (
-        _normal(rng, (batch, count, length, dim))
+        normal(rng, (batch, count, length, dim))
         for count, length, dim in (
             (heads, q_len, spec.head_dim),
             (kv_heads, kv_len, spec.head_dim),
@@ -156,7 +156,7 @@ def _scales(spec: Spec, values: Array, seed: int) -> Array:
     return np.asarray(np.maximum(fitting, 2**-10) * spread, np.float32)
 
 
-def _normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+def normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Drawing hundreds of millions of numbers takes seconds, so a few million of them repeat."""
     return np.resize(rng.standard_normal(min(math.prod(shape), 2**22 + 15), np.float32), shape)
 

@@ -33,16 +33,21 @@ class Expected:
         return share if lse is None else max(share, largest_share(lse, self.lse, self.lse_bound))
 
 
+def spots(spec: Spec, call: Call) -> list[oracle.RowGroup]:
+    """Some of a call's first, middle and last rows."""
+    groups = list(oracle.row_groups(spec, call))
+    places = sorted({0, len(groups) // 2, len(groups) - 1})
+    return [replace(groups[i], rows=groups[i].rows[-64:]) for i in places]
+
+
 class SpotCheck:
-    """For random inputs too large for the oracle: their first, middle and last rows."""
+    """For random inputs too large for the oracle."""
 
     def __init__(self, spec: Spec, call: Call) -> None:
-        groups = list(oracle.row_groups(spec, call))
-        spots = [replace(groups[i], rows=groups[i].rows[-64:]) for i in (0, len(groups) // 2, -1)]
         self._layout = call.layout
         self._expected = [
             (block.place, block.out, block_bounds(spec, block, tight=True)[0])
-            for block in oracle.blocks(spec, call, spots)
+            for block in oracle.blocks(spec, call, spots(spec, call))
         ]
 
     @property

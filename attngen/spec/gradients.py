@@ -1,11 +1,27 @@
 """Which of a spec's arrays have gradients."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from attngen.base import checks
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.spec import MAX_HEAD_DIM, Spec, converts_cache, is_paged
 from attngen.spec.operands import Operand, user_table_name
+
+
+@dataclass(frozen=True)
+class BackwardForm:
+    """Which of a spec's backward programs is meant. `backward_form` makes one."""
+
+    wrt: tuple[str, ...]
+    deterministic: bool
+
+
+def backward_form(spec: Spec, target: str, wrt: Iterable[str], deterministic: bool) -> BackwardForm:
+    """Equal for all the ways to ask for one program. WGSL's sums have one order anyway."""
+    arrays = differentiated(spec, wrt := sorted(set(wrt)))
+    names = [x for x in wrt if x in arrays or user_table_name(x) in arrays]
+    return BackwardForm(tuple(names), deterministic and target == "cuda")
 
 
 def differentiated(spec: Spec, wrt: Iterable[str]) -> tuple[str, ...]:

@@ -12,18 +12,21 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from attngen.api.kernel import Kernel
-from attngen.api.verify import verify
+from attngen.api.kernel import BackwardKernel, Kernel, pinned_kernel
+from attngen.api.verify import verify_each
 from attngen.base.errors import DeviceError, Error, UnsupportedError
-from attngen.compiler.families import FAMILIES, choose, schedule_of
+from attngen.compiler.families import choose, families_of, schedule_of
 from attngen.compiler.families.decoding import DECODE_QUERIES
 from attngen.compiler.programs.attention import build_program
+from attngen.compiler.programs.backward import build_backward_program
 from attngen.dispatch.devices import Site
 from attngen.dispatch.schedules import default_for, has_room_to_decode
+from attngen.program import Program
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape, chosen_fields
 from attngen.spec import Spec
-from attngen.tuning.workload import Workload
+from attngen.spec.gradients import BackwardForm
+from attngen.tuning.workload import workload_for
 
 # A candidate this much slower than the best on a first look gets no second.
 _HOPELESS = 1.15
@@ -37,23 +40,27 @@ _SEARCH_SHARE, _TIMING_SHARE = 0.85, 0.005
 @dataclass(eq=False)
 class Trial:
     schedule: Schedule
-    kernel: Kernel | None = None
+    kernel: Kernel | BackwardKernel | None = None
     seconds: float = math.inf
     rejection: str | None = None
     is_checked: bool = False
 
 
-def default_schedule(spec: Spec, site: Site, shape: Shape) -> Schedule:
-    chosen = default_for(spec, site, Schedule(), shape)
-    return schedule_of(*choose(spec, site.arch, chosen))
+def default_schedule(
+    spec: Spec, site: Site, shape: Shape, backward: BackwardForm | None = None
+) -> Schedule:
+    chosen = Schedule() if backward else default_for(spec, site, Schedule(), shape)
+    return schedule_of(*choose(spec, site.arch, chosen, families_of(backward)))
 
 
-def candidates(spec: Spec, arch: Arch, shape: Shape) -> list[Schedule]:
+def candidates(
+    spec: Spec, arch: Arch, shape: Shape, backward: BackwardForm | None = None
+) -> list[Schedule]:
     """Every setting of the families' knobs that the device's limits allow."""
     found: dict[Schedule, None] = {}
     rotations = ("inline", "prepass") if spec.rope and spec.rope.rotate == "qk" else (None,)
     may_decode = shape.q_len <= 8 * DECODE_QUERIES and has_room_to_decode(spec, shape)
-    for family in FAMILIES:
+    for family in (families := families_of(backward)):
         if family.target != arch.target or family.outdone_by in arch.features:
             continue
         if family.decodes and not may_decode:
@@ -62,7 +69,7 @@ def candidates(spec: Spec, arch: Arch, shape: Shape) -> list[Schedule]:
         for values in product(*knobs.values()):
             try:
                 wanted = Schedule(family=family.name, **dict(zip(knobs, values, strict=True)))
-                found[schedule_of(*choose(spec, arch, wanted))] = None
+                found[schedule_of(*choose(spec, arch, wanted, families))] = None
             except UnsupportedError:
                 continue
     return list(found)
@@ -83,13 +90,14 @@ class Search:
         shape: Shape,
         inputs: Mapping[str, Any] | None,
         budget: float,
+        backward: BackwardForm | None = None,
     ) -> None:
         self._budget, start = budget, time.monotonic()
         self._deadline, self._end = start + _SEARCH_SHARE * budget, start + budget
         self._spec, self._site, self._inputs = spec, site, inputs
-        self._arch, self._shape = site.arch, shape
-        self._workload = Workload(spec, site.device, shape, inputs)
-        self._candidates = candidates(spec, self._arch, shape)
+        self._arch, self._shape, self._backward = site.arch, shape, backward
+        self._workload = workload_for(spec, site, shape, inputs, backward)
+        self._candidates = candidates(spec, self._arch, shape, backward)
         self.trials: list[Trial] = []
 
     @property
@@ -101,8 +109,8 @@ class Search:
         self, show: Callable[[str], None], incumbent: Schedule | None = None
     ) -> tuple[Trial, Trial]:
         """The default's trial and the winner's. `incumbent` is tried whatever the budget."""
-        default = Trial(default_schedule(self._spec, self._site, self._shape))
-        default.kernel = Kernel(self._spec, self._site, default.schedule)
+        default = Trial(default_schedule(self._spec, self._site, self._shape, self._backward))
+        default.kernel = self._kernel(self._spec, default.schedule)
         self.trials.append(default)
         self._measure(default, math.inf)
         best = default if self._passes(default) else None
@@ -154,11 +162,19 @@ class Search:
 
     def _compiled(self, schedule: Schedule) -> Trial:
         try:
-            if flaw := self._site.device.flaw_of(build_program(self._spec, self._arch, schedule)):
+            if flaw := self._site.device.flaw_of(self._program(schedule)):
                 return Trial(schedule, rejection=flaw)
-            return Trial(schedule, Kernel(self._spec, self._site, schedule))
+            return Trial(schedule, self._kernel(self._spec, schedule))
         except Error as error:
             return Trial(schedule, rejection=str(error).splitlines()[0])
+
+    def _program(self, schedule: Schedule) -> Program:
+        if form := self._backward:
+            return build_backward_program(self._spec, self._arch, schedule=schedule, **vars(form))
+        return build_program(self._spec, self._arch, schedule)
+
+    def _kernel(self, spec: Spec, schedule: Schedule) -> Kernel | BackwardKernel:
+        return pinned_kernel(spec, self._site, schedule, self._backward)
 
     def _better(self, best: Trial | None, trial: Trial) -> Trial | None:
         self.trials.append(trial)
@@ -187,7 +203,7 @@ class Search:
 
     def _passes(self, trial: Trial) -> bool:
         assert trial.kernel is not None
-        right = self._workload.is_right(trial.kernel) and verify(trial.kernel, inputs=self._inputs)
+        right = self._workload.is_right(trial.kernel) and verify_each([trial.kernel], self._inputs)
         trial.is_checked, trial.rejection = True, None if right else "wrong results"
         return bool(right)
 
@@ -195,8 +211,7 @@ class Search:
         """A result serves its spec with and without the log-sum-exp, which are two programs."""
         twin = replace(self._spec, takes=tuple({*self._spec.takes} ^ {"lse"}))
         try:
-            kernel = Kernel(twin, self._site, trial.schedule)
-            if not verify(kernel, inputs=self._inputs):
+            if not verify_each([self._kernel(twin, trial.schedule)], self._inputs):
                 trial.rejection = "wrong with lse" if "lse" in twin.takes else "wrong without lse"
         except (UnsupportedError, DeviceError) as error:
             self._reject(trial, error)

@@ -9,7 +9,8 @@ import attngen as ag
 from attngen.api.backward import by_array
 from attngen.conformance import specs
 from attngen.conformance.cases import gradients
-from attngen.conformance.gradient_checks import expected_for, upstream_for
+from attngen.conformance.gradient_checks import expected_for
+from attngen.oracle.backward_samples import upstream_for
 from attngen.oracle.samples import make_sample
 from tests.support.backends import qkv, require, require_subject
 

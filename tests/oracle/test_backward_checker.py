@@ -10,6 +10,7 @@ from attngen.api import backward as api
 from attngen.base.dtypes import KERNEL_DTYPES
 from attngen.compiler.programs.backward import build_backward_program
 from attngen.conformance.specs import table_alibi
+from attngen.dispatch import loading
 from attngen.oracle import attention as forward
 from attngen.oracle import backward as oracle
 from attngen.oracle.backward_tolerance import expect_gradients
@@ -64,14 +65,29 @@ def test_faults_show_in_each_gradient_that_they_touch(fault, shown_in, dtype):
     assert {name for name, x in shares.items() if x > 1} == set(shown_in.split()) - unseen, shares
 
 
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_a_pairs_gradient_may_underflow(dtype):
+    """Exact arithmetic, but for holding that number as a kernel does: in the type, or flushed."""
+    q, k, v = qkv(8, 2, 1, 4, dtype=dtype, keys=(8, 2, 2000))
+    q, k = ((4 * x).astype(v.dtype) for x in (q, k))
+    call = api.describe_backward(q, k, v, normal(8, 2, 1, 4, dtype=dtype, seed=3))
+    totals = oracle.Totals(call)
+    for step in oracle.steps(call):
+        held = step.grad_scores.astype(q.dtype).astype(np.float64)
+        held[np.abs(held) * step.block.scale < 2.0**-126] = 0
+        slopes = oracle.score_slopes(call, step.block)
+        totals.add(step.block, oracle.shares_of(replace(step, grad_scores=held), *slopes))
+    assert max(expect_gradients(call).shares_used(totals.arrays).values()) <= 1
+
+
 @pytest.mark.wide
 def test_faults_planted_in_a_kernel_are_caught(monkeypatch):
     """One kernel holds them all, since each takes seconds to compile. The scale picks one."""
     faults = {
-        "if (row >= tile.q_len) { return false; }": "if (row >= tile.q_len || "
-        "(p.scale == 0.125 && row / TILE == 2 && kv_idx < TILE)) { return false; }",
-        "(grad_weight - staged.y)": "(grad_weight - select(staged.y, 0.0, p.scale == 0.25))",
-        "grad_score * slope": "grad_score * select(slope, p.scale, p.scale == 0.375)",
+        "unmasked, is_visible(": "unmasked, "
+        "!(p.scale == 0.125 && row / 32 == 2 && kv_idx < 32) && is_visible(",
+        "(dots.y - of_row.y)": "(dots.y - select(of_row.y, 0.0, p.scale == 0.25))",
+        "grad_score * score.y": "grad_score * select(score.y, p.scale, p.scale == 0.375)",
     }
 
     def load(build, site, **arguments):
@@ -82,7 +98,8 @@ def test_faults_planted_in_a_kernel_are_caught(monkeypatch):
             source = source.replace(right, wrong)
         return Launcher(ag.Program(source, program.manifest), site.device)
 
-    monkeypatch.setattr(api, "load", load)
+    monkeypatch.setattr(loading, "load", load)
+    monkeypatch.setattr(loading, "load_together", loading.load_together.__wrapped__)
     q, k, v = qkv(1, 2, 100, 16, dtype="bfloat16")
     for scale in (0.125, 0.25, 0.375, 0.5):
         options = dict(causal=True, softcap=2, scale=scale, target="wgsl")

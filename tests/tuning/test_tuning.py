@@ -16,7 +16,7 @@ from attngen.program.schedule import Shape
 from attngen.runtime import open_device
 from attngen.runtime.launch import Launcher
 from attngen.tuning import search
-from attngen.tuning.workload import Workload
+from attngen.tuning.workload import Workload, workload_for
 from tests.support.backends import assert_close, qkv
 from tests.support.commands import attngen
 from tests.support.substitutes import substitute
@@ -177,12 +177,14 @@ def test_slow_kernels_keep_to_the_budget(timed, monkeypatch, budget):
     assert clock[0] <= budget + 9
 
 
-@pytest.mark.parametrize("check", ["is_right", "verify"])
+@pytest.mark.parametrize("check", ["is_right", "verify_each"])
 def test_either_check_keeps_a_candidate_from_winning(timed, monkeypatch, check):
     monkeypatch.setattr(Workload, "is_right", lambda *_: True)
-    monkeypatch.setattr(search, "verify", lambda *_, **__: True)
-    owner = Workload if check == "is_right" else search
-    monkeypatch.setattr(owner, check, lambda *a, **_: a[-1].schedule != FASTEST)
+    monkeypatch.setattr(search, "verify_each", lambda *_: True)
+    if check == "is_right":
+        monkeypatch.setattr(Workload, check, lambda _, kernel: kernel.schedule != FASTEST)
+    else:
+        monkeypatch.setattr(search, check, lambda kernels, _: kernels[0].schedule != FASTEST)
     assert tune() == FAST
 
 
@@ -228,7 +230,7 @@ def test_verify_checks_the_stored_winners(timed, monkeypatch):
 def test_the_tuned_call_falls_in_its_own_bucket(takes, kv_len):
     spec, shape = ag.Spec(head_dim=4, layout="bshd", takes=takes), Shape(3, 2, 1, kv_len)
     site = Site(open_device("wgsl"), PORTABLE)
-    call = Workload(spec, site.device, shape, None)._call
+    call = workload_for(spec, site, shape, None)._call
     repertoire = Repertoire(spec, site, ag.Schedule(), {tuning_store.bucket_of(*shape): FAST})
     chosen = repertoire.choose(call.batch, call.heads, call.q_len, call.kv_len)
     assert chosen is repertoire.launchers[FAST]

@@ -22,6 +22,7 @@ from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import MAX_HEAD_DIM, Spec, converts_cache, is_paged
+from attngen.spec.gradients import BackwardForm
 from attngen.spec.rope import switch_position
 
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
@@ -35,6 +36,10 @@ BACKWARD_FAMILIES: tuple[Family, ...] = (
     *(WgslSubgroupBackward(), WgslBackward()),
     *(CudaWgmmaBackward(), CudaMmaBackward(), CudaBackward()),
 )
+
+
+def families_of(backward: BackwardForm | None) -> tuple[Family, ...]:
+    return BACKWARD_FAMILIES if backward else FAMILIES
 
 
 def choose(

@@ -57,6 +57,7 @@ class CudaMmaBackward(Family):
     summary = "Scores are computed anew, on mma.sync tensor cores"
     needs = ("mma",)
     accepts = WITH_DROPOUT - {"page_table"}
+    k_rotations = ("prepass",)
     knobs: ClassVar = dict(
         tile_q=(32, 64), tile_kv=(32, 64, 128), threads=(128, 256), stages=(1, 2)
     )

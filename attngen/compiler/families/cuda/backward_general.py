@@ -37,6 +37,7 @@ class CudaBackward(Family):
     template = "cuda/backward.cu.jinja"
     accepts = WITH_DROPOUT - {"page_table"}
     knobs: ClassVar = {}
+    k_rotations = ("prepass",)
     summary = "Scores are computed anew, in float32 and without tensor cores"
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:

@@ -13,6 +13,7 @@ from typing import ClassVar
 from attngen.compiler.families.base import WITH_DROPOUT, Plan, Tiling, ceil_div, require
 from attngen.compiler.families.teams import (
     REGISTERS_A_PREFETCH,
+    TEAM_KNOBS,
     Teams,
     arrange,
     patches,
@@ -32,7 +33,10 @@ _VOTE_BYTES = 32
 class WgslBackward(WgslTeams):
     name = "backward_tiled"
     accepts = WITH_DROPOUT - {"page_table"}
-    knobs: ClassVar = {}
+    knobs: ClassVar = TEAM_KNOBS | dict(
+        tile_q=(4, 8, 16, 32), tile_kv=(8, 16, 32, 64, 128), stages=(1, 2, 4)
+    )
+    k_rotations = ("prepass",)
     template = "wgsl/backward.wgsl.jinja"
     summary = "Scores are computed anew, in register-blocked tiles"
     most_lanes = 64
