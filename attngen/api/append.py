@@ -56,22 +56,25 @@ def append_kv(
             rounded and saturated.
         compute_scales: Write each new token's scales, for each head, from its largest element.
     """
-    given = {name: x for name, x in locals().items() if x is not None and x is not False}
-    (_SCALING_APPEND if "compute_scales" in given else _APPEND).run(given)
+    given = {name: x for name, x in locals().items() if x is not None}
+    computes = checks.boolean("compute_scales", given.pop("compute_scales", False))
+    (_SCALING_APPEND if computes else _APPEND).run(given)
 
 
 class _Append(Operation):
     leaders = ROW_ARRAYS
     updates: ClassVar[tuple[str, ...]] = ROW_ARRAYS[2:]
+    written = updates
+    computes_scales = False
 
     def read(self, arguments: Arguments) -> Job:
-        spec, call = read_append(dict.fromkeys(ROW_ARRAYS) | arguments)
+        spec, call = read_append(dict.fromkeys(ROW_ARRAYS) | arguments, self.computes_scales)
         values = call.sizes | scale_factors(call)
         return Job(spec, call.arrays, {}, values, axes_in(spec, call), is_plain(spec, call))
 
     def chooser(self, job: Job, site: Site, arguments: Arguments) -> Chooser:
         aligned = all(_moves_in_vectors(x) for name, x in job.arrays.items() if name in ROW_ARRAYS)
-        form = dict(aligned=aligned, compute_scales="compute_scales" in arguments)
+        form = dict(aligned=aligned, compute_scales=self.computes_scales)
         launcher = load(build_append_program, site, spec=job.variant, **form)
         return lambda *sizes: launcher
 
@@ -83,7 +86,8 @@ class _Append(Operation):
 
 
 class _ScalingAppend(_Append):
-    updates = (*_Append.updates, *SCALES)
+    updates = written = (*_Append.updates, *SCALES)
+    computes_scales = True
 
 
 _APPEND, _SCALING_APPEND = _Append(), _ScalingAppend()

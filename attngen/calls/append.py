@@ -27,8 +27,8 @@ from attngen.spec.rope import as_rope, check_length, length_limit, require_one_l
 ROW_ARRAYS = ("k_new", "v_new", "k_cache", "v_cache")
 
 
-def read_append(given: Mapping[str, Any]) -> tuple[Spec, Call]:
-    """The new tokens count as the queries of both."""
+def read_append(given: Mapping[str, Any], computes: bool) -> tuple[Spec, Call]:
+    """The new tokens count as the queries of both. `computes` is `compute_scales`."""
     if (given["v_cache"] is None) != (given["v_new"] is None):
         raise InputError("v_cache and v_new must both be arrays, or for a latent cache both None.")
     sides = "k" if given["v_cache"] is None else "kv"
@@ -43,7 +43,6 @@ def read_append(given: Mapping[str, Any]) -> tuple[Spec, Call]:
     layout = checks.one_of("layout", given.get("layout") or "bhsd", LAYOUTS)
     call = Call(arrays, {}, None, layout, *_sizes(arrays, kind, layout, "page_table" in takes))
     read_side_arrays(call, given, [name for name in takes if name not in SCALES])
-    computes = checks.boolean("compute_scales", given.get("compute_scales") or False)
     read_scales(call, arrays["k_cache"], given, written=computes)
     if rope := as_rope(given.get("rope")):
         require_one_list(rope, "append_kv")

@@ -59,6 +59,16 @@ def test_append_refuses(cache, options, message):
         ag.append_kv(cache, cache.copy(), Q, Q, kv_lens=[0, 0], compute_scales=True, **options)
 
 
+def test_only_true_computes_scales(target):
+    new, scales = np.full((1, 1, 1, 4), 2, np.float32), np.full((1, 1, 1, 1), 0.5, np.float32)
+    caches = np.zeros((2, 1, 1, 1, 4), np.int8)
+    options = dict(kv_lens=[0], k_scale=scales, v_scale=0.25, target=target)
+    ag.append_kv(*caches, new, new, compute_scales=np.False_, **options)
+    assert (caches[..., 0].ravel().tolist(), scales.item()) == ([4, 8], 0.5)
+    with pytest.raises(ag.InputError, match="compute_scales must be True or False"):
+        ag.append_kv(*caches, new, new, compute_scales=0, **options)
+
+
 @pytest.mark.parametrize(
     "options", [dict(k=BYTES, v=BYTES), dict(k_scale=2), dict(v=None, v_head_dim=32)]
 )
