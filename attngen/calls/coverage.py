@@ -147,7 +147,14 @@ def _check_not_by_token(spec: Spec, call: Call) -> None:
     ]
     for name, size, sides in axes:
         # A function's q_idx stands among the keys.
-        if f"cu_seqlens_{sides[-1]}" in call.arrays and _counts_tokens(call, size, sides):
+        if f"cu_seqlens_{sides[-1]}" in call.arrays:
+            is_by_token = _counts_tokens(call, size, sides)
+        else:
+            # Keys in pages are the packed tokens, but a table as long as a row of pages is shared.
+            lens = known_arrays(call).get("kv_lens", [0])
+            may_be = name.startswith("inputs") and size != call.kv_len and size > np.max(lens)
+            is_by_token = may_be and _counts_tokens(call, size, ["q"])
+        if is_by_token:
             raise InputError(
                 f"{name} has an axis of {size}, as if it had an entry for each packed token, but "
                 "indices restart at 0 in each sequence. Give it a batch axis, or read it as "

@@ -99,6 +99,19 @@ def test_an_array_of_all_packed_tokens_is_refused(options):
         ag.attention(*TOKENS, **PACKED, **options)
 
 
+def test_a_table_of_all_packed_tokens_is_refused_beside_pages_too():
+    pools, ids = [x.reshape(5, 20, 4, 8) for x in TOKENS[1:]], np.arange(100) // 20
+    paged = dict(layout="bshd", cu_seqlens_q=[0, 40, 100], kv_lens=[40, 60], q_offset="end")
+    table = np.array([[0, 1, 0, 0, 0], [2, 3, 4, 0, 0]])
+    with pytest.raises(ag.InputError, match="an entry for each packed token"):
+        ag.attention(TOKENS[0], *pools, page_table=table[:, :3], **paged, **documents(ids))
+    # One that is as long as a sequence can be is meant for each.
+    np.testing.assert_allclose(
+        ag.reference(TOKENS[0], *pools, page_table=table, **paged, **documents(ids)),
+        ag.reference(*TOKENS, **PACKED, **documents(ids[:60])),
+    )
+
+
 def test_the_ways_out_for_packed_tokens(target):
     def by_token(b, h, i, j, *, ids, starts):
         return ids[starts[b] + i] == ids[starts[b] + j]

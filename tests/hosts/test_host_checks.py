@@ -181,6 +181,15 @@ def test_what_a_variant_was_made_for_holds_whatever_else_the_call_takes():
         assert message in found if message else not found
 
 
+def test_a_table_of_all_packed_tokens_is_refused_beside_pages_too():
+    takes, inputs = ("cu_seqlens_q", "kv_lens", "page_table"), {"t": ag.Input("int32", 1)}
+    checked = contract(mask_mod=same_id, layout="bshd", inputs=inputs, takes=takes)
+    for size, capacity, is_refused in ((8, 6, True), (9, 6, False), (8, 8, False)):
+        pages = dict(pages=4, page_size=2, max_pages=capacity // 2)
+        found = refusals(checked, batch=2, q_len=8, kv_len=capacity, in_t_size0=size, **pages)
+        assert ("each packed token" in found) == is_refused
+
+
 @pytest.mark.parametrize("name", ["mask", "t"])
 def test_arrays_of_all_packed_tokens_are_refused_as_python_refuses_them(name):
     reading = dict(mask_mod=same_id) if name == "t" else {}

@@ -42,6 +42,9 @@ def table_checks(spec: Spec, arrays: Container[str]) -> Iterator[Condition]:
             # A function's q_idx stands among the keys.
             for total in ("q_len", "kv_len")[index is KV_IDX :]:
                 yield not_by_token(name, size, total, 1)
+        elif is_shared and "cu_seqlens_q" in arrays:
+            condition, message = not_by_token(name, size, "q_len", 1)
+            yield ["max", condition, ["==", size, "kv_len"]], message
 
 
 def not_by_token(name: str, size: Formula, total: Formula, lines: Formula) -> Condition:
