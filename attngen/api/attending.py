@@ -80,6 +80,7 @@ def attention_values(spec: Spec, call: Call) -> dict[str, Any]:
 
 class _Attention(Operation):
     leaders = ("q", "k", "v", "out")
+    written = ("out",)
 
     def __init__(self, *, lse: bool) -> None:
         super().__init__()

@@ -160,6 +160,12 @@ def is_torch(array: object) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
 
 
+def note_write(array: object) -> None:
+    """Makes autograd refuse a tensor that it saved before attngen wrote to it."""
+    if is_torch(array):
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
 def tangents_may_exist() -> bool:
     """Whether torch is differentiating in forward mode, which torch.no_grad does not stop."""
     forward = sys.modules.get("torch.autograd.forward_ad")

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
-from attngen.base.arrays import DeviceArray, View
+from attngen.base.arrays import DeviceArray, View, note_write
 from attngen.dispatch.devices import Site, device_of, place
 from attngen.dispatch.foreign import has_foreign_arrays, run_on_imports
 from attngen.dispatch.replay import Chooser, Job, Pattern, Replay, Route
@@ -45,6 +45,8 @@ class Operation(ABC):
     """The first of these arrays to be on a device decides the stream, and the kind of results."""
     updates: ClassVar[tuple[str, ...]] = ()
     """The arrays that it changes in place."""
+    written: ClassVar[tuple[str, ...]] = ()
+    """The caller's arrays that it writes to, if they are given."""
 
     def __init__(self) -> None:
         self._histories: dict[Hashable, _History] = {}
@@ -71,6 +73,9 @@ class Operation(ABC):
 
     def run(self, arguments: Arguments) -> list[Any]:
         """The results that it allocated."""
+        for name in self.written:
+            if name in arguments:
+                note_write(arguments[name])
         signature = signature_of(arguments)
         if signature is None or (history := self._histories.get(signature[0])) is None:
             return self._run_anew(arguments, signature)

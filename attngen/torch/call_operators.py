@@ -96,3 +96,12 @@ def define(name: str, more: str = "") -> Any:
 
 
 CALL, CALL_INTO = define("call"), define("call_into", ", Tensor(a!)[] written")
+
+
+# A compiler would drop a plain clone, and save its source for the backward pass.
+torch.library.define(
+    "attngen::snapshot", "(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
+)
+torch.library.impl("attngen::snapshot", "cpu", torch.clone)
+torch.library.register_fake("attngen::snapshot", lambda x: torch.empty_like(x))
+SNAPSHOT = torch.ops.attngen.snapshot.default

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from attngen.base.errors import UnsupportedError
+from attngen.base import dtypes
+from attngen.base.arrays import as_torch, to_host, view_of
+from attngen.base.errors import InputError, UnsupportedError
 from attngen.dispatch.results import AttentionState
 from attngen.spec.operands import OPERANDS, SCALES
 from attngen.torch import call_settings
-from attngen.torch.call_operators import CALL, CALL_INTO, WRITTEN, written_by
+from attngen.torch.call_operators import CALL, CALL_INTO, SNAPSHOT, WRITTEN, written_by
 from attngen.torch.dynamo import untraced
 from attngen.torch.gradients import DIFFERENTIABLE_CALL, require_differentiable
 from attngen.torch.ops import new_seed
@@ -28,7 +30,7 @@ _POSITIONAL = {
 _WITH_LSE = {"attention": "attention_state", "__call__": "state"}
 _MAIN = ("q", "k", "v", "k_new", "v_new", *WRITTEN)
 # Dynamo cannot form a union of types.
-_LISTS, _HOST_ARRAYS = (tuple, list), (tuple, list, range, int, float, np.ndarray)
+_LISTS, _HOST_ARRAYS = (tuple, list), (tuple, list, range, int, float, np.ndarray, np.generic)
 
 
 def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -80,10 +82,23 @@ def _merge(given: dict[str, Any]) -> Any:
     return _call("merge_states", given)
 
 
+def _own_tensor(name: str, array: Any) -> torch.Tensor:
+    """A copy, since autograd cannot see the caller change a numpy array that it has saved."""
+    if torch.compiler.is_dynamo_compiling():
+        shared, may_change = torch.as_tensor(np.asarray(array)), isinstance(array, np.ndarray)
+        return SNAPSHOT(shared) if may_change and torch.is_grad_enabled() else shared
+    host = to_host(view_of(name, array))
+    if dtypes.table_dtype(host.dtype.name) is None:
+        raise InputError(f"{name} must hold booleans, integers or floats; found {host.dtype.name}.")
+    return as_torch(np.array(host, host.dtype.newbyteorder("="), order="C"))
+
+
 def _call(function: str, given: dict[str, Any]) -> Any:
     """The result, or else why there is no operator for this call."""
     given = {name: value for name, value in given.items() if value is not None}
     scale = given.pop("scale") if isinstance(given.get("scale"), float) else None
+    if not torch.compiler.is_dynamo_compiling() and isinstance(given.get("q_offset"), np.integer):
+        given["q_offset"] = int(given["q_offset"])
     is_number = type(given.get("q_offset")) in (int, torch.SymInt)
     q_offset = given.pop("q_offset") if is_number else None
     dropout = given["self"].spec.dropout if "self" in given else given.get("dropout")
@@ -106,7 +121,7 @@ def _call(function: str, given: dict[str, Any]) -> Any:
         for key, array in arrays:
             is_side = name not in (*_MAIN, "parts")
             if is_side and isinstance(array, _HOST_ARRAYS):
-                tensors.append(torch.as_tensor(np.asarray(array)))
+                tensors.append(_own_tensor(name, array))
             elif not isinstance(array, torch.Tensor):
                 return f"Only tensors can be part of a graph, and {name} is none."
             else:

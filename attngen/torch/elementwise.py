@@ -52,8 +52,8 @@ def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 
 
 def _fmod(x: Any, other: Any) -> Any:
-    size = abs(x) % abs(other)
-    return np.where(x < 0, -size, size)
+    """Not by `abs(x)`, which has no slope at 0."""
+    return np.where(x < 0, -(-x % abs(other)), x % abs(other))
 
 
 def _trunc(x: Any) -> Any:
@@ -186,7 +186,7 @@ _NAMED: dict[str, Operation] = {
     "silu": lambda x: x * _sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
     "leaky_relu": lambda x, negative_slope=0.01: np.where(x > 0, x, x * negative_slope),
-    "elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * _expm1(np.minimum(x, 0))),
+    "elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * _expm1(np.where(x > 0, 0, x))),
     "hardtanh": lambda x, min_val=-1.0, max_val=1.0: _clamp(x, min_val, max_val),
 }
 ELEMENTWISE = {name: operation for names, operation in _NAMED.items() for name in names.split()}

@@ -9,8 +9,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attngen as ag
+from attngen.expr.derivative import derivative
+from attngen.expr.evaluate import evaluate
+from attngen.expr.node import SCORE
+from attngen.expr.symbols import Symbol
 from attngen.torch import flex_attention
 from attngen.torch import scaled_dot_product_attention as sdpa
+from attngen.torch.elementwise import ELEMENTWISE
 from attngen.torch.ops import OPERATOR
 from tests.integration.dense_attention import TOLERANCES, on_cpu_only, qkv
 
@@ -153,6 +158,80 @@ def test_flex_attention_teaches_what_it_captures(device, is_compiled):
     wanted = eager(*frozen, lambda scores: torch.tanh(scores / 2) * 2 - decay)
     found = (compiled(layer, device) if is_compiled else layer)(*frozen, leaves[3])
     assert_same_gradients(found, wanted, leaves[3:])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_numpy_argument_may_change_before_the_backward_pass(device, is_compiled):
+    def layer(q, k, v, lens):
+        return ag.attention(q, k, v, kv_lens=lens)
+
+    q, k, v = learners(device)
+    lens = np.full(len(q), 5)
+    found = (compiled(layer, device) if is_compiled else layer)(q, k, v, lens)
+    lens += 4
+    assert_same_gradients(found, eager(q, k[:, :, :5], v[:, :, :5], causal=False)[0], [q, k, v])
+
+
+def test_numpy_arguments_are_read_as_without_gradients(device):
+    q, k, v = learners(device)
+    backwards = np.tri(LENGTH, dtype=bool)[::-1].copy()[::-1]
+    options = dict(mask=backwards, q_offset=np.int64(0), kv_lens=np.full(len(q), LENGTH, ">i4"))
+    assert_same_gradients(ag.attention(q, k, v, **options), eager(q, k, v)[0], [q, k, v])
+    dropped = [ag.attention(q, k, v, dropout=0.25, seed=x) for x in (3, np.int32(3))]
+    assert torch.equal(*dropped)
+    for bias, message in (
+        (np.ma.masked_less(np.arange(LENGTH, dtype=np.float32), 5), "masked array"),
+        ([[1], [1, 2]], "not a regular array"),
+        (["one"], "must hold"),
+    ):
+        with pytest.raises(ag.InputError, match=message):
+            ag.attention(q, k, v, bias=bias)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda k, new: ag.append_kv(k, k.clone(), new, new, kv_lens=[0] * len(k)),
+        lambda k, new: ag.attention(new, new, new, out=k),
+    ],
+    ids=["append_kv", "out"],
+)
+def test_autograd_notices_a_write_to_what_it_saved(device, write):
+    q, k, v = qkv(device, LENGTH)
+    out = ag.attention(q.requires_grad_(), k, v, causal=True)
+    write(k, v)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+    with torch.inference_mode():
+        write(fresh := k.clone(), v)
+    assert torch.equal(fresh, k)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "elu",
+        "fmod",
+        "remainder",
+        "expm1",
+        "log1p",
+        "softplus",
+        "gelu",
+        "silu",
+        "logsigmoid",
+        "frac",
+        "erf",
+    ],
+)
+def test_slopes_at_zero_are_torchs(name):
+    """Tables often start there."""
+    others = [2.0] * (name in ("fmod", "remainder"))
+    function = getattr(torch, name, None) or getattr(torch.nn.functional, name)
+    x = torch.tensor([-0.7, 0, 0.7], requires_grad=True)
+    function(x, *others).sum().backward()
+    slope = derivative(ELEMENTWISE[name](Symbol(SCORE), *others).node, SCORE)
+    found = evaluate(slope, {SCORE.value: x.detach().numpy()}, {})
+    np.testing.assert_allclose(found, x.grad, rtol=1e-5)
 
 
 def with_dropout(q, k, v):

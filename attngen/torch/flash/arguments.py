@@ -1,5 +1,6 @@
 """The arguments that flash-attn's functions share, and their results."""
 
+import math
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def band(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> Key
             f"{checks.shown(window_size)}."
         )
     keywords: Keywords = {"layout": "bshd", "causal": bool(causal)}
-    left, right = [int(reach) if reach >= 0 else None for reach in window_size]
+    left, right = [int(reach) if 0 <= reach < math.inf else None for reach in window_size]
     # flash-attn lets `causal` overrule the window's right side.
     if left is not None or (right is not None and not causal):
         keywords["window"] = (left, None if causal else right)

@@ -101,7 +101,7 @@ def flash_attn_with_kvcache(
 
 
 def _splitting(num_splits: int) -> Keywords:
-    if num_splits > 1:
+    if num_splits and num_splits > 1:
         raise UnsupportedError(
             f"num_splits is {num_splits}, and attngen picks the number of splits itself. Pass 0 "
             "for that, or 1 for no split."
