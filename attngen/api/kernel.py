@@ -11,7 +11,7 @@ from attngen.api.compiling import compilable
 from attngen.api.keywords import CallOptions
 from attngen.compiler.families import BACKWARD_FAMILIES, choose, schedule_of
 from attngen.dispatch.devices import Site
-from attngen.dispatch.loading import Repertoire, load_together
+from attngen.dispatch.loading import Repertoire
 from attngen.dispatch.results import AttentionState
 from attngen.dispatch.schedules import winners_for
 from attngen.program import Program
@@ -98,7 +98,7 @@ class BackwardKernel:
         self.forward, self.form, self.spec, site = forward, form, forward.spec, forward._site
         self.schedule = schedule_of(*choose(self.spec, site.arch, wanted, BACKWARD_FAMILIES))
         # So that a kernel which does not compile fails here, as a forward one does.
-        load_together(self.spec, site, form, (self.schedule,))
+        Repertoire(self.spec, site, self.schedule, {}, form).loaded()
         self._backward = Backward(forward._attention, self.spec, self.schedule)
 
     def __call__(

@@ -99,7 +99,7 @@ def test_wrong_gradients_cannot_win(monkeypatch, takes):
 
 @pytest.mark.wide
 def test_verify_checks_the_stored_winner(monkeypatch):
-    tune()
+    assert tune() == FASTEST
     miscompute(monkeypatch, *WITHOUT_DELTA)
     report = ag.verify(ag.compile(SPEC, **PLACE), backward=True, wrt=["sinks"])
     failed = [check.name for check in report.checks if not check.ok]
