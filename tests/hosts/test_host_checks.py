@@ -7,7 +7,9 @@ import pytest
 
 import attngen as ag
 from attngen import variants
+from attngen.compiler.programs.backward import build_backward_program
 from attngen.program import formula
+from attngen.program.arch import PORTABLE
 
 
 def refusals(manifest, q_offset=None, **sizes):
@@ -179,6 +181,16 @@ def test_what_a_variant_was_made_for_holds_whatever_else_the_call_takes():
         named = {f"in_relative_bias_size{axis}": size for axis, size in enumerate(shape)}
         found = refusals(t5, heads=4, **sizes, **named)
         assert message in found if message else not found
+
+
+def test_a_tables_gradient_must_have_its_shape():
+    spec = ag.Spec(head_dim=4, takes=("bias",))
+    checked = build_backward_program(spec, PORTABLE, ["bias"]).manifest
+    bias = {f"bias_size{axis}": n for axis, n in enumerate((1, 2, 4, 4))}
+    for shape in ((1, 2, 4, 4), (0, 0, 0, 0), (2, 4, 4, 1), (1, 1, 4, 4)):
+        sizes = bias | {f"grad_bias_size{axis}": n for axis, n in enumerate(shape)}
+        found = refusals(checked, heads=2, q_len=4, kv_len=4, **sizes)
+        assert ("must be the size of axis" in found) == (shape != (1, 2, 4, 4))
 
 
 def test_a_table_of_all_packed_tokens_is_refused_beside_pages_too():

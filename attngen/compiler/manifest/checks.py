@@ -29,7 +29,7 @@ def call_checks(spec: Spec, arrays: dict[str, Record], *, attends: bool) -> list
         queries_end = ["if", "align_end", 0, ["+", "q_shift", "q_len"]] if attends else 0
         message = f"kv_len and each query's position must be within dynamic RoPE's {limit}"
         found.append((["<=", ["max", "kv_len", queries_end], limit], message))
-    found += [*_function_conditions(spec), *table_checks(spec, arrays)]
+    found += [*_function_conditions(spec), *table_checks(spec, arrays), *_gradient_shapes(arrays)]
     return list({repr(condition): condition for condition in found}.values())
 
 
@@ -63,6 +63,13 @@ def _array_conditions(spec: Spec, name: str, shape: list[Formula]) -> Iterator[C
         form = "broadcast to" if operand.broadcasts == operand.axes else "have the shape"
         holds: Formula = ["min", *rules] if rules[1:] else rules[0]
         yield holds, f"{name} must {form} [{', '.join(map(str, axes))}]"
+
+
+def _gradient_shapes(arrays: dict[str, Record]) -> Iterator[Condition]:
+    for name, table in arrays.items():
+        if name.startswith(("bias", "in_")) and (gradient := arrays.get(f"grad_{name}")):
+            for axis, pair in enumerate(zip(gradient["shape"], table["shape"], strict=True)):
+                yield ["==", *pair], f"{pair[0]} must be the size of axis {axis} of {name}"
 
 
 def _list_condition(spec: Spec, shape: list[Formula], rows: int) -> Condition:
