@@ -41,6 +41,12 @@ def writable(name: str, given: object) -> View:
         raise InputError(f"{name} must be an array that can be written to.")
     if view.size and without_repeats(view).shape != view.shape:
         raise InputError(f"{name} is a broadcast view, so its elements would overwrite each other.")
+    strides, reach = view.data.strides if view.home == "host" else view.strides, 1
+    # Each axis must step over all that those with shorter strides reach.
+    for stride, size in sorted(zip(map(abs, strides), view.shape, strict=True)):
+        if view.size and size > 1 and stride < reach:
+            raise InputError(f"{name} has the strides {strides}, with which it may overlap itself.")
+        reach += (size - 1) * stride
     return view
 
 

@@ -59,6 +59,15 @@ def test_append_refuses(cache, options, message):
         ag.append_kv(cache, cache.copy(), Q, Q, kv_lens=[0, 0], compute_scales=True, **options)
 
 
+def test_a_written_array_may_not_overlap_itself():
+    whole, new = np.zeros((1, 1, 8, 4), np.float32), np.ones((1, 1, 1, 4), np.float32)
+    sliding = np.lib.stride_tricks.as_strided(whole, strides=(0, 0, 8, 4))
+    with pytest.raises(ag.InputError, match=r"k_cache has the strides .* overlap itself"):
+        ag.append_kv(sliding, whole.copy(), new, new, kv_lens=[0])
+    ag.append_kv(whole[:, :, ::-3], whole[:, :, ::3].copy(), new, new, kv_lens=[1])
+    assert whole.any(axis=-1).ravel().nonzero()[0].tolist() == [4]
+
+
 def test_only_true_computes_scales(target):
     new, scales = np.full((1, 1, 1, 4), 2, np.float32), np.full((1, 1, 1, 1), 0.5, np.float32)
     caches = np.zeros((2, 1, 1, 1, 4), np.int8)

@@ -197,6 +197,7 @@ def test_three_headers_in_one_file_and_bad_calls(tmp_path):
         "q must have the shape [2, 2, 20, 64]": view("q", shape=[2, 20, 2, 64]),
         "q must have contiguous, aligned rows": view("q", strides=[2560, 1280, 63, 1]),
         "k needs a stride for each axis": view("k", strides=[2048, 64, 1]),
+        "out is written, so it cannot overlap": view("out", strides=[2560, 64, 64, 1]),
         "out is written, and overlaps q": view("out", pointer="(char*)arrays.q.data + 16"),
     }
     assert_right(tmp_path, calls, "sm_90", ["-arch=sm_90a"], refused)

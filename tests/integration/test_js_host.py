@@ -187,6 +187,7 @@ def test_bad_calls_are_refused_and_record_nothing(tmp_path):
         "must have contiguous rows": view("q", strides=[640, 160, 7, 1]),
         "strides of k must be 4 integers": view("k", strides=[128, 8, 1]),
         "out is written, so it cannot broadcast": view("out", strides=[640, 0, 8, 1]),
+        "out is written, so it cannot overlap itself": view("out", strides=[640, 8, 8, 1]),
         "q must have the shape [2, 4, 20, 8]": view("q", shape=[2, 20, 4, 8]),
         "out and q overlap": view("out", home="q", offset=5104),
         "Only you know the shape of mask": view("mask", shape=None),

@@ -161,6 +161,7 @@ def test_bad_calls_are_refused(tmp_path):
         "strides of k must be 4 numbers": views(k=dict(strides=[128, 8, 1])),
         "lse must be packed": views(lse=dict(strides=[20, 40, 1])),
         "out is written, so it cannot broadcast": views(out=dict(strides=[640, 0, 8, 1])),
+        "out is written, so it cannot overlap itself": views(out=dict(strides=[640, 8, 8, 1])),
         "q must have the shape [2, 4, 20, 8]": views(q=dict(shape=[2, 20, 4, 8])),
         "out and q share a buffer": views(out=dict(buffer="q", offset=5120)),
         "out and lse overlap": views(lse=dict(buffer="out", offset=5116)),

@@ -153,6 +153,14 @@ struct View {
       demand(declared.form != Form::ROWS || is_aligned, "must have contiguous, aligned rows");
       demand(!is_written || stride > 0, "is written, so it cannot broadcast");
     }
+    // Each axis must step over all that those with shorter strides reach.
+    for (size_t axis = 0; is_written && axis < shape.size(); ++axis) {
+      int64_t reach = 1;
+      for (size_t x = 0; x < shape.size(); ++x) {
+        if (x != axis && strides[x] <= strides[axis]) reach += product({shape[x] - 1, strides[x]});
+      }
+      demand(!strides[axis] || strides[axis] >= reach, "is written, so it cannot overlap itself");
+    }
     if (declared.form == Form::TABLE && span > INT32_MAX) {
       refuse("spans too many elements: tables are indexed in 32 bits.");
     }

@@ -136,6 +136,10 @@ function readStrides(entry, given, shape) {
       `must have contiguous rows that lie multiples of ${step} elements apart`);
   }
   if (entry.role !== "input") refuse((stride) => stride > 0, "is written, so it cannot broadcast");
+  // Each axis must step over all that those with shorter strides reach.
+  const reach = (axis) => 1 + sum(strides.map((stride, other) =>
+    (moves[other] && other !== axis && stride <= strides[axis] ? (shape[other] - 1) * stride : 0)));
+  if (entry.role !== "input") refuse((stride, axis) => stride >= reach(axis), "is written, so it cannot overlap itself");
   return strides.map((stride, axis) => (moves[axis] ? stride : 0));
 }
 

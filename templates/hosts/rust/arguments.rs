@@ -136,6 +136,13 @@ impl Array {
             demand!(stride > 0 || !self.is_written, Input,
                 "{name} is written, so it cannot broadcast; found the strides {strides:?}.");
         }
+        // Each axis must step over all that those with shorter strides reach.
+        for axis in (0..self.rank).filter(moves).filter(|_| self.is_written) {
+            let inner = (0..self.rank).filter(moves).filter(|x| *x != axis && strides[*x] <= strides[axis]);
+            let reach = inner.fold(1, |total, x| sum(&[total, product(&[shape[x] - 1, strides[x]])]));
+            demand!(strides[axis] >= reach, Input,
+                "{name} is written, so it cannot overlap itself; found the strides {strides:?}.");
+        }
         Ok((0..self.rank).map(|axis| if moves(&axis) { strides[axis] } else { 0 }).collect())
     }
 }
