@@ -6,10 +6,13 @@ from typing import Any
 import click
 
 from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.base.errors import InputError
 from attngen.cli.flags import Choice
-from attngen.hosts.model import model_texts
+from attngen.hosts.destinations import read_destination
+from attngen.hosts.model import cached_kinds, model_texts
 from attngen.program import checked_name, write_generated
 from attngen.spec.caches import CACHE_TYPES
+from attngen.spec.configs.settings import load
 
 
 @click.command()
@@ -28,12 +31,27 @@ from attngen.spec.caches import CACHE_TYPES
     help="Bundle kernels for it, and for lesser devices. May repeat.",
 )  # fmt: skip
 @click.option("--no-rope", is_flag=True, help="For an engine that rotates q and k itself.")
-def model(
-    config: Path, output: Path, name: str, arch: tuple[str, ...], no_rope: bool, **types: Any
-) -> None:
+@click.option(
+    "--print-spec", type=int, metavar="LAYER", help="Also print that layer's spec, to tune it."
+)
+def model(config: Path, output: Path, name: str, arch: tuple[str, ...], **flags: Any) -> None:
     """Write one ES module with a model's attention and KV cache. Needs no device."""
     checked_name(name)
-    texts = model_texts(config, archs=[*dict.fromkeys(arch)], rope=not no_rope, **types)
+    given, archs, layer = load(config).given, [*dict.fromkeys(arch)], flags.pop("print_spec")
+    kinds = cached_kinds(given, rope=not flags.pop("no_rope"), **flags)
+    printed = [kind.spec.to_json() for kind in kinds if layer in kind.layers]
+    if layer is not None and not printed:
+        raise InputError(f"--print-spec names layer {layer}, and {config} has no attention there.")
+    texts = model_texts(given, kinds, archs)
     contents = {output / (name + suffix): text.encode() for suffix, text in texts.items()}
     write_generated(contents)
+    click.echo("".join(printed), nl=False)
+    for choice in archs:
+        found = [read_destination(choice, "wgsl", kind.spec) for kind in kinds]
+        if found[0].home and not any(x.winners for x in found):
+            click.echo(
+                f"{found[0].name} holds no tuning for any layer, so it only describes the device. "
+                "--print-spec gives the spec to tune.",
+                err=True,
+            )
     click.echo(f"Wrote {' and '.join(map(str, contents))}", err=True)

@@ -10,13 +10,13 @@ from attngen.compiler.source.jinja import render
 from attngen.hosts.bundles import Bundle, bundles_for
 from attngen.hosts.destinations import one_for_each_device, read_destination
 from attngen.hosts.javascript import literal
+from attngen.oracle.samples import longest_sample
 from attngen.program import Program, Record
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, cache_type, value_dim
 from attngen.spec.configs import layer_kinds
-from attngen.spec.configs.layers import Config, query_heads
-from attngen.spec.configs.settings import load
-from attngen.spec.operands import MAX_LENGTH, SCALES
+from attngen.spec.configs.layers import Config, LayerKind, query_heads
+from attngen.spec.operands import SCALES
 from attngen.spec.rope import switch_position
 
 # No host reads these keys. `work` only says when to slice, and steps are never sliced.
@@ -24,28 +24,30 @@ _UNREAD = ("schema", "target", "spec", "schedule", "work")
 _compact = partial(literal, separators=(",", ":"))
 
 
-def model_texts(
-    config: Config, *, dtype: str, archs: Sequence[str], rope: bool, kv_dtype: str | None = None
-) -> dict[str, str]:
+def cached_kinds(
+    config: Config, *, dtype: str, rope: bool, kv_dtype: str | None = None
+) -> list[LayerKind]:
+    """The model's kinds of layer, with the specs by which they attend to their caches."""
+    return [
+        replace(kind, spec=_against_cache(replace(kind.spec, kv_dtype=kv_dtype), rope=rope))
+        for kind in layer_kinds(config, dtype=dtype, layout="bshd")
+    ]
+
+
+def model_texts(config: Config, kinds: list[LayerKind], archs: Sequence[str]) -> dict[str, str]:
     """The module and its declarations, by their suffixes."""
-    config = load(config).given
-    kinds = layer_kinds(config, dtype=dtype, layout="bshd")
-    specs = {
-        kind.name: _against_cache(replace(kind.spec, kv_dtype=kv_dtype), rope=rope)
-        for kind in kinds
-    }
+    specs = {kind.name: kind.spec for kind in kinds}
     bundles = {name: _bundles(spec, archs) for name, spec in specs.items()}
     places = {layer: place for place, kind in enumerate(kinds) for layer in kind.layers}
     bundled = [x.destination.name for own in bundles.values() for x in own["attention"]]
     context = dict(
-        dtype=dtype,
-        kv_dtype=kv_dtype or dtype,
+        dtype=kinds[0].spec.dtype,
+        kv_dtype=cache_type(kinds[0].spec).name,
         shapes=[_shape(x.name, x.spec, query_heads(config, x.layers[0])) for x in kinds],
         places=sorted(places.items()),
         rotates=any(spec.rope for spec in specs.values()),
         archs=[*map(literal, dict.fromkeys(bundled))],
-        # A ring's table reaches up to one ring past the capacity.
-        longest_cache=MAX_LENGTH // 2,
+        longest_cache=min(longest_sample(spec) for spec in specs.values()),
         literal=literal,
         compact=_compact,
         **_shared_programs(bundles),

@@ -174,6 +174,16 @@ def test_longrope_changes_its_list_in_mid_sequence(tmp_path):
     engine.assert_right()
 
 
+def test_a_ring_at_the_limit_of_dynamic_rope(tmp_path):
+    limited = dict(max_position_embeddings=32, rope_scaling=dict(rope_type="dynamic", factor=2.0))
+    engine = Engine(tmp_path, TINY | dict(model_type="mistral", sliding_window=8, **limited))
+    engine.create("capacity must be an integer from 1 to 32", capacity=33)
+    engine.create(capacity=32, chunk=5)
+    for tokens in [5] * 6 + [2]:
+        engine.step(tokens)
+    engine.assert_right()
+
+
 def test_the_declarations(tmp_path):
     write_model(tmp_path, GPT_OSS)
     check_types(

@@ -33,7 +33,9 @@ const integers = (device, values) => filledBuffer(device, USAGE.STORAGE, Int32Ar
 // chunk is appended before its first query attends, so the ring holds that query's window too.
 function cacheSizes({ window }, { batch, capacity, chunk }) {
   if (window === null) return { batch, kv_len: capacity };
-  const ring = Math.min(window - 1 + chunk, capacity);
+  let ring = Math.min(window - 1 + chunk, capacity);
+  // The table holds whole rings, which must not reach past what the kernels take.
+  while (roundUp(capacity, ring) > LONGEST_CACHE) ring++;
   return { batch, kv_len: roundUp(capacity, ring), pages: batch, page_size: ring };
 }
 
@@ -161,13 +163,14 @@ async function loadModel(device, options) {
   return {
     kinds: Object.entries(kernels).map(([kind, { attention: { arch, passedOver } }]) =>
       ({ kind, arch, passedOver })),
-    createCache(given = {}) {
+    createCache(options) {
       demand(!model.isDestroyed, () => "This model was destroyed.");
+      const given = options ?? {};
       demandKnown("option", given, ["capacity", "batch", "chunk"], "cache");
       const { capacity, batch = 1, chunk = DEFAULT_CHUNK } = given;
-      demandInteger("capacity", capacity, 1, LONGEST_CACHE);
+      demandInteger("capacity", capacity, 1, LONGEST_CACHE, ", the most that this model's kernels take");
       demandInteger("batch", batch, 1, 65535);
-      demandInteger("chunk", chunk, 1, LONGEST_CACHE);
+      demandInteger("chunk", chunk, 1, LARGEST_INT);
       return new Cache(model, { capacity, batch, chunk });
     },
     destroy() {
