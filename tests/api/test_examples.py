@@ -25,9 +25,10 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
-    words = [shlex.split(line.partition(" > ")[0], comments=True) for line in lines]
-    return [command[1:] for command in words if command[:1] == ["attngen"]]
+    """The words of each, and the file that takes its output, if any."""
+    lines = [line.partition(" > ") for line in "".join(blocks(page, "sh")).splitlines()]
+    split = [(shlex.split(line, comments=True), file.split()[:1]) for line, _, file in lines]
+    return [(words[1:], file) for words, file in split if words[:1] == ["attngen"]]
 
 
 @pytest.fixture(autouse=True)
@@ -64,10 +65,12 @@ def test_python_in_the_manual(page):
 def test_commands_in_the_manual(page):
     """Those that need a fast device are only parsed."""
     assert CliRunner().invoke(main, ["emit", "-o", "kernels"]).exit_code == 0
-    for name, *flags in commands(page):
-        if name == "emit" and "--tuned" not in flags:
+    for (name, *flags), file in commands(page):
+        if name in ("emit", "model") and "--tuned" not in flags:
             result = CliRunner().invoke(main, [name, *flags])
             assert result.exit_code == 0, result.output
+            if file:
+                Path(*file).write_text(result.stdout, "utf-8")
         else:
             main.get_command(click.Context(main), name).make_context(name, flags)
 
