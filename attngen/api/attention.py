@@ -83,6 +83,7 @@ def reference(q: Any, k: Any, v: Any, **options: Unpack[AttentionOptions]) -> Ar
     return np.asarray(out.data)
 
 
+@compilable
 def emit(
     spec: Spec,
     *,

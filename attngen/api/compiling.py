@@ -16,11 +16,16 @@ def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling():
-            # Dynamo carries an import out, where it would trace any other way to register.
-            from attngen.torch.calls import record  # noqa: PLC0415
+        if "torch._dynamo" in sys.modules:
+            torch = sys.modules["torch"]
+            if torch.compiler.is_compiling():
+                # Dynamo carries an import out, where it would trace any other way to register.
+                from attngen.torch.calls import record  # noqa: PLC0415
 
-            return record(function, *args, **kwargs)  # type: ignore[no-any-return]
+                return record(function, *args, **kwargs)  # type: ignore[no-any-return]
+            if torch._C._dynamo.eval_frame.get_eval_frame_callback():
+                # Dynamo has skipped this frame, and would trace those below, with torch for numpy.
+                return torch.compiler.disable(call)(*args, **kwargs)  # type: ignore[no-any-return]
         # Looking for such calls beforehand would cost every call time.
         try:
             return function(*args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from attngen.api.compiling import compilable
 from attngen.api.kernel import (
     BackwardKernel,
     Kernel,
@@ -78,6 +79,7 @@ class Report:
         return "\n".join([*lines, f"{passed} of {len(self.checks)} checks passed"])
 
 
+@compilable
 def verify(
     kernel: Kernel,
     *,

@@ -8,6 +8,7 @@ from typing import Any
 
 from attngen.api.attending import forget_replays
 from attngen.api.backward import BACKWARD
+from attngen.api.compiling import compilable
 from attngen.base import checks
 from attngen.calls.backward import read_form
 from attngen.dispatch import tuned
@@ -27,6 +28,7 @@ class NotStoredWarning(UserWarning):
     """The result will not outlast the process."""
 
 
+@compilable
 def autotune(
     spec: Spec,
     *,
@@ -71,13 +73,13 @@ def autotune(
         print_table(search.trials, default, best)
     if search.was_cut_short:
         message = f"The {budget:g} s ran out before a second schedule was tried. Raise the budget."
-        warnings.warn(message, NotStoredWarning, stacklevel=2)
+        warnings.warn(message, NotStoredWarning, stacklevel=3)
         return best.schedule
     key, bucket = tuning_key(spec, site, form), tuned.bucket_of(*sizes)
     entry = tuned.Entry(key, bucket, best.schedule, best.seconds, default.seconds)
     if problem := tuned.save(entry):
         message = f"The tuning result could not be stored: {problem}. Set ATTNGEN_CACHE_DIR."
-        warnings.warn(message, NotStoredWarning, stacklevel=2)
+        warnings.warn(message, NotStoredWarning, stacklevel=3)
     forget_replays()
     BACKWARD.forget()
     return best.schedule

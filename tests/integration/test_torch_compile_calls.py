@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.integration.dense_attention import on_cpu_only, on_cuda_only, qkv
 from tests.support.backends import assert_close, require
 
 REACH = 5
+ROTATING = ag.Spec(head_dim=16, rope=ag.Rope(style="half"))
 
 
 def compiled(function, device, **options):
@@ -284,6 +286,34 @@ def test_what_is_no_operator_runs_between_graphs(torch_device):
     torch.compiler.reset()
     with pytest.raises(Exception, match=r"attngen\.to_device is no operator"):
         compiled(layer, torch_device)[0](q)
+
+
+@on_cpu_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda q: ag.reference(q, q, q),
+        lambda q: ag.reference_backward(q, q, q, q),
+        lambda q: ag.attention(*[ag.to_device(q, target="wgsl")] * 3),
+        lambda q: ag.emit(ROTATING),
+    ],
+)
+def test_nothing_below_a_skipped_frame_is_traced(torch_device, call):
+    """Dynamo skips a frame that holds no tensor, and from then on that code's every frame."""
+    traced = []
+
+    def backend(graph, inputs):
+        traced.extend(node.meta.get("stack_trace", "") for node in graph.graph.nodes)
+        return graph.forward
+
+    def layer(q):
+        held = ag.to_device(q * 2, target="wgsl")
+        return ag.attention(held, held, held), call(q * 2)
+
+    torch.compiler.reset()
+    torch.compile(layer, backend=backend)(qkv(torch_device)[0])
+    assert any("q * 2" in trace for trace in traced)
+    assert not [trace for trace in traced if str(Path(ag.__file__).parent) in trace]
 
 
 @on_cpu_only
