@@ -122,7 +122,10 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
         numbers = {name: getattr(wanted, name) or x for name, x in chosen_fields(candidate).items()}
         try:
             plan = family.plan(spec, arch, Tiling(**numbers))
-            plan = _invariant(spec, plan) if is_invariant else plan
+            if is_invariant:
+                plan = _invariant(spec, plan)
+            else:
+                plan = family.for_mixed_batches(spec, arch, plan)
             derived = schedule_of(family, plan)
             for name, value in chosen_fields(wanted).items():
                 require(getattr(derived, name) == value, f"cannot run with {name}={value}")

@@ -57,6 +57,17 @@ class Ragged:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mix:
+    """Which tiles of a packed call are streamed, and split. See templates/wgsl/lib/schedule."""
+
+    few_queries: int
+    long_tiles: int = 64
+    """A tile is long if so many workgroups like its own would be all the work of the tiles."""
+    many_keys: int = 512
+    least_split_keys: int = 256
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
     """The numbers of a schedule. Those that a family does not have are 0."""
 
@@ -90,12 +101,19 @@ class Plan(Tiling):
     split: Split | None = None
     """For decode kernels."""
     ragged: Ragged | None = None
+    stream: "Plan | None" = None
+    """The decode kernel's plan, for the tiles that `mix` hands to its code."""
+    mix: Mix | None = None
     column_parts: int = 1
     """How many warps share the columns of a strip's output."""
     template: str | None = None
     """In the place of the family's own."""
     details: Any = None
     """Whatever else the family's template needs."""
+
+    @property
+    def most_lanes(self) -> int:
+        return max(self.lanes, self.stream.lanes if self.stream else 0)
 
     @property
     def strip_dim(self) -> str:
@@ -127,6 +145,10 @@ class Family(ABC):
     @abstractmethod
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         """Derive everything from `tiling`, or raise UnsupportedError with the reason."""
+
+    def for_mixed_batches(self, spec: Spec, arch: Arch, plan: Plan) -> Plan:
+        """`plan`, with what it may add when a sequence's bits may depend on its batch."""
+        return plan
 
     def alternatives(self, spec: Spec) -> Iterator[Schedule]:
         """Schedules that beat the default at some shapes. Any that cannot run is passed over."""

@@ -5,6 +5,7 @@ import operator
 
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose
+from attngen.compiler.families.base import Plan
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule
@@ -18,6 +19,8 @@ _FEW_ROWS, _MANY_KEYS = 1024, 512
 # A schedule pays for its own pass beyond so many streams of keys: about one to a multiprocessor
 # where chunks may lie among the decodes, and a few where all sequences have equally few queries.
 _FEW_PACKED_STREAMS, _FEW_STREAMS = 128, 512
+# Beyond one for each sequence. A mean of few queries may hide a chunk as long as this.
+_MOST_HIDDEN_QUERIES = 64
 # Most tiles would hold some smaller block of key_blocks, so its keys are gathered instead.
 _LEAST_TILED_BLOCK = (64, 32)
 
@@ -31,7 +34,9 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
     queries, keys = mean("q_len", is_packed(spec)), mean("kv_len", "cu_seqlens_kv" in spec.takes)
     rows, group = ["*", "batch", "heads", queries], spec.q_heads_per_kv
     suits: Formula = ["<=", queries, DECODE_QUERIES]
-    if not spec.block_size and _is_scheduled(spec, arch):
+    # One with a schedule shares keys among heads and splits them, as decoding does.
+    prefill = _prefill_plan(spec, arch)
+    if not spec.block_size and prefill and prefill.ragged:
         streams = _FEW_PACKED_STREAMS if is_packed(spec) else _FEW_STREAMS
         suits = ["<=", queries, max(DECODE_QUERIES // group, 1)]
         # Rows of padding cost too much in float32.
@@ -41,11 +46,12 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
             return 0
     elif "wgmma" not in arch.features or spec.dtype == "float32":
         suits = ["max", suits, ["min", ["<=", rows, _FEW_ROWS], ["<=", _MANY_KEYS, keys]]]
+    if prefill and prefill.stream:
+        suits = ["min", suits, ["<=", ["*", "batch", ["-", queries, 1]], _MOST_HIDDEN_QUERIES]]
     return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]
 
 
-def _is_scheduled(spec: Spec, arch: Arch) -> bool:
-    """Whether its prefill kernel shares keys among heads and splits them, as decoding does."""
+def _prefill_plan(spec: Spec, arch: Arch) -> Plan | None:
     with contextlib.suppress(UnsupportedError):
-        return arch.target == "cuda" and choose(spec, arch, Schedule())[1].ragged is not None
-    return False
+        return choose(spec, arch, Schedule())[1]
+    return None

@@ -5,6 +5,7 @@ from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, results, scratch
 from attngen.compiler.passes.decode import cuda_decode, wgsl_decode
 from attngen.compiler.passes.key_blocks import marking
+from attngen.compiler.passes.mixed import with_streams
 from attngen.compiler.passes.ragged import scheduled
 from attngen.compiler.passes.summary import summary_passes
 from attngen.program.formula import Formula
@@ -28,6 +29,8 @@ def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     if plan.split is None:
         attention = _attention(spec, plan, target, reads)
         last = scheduled(spec, plan, plan.ragged, attention) if plan.ragged else [attention]
+        if plan.mix and plan.stream:
+            last = with_streams(spec, plan, plan.mix, plan.stream, attention)
         return [*summary, *switch, *prepass, *last]
     decode = cuda_decode if target == "cuda" else wgsl_decode
     return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]

@@ -16,7 +16,7 @@ from attngen.spec import Spec, value_dim
 
 FAN_IN = 16
 # Each split costs scratch memory, and a block that may only find that it is not needed.
-_MOST_SPLITS, _MOST_BLOCKS, PARTIAL_BYTES = 128, 8192, 2**26
+MOST_SPLITS, _MOST_BLOCKS, PARTIAL_BYTES = 128, 8192, 2**26
 _ITEMS: Formula = ["max", "split_items", 1]
 
 
@@ -49,7 +49,7 @@ def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
 
 def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
     """Two passes, since WGSL lets no workgroup see what another has written."""
-    words, quads = partial_words(spec), ceil_div(value_dim(spec), 4)
+    words = partial_words(spec)
     room: Formula = ["//", "partial_bytes", 4 * words * split.most_parts]
     sizes = _sizes(spec, plan, split, "//", room, spare_splits=True)
     affordable = ["//", ["//", "partial_bytes", 4 * words], ["max", "all_rows", 1]]
@@ -66,16 +66,21 @@ def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
     merge = Pass(
         entry="merge",
         count="merge_count",
-        sizes={
-            # Few rows have many parts each.
-            "merge_lanes": ["if", ["<=", "all_rows", 256], 16, 4],
-            "merge_blocks": ["ceil_div", ["*", quads, "merge_lanes"], SMALL_PASS_THREADS],
-            "merge_count": ["*", "all_rows", "merge_blocks"],
-        },
+        sizes=merge_sizes(spec, "all_rows"),
         reads=("partials",),
         writes=results(spec),
     )
     return [attention, merge]
+
+
+def merge_sizes(spec: Spec, rows: str) -> dict[str, Formula]:
+    quads = ceil_div(value_dim(spec), 4)
+    return {
+        # Few rows have many parts each.
+        "merge_lanes": ["if", ["<=", rows, 256], 16, 4],
+        "merge_blocks": ["ceil_div", ["*", quads, "merge_lanes"], SMALL_PASS_THREADS],
+        "merge_count": ["*", rows, "merge_blocks"],
+    }
 
 
 def partial_words(spec: Spec) -> int:
@@ -102,6 +107,6 @@ def _sizes(
         "split_items": product(array_batch(spec), kv_heads(spec), head_blocks, "q_tiles"),
         "filling_blocks": split.filling_blocks,
         "filling_splits": ["max", 1, [division, "filling_blocks", _ITEMS]],
-        "splits": ["max", 1, ["min", wanted, affordable, tiles, _MOST_SPLITS]],
+        "splits": ["max", 1, ["min", wanted, affordable, tiles, MOST_SPLITS]],
         "work_count": ["*", "split_items", "splits"],
     }

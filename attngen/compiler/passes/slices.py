@@ -64,7 +64,7 @@ def attention_slicing(
     each: dict[str, Formula] = {}
     if "rotate_keys" in entries:
         box = replace(box, reaches=[*box.reaches, _rotated_keys(spec, box)])
-    if plan.split:
+    if plan.split or plan.stream:
         whole["partial_bytes"] = PARTIAL_BYTES
         each["partial_bytes"] = ["min", PARTIAL_BYTES, "room_bytes"]
     if "choose_rope_list" in entries:
@@ -114,8 +114,9 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
     timely: Formula = ["//", "max_work", ["*", pair, ["max", ["min", "seen_keys", "key_step"], 1]]]
     carried: Formula = ["//", ["min", "room_bytes", _CARRY_BYTES], 2 * row_bytes]
     limits: list[Formula] = [timely, ["if", _KEYS_ARE_SLICED, carried, "max_work"]]
-    if plan.split:
-        limits.append(["//", "room_bytes", row_bytes])
+    if plan.split or plan.stream:
+        # A schedule keeps half the room for further splits.
+        limits.append(["//", "room_bytes", row_bytes * (2 if plan.stream else 1)])
     if summarises:
         words = row_words(spec, plan, box.key_reach)
         limits.append(product(["//", "room_bytes", ["*", 4, words]], plan.tile_q))
@@ -147,7 +148,11 @@ def _pair_work(spec: Spec) -> int:
 
 def _padded_rows(spec: Spec, plan: Plan) -> Formula:
     """Of one head. A tile takes as long whether or not it is full."""
-    return product(shared_sizes(spec, plan)["q_tiles"], plan.tile_q)
+    rows = product(shared_sizes(spec, plan)["q_tiles"], plan.tile_q)
+    if plan.mix:
+        # Emptier tiles are streamed.
+        return ["min", rows, ["*", "q_len", ceil_div(plan.tile_q, plan.mix.few_queries)]]
+    return rows
 
 
 def _busy_rows(spec: Spec, plan: Plan) -> Formula:

@@ -66,13 +66,14 @@ def build_program(
         sliced=sliced,
         offsets=offsets,
     )
+    # Sizes cost a prefill workgroup a few divisions. One that streams is too brief for that.
+    is_given_sizes = arch.target == "cuda" or plan.split or plan.stream
     return assemble(
         plan.template or family.template,
         manifest,
         title_lines(spec, arch, family, manifest, contiguous=contiguous),
         contiguous=contiguous,
-        # They cost a prefill workgroup a few divisions. A decode kernel is too brief for that.
-        worked_out=() if arch.target == "cuda" or plan.split else ("q_tiles", *passes[-1].sizes),
+        worked_out=() if is_given_sizes else ("q_tiles", *passes[-1].sizes),
         known=_known_of_tiles(spec, sliced=sliced),
         beside=passes,
         plan=plan,

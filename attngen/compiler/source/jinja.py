@@ -10,6 +10,8 @@ from pathlib import Path
 
 import jinja2
 
+from attngen.compiler.source.renaming import named_apart
+
 _PACKAGE = Path(__file__).parents[2]
 # Wheels carry the templates inside the package; a checkout has them beside it.
 _FOLDERS = (_PACKAGE / "_templates", _PACKAGE.parent / "templates")
@@ -41,6 +43,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["each"] = _each
     environment.filters["formatted"] = lambda values, pattern: [pattern % x for x in values]
+    environment.filters["named_apart"] = named_apart
     environment.filters["wrapped"] = _wrapped
     environment.tests["contains"] = operator.contains
     return environment

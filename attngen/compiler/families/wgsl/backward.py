@@ -19,7 +19,8 @@ from attngen.compiler.families.teams import (
     patches,
     team_shapes,
 )
-from attngen.compiler.families.wgsl.tiled import MOST_FETCHES, WgslTeams
+from attngen.compiler.families.wgsl.teams import WgslTeams
+from attngen.compiler.families.wgsl.tiled import MOST_FETCHES
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim

@@ -12,7 +12,7 @@ from attngen.compiler.families.splitting import (
     team_split,
 )
 from attngen.compiler.families.teams import Teams
-from attngen.compiler.families.wgsl.tiled import WgslTeams
+from attngen.compiler.families.wgsl.teams import WgslTeams
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, cache_type, value_dim

@@ -5,18 +5,11 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.base import dtypes
-from attngen.compiler.families.base import (
-    CACHE_FEATURES,
-    WITH_DROPOUT,
-    Family,
-    Plan,
-    Tiling,
-    ceil_div,
-    require,
-    require_fit,
-)
-from attngen.compiler.families.teams import TEAM_KNOBS, Teams, arrange, team_schedules
-from attngen.compiler.families.wgsl.storage import alignments, storage_of
+from attngen.compiler.families.base import Plan, Tiling, ceil_div, require
+from attngen.compiler.families.teams import TEAM_KNOBS, arrange, team_schedules
+from attngen.compiler.families.wgsl.decode import WgslDecode, WgslSubgroupDecode
+from attngen.compiler.families.wgsl.scheduled import with_schedule
+from attngen.compiler.families.wgsl.teams import WgslTeams
 from attngen.program.arch import REGISTER_BUDGET, Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, converts_cache, value_dim
@@ -25,35 +18,6 @@ _THREADS = 128
 _STEP_KEYS = 8
 # Each is unrolled and holds registers, and drivers take minutes to compile thousands.
 MOST_FETCHES = 48
-
-
-class WgslTeams(Family):
-    """A team's lanes exchange values through workgroup memory, unless it `needs` subgroups."""
-
-    target = "wgsl"
-    accepts = WITH_DROPOUT | CACHE_FEATURES
-    most_lanes: int
-    """Where they use memory."""
-
-    def reach(self, arch: Arch) -> int:
-        return max(arch.subgroup_size, 1) if self.needs else self.most_lanes
-
-    def exchange(self, teams: Teams) -> str:
-        return "none" if teams.lanes == 1 else "subgroup" if self.needs else "memory"
-
-    def team_plan(
-        self, spec: Spec, arch: Arch, tiling: Tiling, teams: Teams, shared_bytes: int
-    ) -> Plan:
-        require_fit(arch, tiling.threads, shared_bytes)
-        storage, shuffles = storage_of(spec.dtype, arch), self.exchange(teams) == "subgroup"
-        return Plan(
-            **vars(tiling),
-            shared_bytes=shared_bytes,
-            alignments=alignments(spec),
-            features=("shader-f16",) * (storage == "f16") + ("subgroups",) * shuffles,
-            subgroup_size=teams.lanes * teams.spread if shuffles else 0,
-            details=dict(teams=teams, exchange=self.exchange(teams), storage=storage),
-        )
 
 
 class WgslTiled(WgslTeams):
@@ -65,6 +29,7 @@ class WgslTiled(WgslTeams):
     most_lanes = 64
     # Passing more than two rows' scores through workgroup memory costs more than it saves.
     best_rows = 2
+    streamer = WgslDecode()
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         # With fewer registers each, more threads keep a tile as large.
@@ -115,9 +80,13 @@ class WgslTiled(WgslTeams):
         staging = dict(widen_tiles=staged_size == 4, k_fetches=fetches[0], v_fetches=fetches[1])
         return replace(plan, details=plan.details | staging)
 
+    def for_mixed_batches(self, spec: Spec, arch: Arch, plan: Plan) -> Plan:
+        return with_schedule(spec, arch, plan, self.streamer)
+
 
 class WgslSubgroup(WgslTiled):
     name = "subgroup"
     summary = "register-blocked tiles whose lanes exchange scores by subgroup shuffles"
     needs = ("subgroups",)
     best_rows = 4
+    streamer = WgslSubgroupDecode()

@@ -1,0 +1,39 @@
+"""WGSL for packed sequences: a first pass hands tiles of few queries to the decoding code."""
+
+import contextlib
+from dataclasses import replace
+
+from attngen.base.errors import UnsupportedError
+from attngen.compiler.families.base import Family, Mix, Plan, Tiling, ceil_div
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, chosen_fields
+from attngen.spec import Spec, is_packed
+from attngen.spec.rope import switch_position
+
+# q, k, v, out, the mask's summary, the schedule, and one for all the tables.
+_BINDINGS = 7
+# Streaming a pair takes about twice as long, so it pays well before a tile is half empty.
+_TILE_TO_FEW = 4
+
+
+def with_schedule(spec: Spec, arch: Arch, plan: Plan, streamer: Family) -> Plan:
+    """`plan` itself, if the spec's sequences are not packed or a schedule cannot serve them."""
+    bindings = _BINDINGS + ("lse" in spec.takes) + bool(spec.rope and switch_position(spec.rope))
+    if not is_packed(spec) or spec.block_size or bindings > arch.storage_buffers:
+        return plan
+    for candidate in streamer.candidates(spec, arch, Schedule()):
+        tiling = Tiling(**chosen_fields(candidate))
+        # Both passes skip keys by the tiles of the first.
+        tiling = replace(tiling, tile_kv=plan.tile_kv * ceil_div(tiling.tile_kv, plan.tile_kv))
+        with contextlib.suppress(UnsupportedError):
+            stream = streamer.plan(spec, arch, tiling)
+            return replace(
+                plan,
+                stream=stream,
+                mix=Mix(few_queries=max(plan.tile_q // _TILE_TO_FEW, 1)),
+                template="wgsl/scheduled.wgsl.jinja",
+                shared_bytes=max(plan.shared_bytes, stream.shared_bytes),
+                features=tuple(dict.fromkeys(plan.features + stream.features)),
+                subgroup_size=max(plan.subgroup_size, stream.subgroup_size),
+            )
+    return plan
