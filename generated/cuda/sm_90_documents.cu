@@ -201,7 +201,8 @@ DEVICE Column column_terms(const Params& p, const Row& row, int kv_idx) {
 }
 
 DEVICE bool is_visible(const Row& row, const Column& column) {
-  return (column.kv_idx <= row.last_key) && (row.in_document_ids_value == column.in_document_ids_value);
+  return (column.kv_idx <= row.last_key) &&
+         (row.in_document_ids_value == column.in_document_ids_value);
 }
 
 DEVICE float score_of(const Params& p, float dot_product) { return dot_product * p.scale; }

@@ -253,7 +253,6 @@ const TEAMS = THREADS / LANES;
 const SPLIT_KEYS = 1024;  // a longer share calls for more workgroups
 const V_QUADS = (V_HEAD_DIM + 3) / 4;
 // A partial result is (top, sum, the row's count of them), then its weighted sum of values.
-// A count of 0 marks a padding row.
 const PARTIAL_QUADS = 1 + V_QUADS;
 
 struct Share {
@@ -282,6 +281,18 @@ fn next_own_tile(share: Share, start: i32) -> i32 {
   return kv_first;
 }
 
+fn head_of(share: Share, row: i32) -> Tile {
+  var tile = share.tile;
+  tile.h += row % share.heads;
+  return tile;
+}
+
+fn store_partial(share: Share, row: i32, part: i32, quad: i32, x: vec4f) {
+  if (row < share.rows && part < share.parts && quad < PARTIAL_QUADS) {
+    new_partials[partial_at(share, row, part) + quad] = x;
+  }
+}
+
 fn share_of(index: i32) -> Share {
   let item = index % p.split_items;
   let head_blocks = p.heads / Q_HEADS_PER_KV;
@@ -304,27 +315,16 @@ fn share_of(index: i32) -> Share {
   return share;
 }
 
-fn head_of(share: Share, row: i32) -> Tile {
-  var tile = share.tile;
-  tile.h += row % share.heads;
-  return tile;
-}
-
 fn partial_at(share: Share, row: i32, part: i32) -> i32 {
   let array_row = row_number(head_of(share, row), row / share.heads);
   return (array_row * p.splits * p.most_parts + share.split * share.parts + part) * PARTIAL_QUADS;
 }
 
+// A count of 0 marks a padding row.
 fn mark_padding(share: Share, thread: i32) {
   if (share.split != 0) { return; }
   for (var row = share.rows + thread; row < share.tile.rows * share.heads; row += THREADS) {
     new_partials[partial_at(share, row, 0)] = vec4f();
-  }
-}
-
-fn store_partial(share: Share, row: i32, part: i32, quad: i32, x: vec4f) {
-  if (row < share.rows && part < share.parts && quad < PARTIAL_QUADS) {
-    new_partials[partial_at(share, row, part) + quad] = x;
   }
 }
 
@@ -346,7 +346,25 @@ fn joined(x: Merged, y: Merged) -> Merged {
   return Merged(top, a * x.sum + b * y.sum, a * x.value + b * y.value);
 }
 
-// A workgroup takes some columns of one row, and merge_lanes threads share the parts of each quad.
+// Of `count` partial results from `first` on. merge_lanes threads share those of each quad, and
+// the first of them gets the result.
+fn joined_parts(first: i32, count: i32, quad: i32, thread: i32) -> Merged {
+  let width = MERGE_THREADS / p.merge_lanes;
+  var merged = Merged(LOWEST_SCORE, 0.0, vec4f());
+  for (var i = thread / width; i < count; i += p.merge_lanes) {
+    let state = partials[first + i * PARTIAL_QUADS];
+    let value = partials[first + i * PARTIAL_QUADS + 1 + min(quad, V_QUADS - 1)];
+    merged = joined(merged, Merged(state.x, state.y, value));
+  }
+  merged_lanes[thread] = merged;
+  workgroupBarrier();
+  for (var i = thread + width; thread < width && i < MERGE_THREADS; i += width) {
+    merged = joined(merged, merged_lanes[i]);
+  }
+  return merged;
+}
+
+// A workgroup takes some columns of one row.
 @compute @workgroup_size(MERGE_THREADS)
 fn merge(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) local: u32) {
   let index = i32(id.y * GRID_WIDTH + id.x);
@@ -357,20 +375,8 @@ fn merge(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) loca
   let quad = index % p.merge_blocks * width + thread % width;
   let first = array_row * p.splits * p.most_parts * PARTIAL_QUADS;
   let count = min(i32(partials[first].z), p.splits * p.most_parts);
-
-  var merged = Merged(LOWEST_SCORE, 0.0, vec4f());
-  for (var i = thread / width; i < count; i += p.merge_lanes) {
-    let state = partials[first + i * PARTIAL_QUADS];
-    let value = partials[first + i * PARTIAL_QUADS + 1 + min(quad, V_QUADS - 1)];
-    merged = joined(merged, Merged(state.x, state.y, value));
-  }
-  merged_lanes[thread] = merged;
-  workgroupBarrier();
+  let merged = joined_parts(first, count, quad, thread);
   if (thread >= width) { return; }
-  for (var i = thread + width; i < MERGE_THREADS; i += width) {
-    merged = joined(merged, merged_lanes[i]);
-  }
-
   let tile = tile_of_row(array_row, count == 0);
   store_out(tile, 0, quad, merged.value, finish_row(tile, 0, merged.sum));
 }

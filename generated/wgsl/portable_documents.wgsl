@@ -329,7 +329,8 @@ fn column_terms(row: Row, kv_idx: i32) -> Column {
 }
 
 fn is_visible(row: Row, column: Column) -> bool {
-  return (column.kv_idx <= row.last_key) && (row.in_document_ids_value == column.in_document_ids_value);
+  return (column.kv_idx <= row.last_key) &&
+         (row.in_document_ids_value == column.in_document_ids_value);
 }
 
 fn key_score(dot_product: f32) -> f32 { return dot_product * p.scale; }

@@ -66,6 +66,9 @@ PAGED = ("cu_seqlens_q", "kv_lens", "page_table")
         ("sm_90", (), (1, 32, 200, 200), "wgmma"),
         ("desktop", (), (1, 16, 32, 4096), "decode_subgroup"),
         ("desktop", (), (1, 16, 32, 32), "subgroup"),
+        ("desktop", PAGED, (300, 32, 1, 9000), "decode_subgroup"),
+        # A chunk of 512 among decodes has this mean, and needs the schedule.
+        ("desktop", PAGED, (128, 32, 5, 9000), "subgroup"),
     ],
 )
 def test_few_rows_on_many_keys_get_a_kernel_that_splits_them(arch, takes, shape, family):

@@ -19,6 +19,7 @@ PACKED = ag.Spec(
 ROPE = ag.Rope(style="half", base=500_000, scaling=ag.scaling.Llama3(8, 8192))
 LLAMA_ROPE = replace(LLAMA, rope=ROPE)
 LLAMA_PAGED = replace(LLAMA, rope=replace(ROPE, rotate="q"), takes=("kv_lens", "page_table"))
+SERVING = replace(LLAMA_PAGED, takes=(*LLAMA_PAGED.takes, "cu_seqlens_q"))
 VIT = ag.Spec(dtype="float16", layout="bshd")
 
 KERNELS = {
@@ -36,7 +37,8 @@ KERNELS = {
     "sm_80_float32": (ag.Spec(causal=True), "sm_80"),
     "sm_80_llama": (LLAMA, "sm_80"),
     "sm_75_float32": (ag.Spec(causal=True), "sm_75"),
-    "sm_90_serving": (replace(LLAMA_PAGED, takes=(*LLAMA_PAGED.takes, "cu_seqlens_q")), "sm_90"),
+    "sm_90_serving": (SERVING, "sm_90"),
+    "desktop_serving": (SERVING, "desktop"),
     "sm_80_packed": (PACKED, "sm_80"),
     "sm_90_vit": (VIT, "sm_90"),
     "sm_90_llama": (LLAMA, "sm_90"),

@@ -68,14 +68,14 @@ CASES = {
     ),
     "packed": (
         "attention",
-        ag.Spec(**HALF, layout="bshd", takes=("mask", "cu_seqlens_q", "cu_seqlens_kv")),
+        ag.Spec(**HALF, layout="bshd", takes=("bias", "cu_seqlens_q", "cu_seqlens_kv")),
         [
-            call(2, 2, 100, 120, shapes=dict(mask=(50, 60))),
-            call(4, 2, 64, 120, shapes=dict(mask=(4, 1, 1, 120))),
-            call(1, 2, 100, 120, shapes=dict(mask=(100, 120))),
-            call(2, 2, 100, 120, "an entry for each packed token", shapes=dict(mask=(120,))),
-            call(2, 2, 100, 120, "mask must broadcast", shapes=dict(mask=(3, 1, 1, 60))),
-            call(0, 2, 100, 120, "at least one packed sequence", shapes=dict(mask=(1,))),
+            call(2, 2, 100, 120, shapes=dict(bias=(50, 60))),
+            call(4, 2, 64, 120, shapes=dict(bias=(4, 1, 1, 120))),
+            call(1, 2, 100, 120, shapes=dict(bias=(100, 120))),
+            call(2, 2, 100, 120, "an entry for each packed token", shapes=dict(bias=(120,))),
+            call(2, 2, 100, 120, "bias must broadcast", shapes=dict(bias=(3, 1, 1, 60))),
+            call(0, 2, 100, 120, "at least one packed sequence", shapes=dict(bias=(1,))),
         ],
     ),
     "tables": (

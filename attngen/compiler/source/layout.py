@@ -40,10 +40,10 @@ def _wrapped(line: str) -> str:
             breaks.append((-len(columns), rank, mark.end(), columns[-1] if aligns else hanging))
     lines, start, indent = [], 0, 0
     while indent + len(line) - start > _WIDTH:
-        fitting = [x for x in breaks if _WIDTH // 2 < indent + x[2] - start <= _WIDTH + 1]
+        fitting = [x for x in breaks if start < x[2] <= start - indent + _WIDTH + 1]
         if not fitting:
             break
-        *_, end, column = max(fitting)
+        *_, end, column = max(fitting, key=lambda x: (indent + x[2] - start > _WIDTH // 2, x))
         lines.append(" " * indent + line[start : end - 1])
         start, indent = end, column
     return "\n".join([*lines, " " * indent + line[start:]])

@@ -1,0 +1,86 @@
+"""What the first pass of a packed WGSL call makes of its lengths."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import attngen as ag
+from attngen.compiler.programs.attention import build_program
+from attngen.program.formula import evaluate
+from tests.support.backends import assert_close, normal, require_subject
+
+PAGE, GROUP, KV_HEADS = 16, 3, 2
+JOB = ("rows", "q_len", "keys", "splits", "first_row", "items", "merged", "partials")
+FAMILIES = ["subgroup", pytest.param("tiled", marks=pytest.mark.wide)]
+
+
+def scheduled(family, rows, kv_lens, padding=0, **options):
+    """Checks a call's results, and that its schedule stays within the manifest's sizes."""
+    subject = require_subject(f"wgsl-{family}")
+    table = np.random.default_rng(0).integers(0, 40, (len(rows), -(-max(kv_lens) // PAGE)))
+    q, (k, v) = normal(sum(rows) + padding, KV_HEADS * GROUP, 8), normal(2, 40, PAGE, KV_HEADS, 8)
+    arrays = dict(cu_seqlens_q=np.cumsum([0, *rows]), kv_lens=kv_lens, page_table=table)
+    fields = dict(layout="bshd", causal=True)
+    takes = (*arrays, *options, "lse")
+    spec = ag.Spec(head_dim=8, q_heads_per_kv=GROUP, takes=takes, **fields)
+    placement = subject.placement(tile_q=64)
+    out, lse = ag.attention_state(q, k, v, **fields, **arrays, **options, **placement)
+    assert_close(out, q, k, v, lse=lse, **fields, **arrays, **options)
+
+    program = build_program(spec, subject.offered(subject.arch), placement["schedule"])
+    sizes = dict(batch=len(rows), heads=q.shape[1], q_len=len(q), kv_len=table.shape[1] * PAGE)
+    for name, formula in program.manifest["derived"].items():
+        sizes[name] = evaluate(formula, sizes)
+    device, slots = subject.device, sizes["q_tiles"]
+    tiles, jobs = (
+        device.download(device.view_of(device.scratch(name, 4 * np.prod(shape)), shape, "int32"))
+        for name, shape in (("tiles", (slots + 1,)), ("jobs", (slots + 1, len(JOB))))
+    )
+    total = SimpleNamespace(**dict(zip(JOB, jobs[-1], strict=True)))
+    assert tiles[0] * sizes["heads"] <= sizes["work_count"]
+    assert total.items <= sizes["stream_count"]
+    assert total.partials <= sizes["partial_rows"]
+    streamed = jobs[jobs[:, JOB.index("splits")] > 0]
+    return tiles[0], SimpleNamespace(**dict(zip(JOB, streamed.T.tolist(), strict=True)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decodes_and_a_chunks_tail_are_streamed_and_split_by_their_keys(family):
+    tiles, streamed = scheduled(family, [1, 130, 0, 5, 1], [2500, 300, 9, 600, 40], padding=3)
+    assert tiles == 2 + 1
+    assert streamed.q_len == [1, 2, 5, 1]
+    assert streamed.splits == [10, 2, 3, 1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tile_that_the_device_would_wait_for_is_streamed(family):
+    tiles, streamed = scheduled(family, [60, 40, 60], [60, 3000, 60])
+    assert (tiles, streamed.q_len, streamed.splits) == (2, [40], [12])
+    tiles, streamed = scheduled(family, [20] * 12, [600] * 12)
+    assert (tiles, streamed.q_len) == (12, [])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_more_tiles_than_the_schedule_has_threads(family):
+    rng = np.random.default_rng(1)
+    q_lens = rng.choice([0, 1, 1, 2, 16, 17], 300)
+    tiles, streamed = scheduled(family, q_lens, rng.integers(0, 40, 300))
+    assert tiles == np.count_nonzero(q_lens == 17)
+    assert streamed.q_len == [n for n in q_lens if 0 < n <= 16]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", FAMILIES)
+def test_splits_grow_once_they_would_fill_any_device(family):
+    _, streamed = scheduled(family, [1] * 70, [30_000, *[4000] * 69])
+    assert 1500 < KV_HEADS * (sum(streamed.splits) - 70) < 2048
+    assert streamed.splits[0] > 7 * streamed.splits[1]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_streamed_tiles_padding_is_written(family):
+    options = dict(q_lens=[2, 66, 0, 5])
+    tiles, streamed = scheduled(family, [40, 100, 9, 5], [700, 80, 9, 30], **options)
+    assert (tiles, streamed.q_len) == (4, [2, 2, 5])
