@@ -49,7 +49,8 @@ def _draw_suite(axes: Axes, row: int, record: Record, colour: str) -> None:
 def _label(axes: Axes, records: Mapping[str, Record]) -> None:
     devices = ", ".join(sorted({record["device"].split()[1] for record in records.values()}))
     axes.set_title(f"attngen's speed against its peers, on {devices}", loc="left", size=11)
-    axes.set_yticks(range(len(records)), ["{}\nvs {}".format(*HEADLINES[s]) for s in records])
+    labels = [f"{HEADLINES[suite]}\nvs {record['peer']}" for suite, record in records.items()]
+    axes.set_yticks(range(len(records)), labels)
     axes.invert_yaxis()
     axes.set_xscale("log")
     ratios = [1, *(case["ratio"] for record in records.values() for case in record["cases"])]

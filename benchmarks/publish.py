@@ -25,7 +25,7 @@ def _table(name: str) -> str:
         return records.table(name, records.stored(name))
     lines = ["| Work | Peer | Mean | Worst | Card |", "|---|---|--:|--:|---|"]
     for suite, record in headline_records().items():
-        (work, peer), card = HEADLINES[suite], record["device"].split()[1]
+        work, peer, card = HEADLINES[suite], record["peer"], record["device"].split()[1]
         ratios = "{geometric_mean:.2f}× | {worst:.2f}×".format(**record["summary"])
         lines.append(f"| {work} | {peer} | {ratios} | {card} |")
     return "\n".join(lines)

@@ -28,6 +28,8 @@ def record_of(suite: str, device: str, results: list[Result]) -> Record:
     ratios = [result.ratio for result in results]
     return {
         "device": device,
+        "peer": SUITES[suite].peer,
+        "unit": SUITES[suite].unit,
         "cases": [
             {
                 "case": result.case,
@@ -54,7 +56,7 @@ def stored(suite: str) -> Record:
 
 
 def table(suite: str, record: Record) -> str:
-    _, peer, unit, has_mean = SUITES[suite]
+    peer, unit, has_mean = record["peer"], record["unit"], SUITES[suite].has_mean
     lines = [f"| Case | attngen, {unit} | {peer}, {unit} | Ratio |", "|---|--:|--:|--:|"]
     lines += ["| {case} | {attngen} | {peer} | {ratio:.2f} |".format(**c) for c in record["cases"]]
     summary = "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}. " * has_mean

@@ -7,6 +7,7 @@ class Suite(NamedTuple):
     function: str
     """Under its module, which loads on use: each needs its own packages."""
     peer: str
+    """What a run is measured against. A stored result keeps the name that held for its run."""
     unit: str = "TFLOP/s"
     has_mean: bool = True
     """False where the peer is only a point of reference, or the cases have little in common."""
@@ -16,14 +17,14 @@ SUITES = {
     "cuda-dense": Suite("cuda_dense.against_cudnn", "cuDNN"),
     "cuda-dense-mma": Suite("cuda_dense.mma_against_flash", "FlashAttention-2"),
     "cuda-dense-flash": Suite("cuda_dense.against_flash_4", "FlashAttention-4"),
-    "cuda-models": Suite("cuda_models.models", "best peer", "µs"),
+    "cuda-models": Suite("cuda_models.models", "PyTorch or FlashAttention-4", "µs"),
     "cuda-drawn-calls": Suite("cuda_models.drawn_calls", "best back end", "µs"),
     "cuda-head-sizes": Suite("cuda_dense.head_sizes", "cuDNN"),
     "cuda-options": Suite("cuda_dense.options", "plain attngen"),
-    "cuda-variants": Suite("cuda_variants.against_flex", "FlexAttention"),
+    "cuda-variants": Suite("cuda_variants.against_flex", "compiled FlexAttention"),
     "cuda-causal-function": Suite("cuda_variants.causal_as_a_function", "causal=True"),
     "cuda-window-scaling": Suite("cuda_variants.window_scaling", "a tenth of the length"),
-    "cuda-sparse": Suite("cuda_sparse.against_flex", "FlexAttention", "µs"),
+    "cuda-sparse": Suite("cuda_sparse.against_flex", "compiled FlexAttention", "µs"),
     "cuda-key-blocks": Suite(
         "cuda_sparse.key_blocks_against_dense", "dense attngen", has_mean=False
     ),
@@ -42,13 +43,13 @@ SUITES = {
     "cuda-serving": Suite("cuda_serving.serving", "FlashAttention-4", "µs"),
     "cuda-serving-mixes": Suite("cuda_serving.drawn_mixes", "FlashAttention-4", "µs"),
     "cuda-serving-mma": Suite("cuda_serving.on_mma", "unscheduled", "µs"),
-    "cuda-invariance": Suite("cuda_serving.invariance", "without it", "µs"),
+    "cuda-invariance": Suite("cuda_serving.invariance", "plain attngen", "µs"),
     "cuda-packed": Suite("cuda_serving.packed", "FlashAttention-2 or 4", "µs"),
     "cuda-training": Suite("cuda_training.against_cudnn", "cuDNN"),
     "cuda-training-mma": Suite("cuda_training.mma_against_flash", "FlashAttention-2"),
     "cuda-training-groups": Suite("cuda_training.groups_against_flash", "FlashAttention-2"),
     "cuda-training-dropout": Suite("cuda_training.dropout_against_flash", "FlashAttention-2"),
-    "cuda-variant-training": Suite("cuda_training.variants_against_flex", "FlexAttention"),
+    "cuda-variant-training": Suite("cuda_training.variants_against_flex", "compiled FlexAttention"),
     "cuda-learned-table": Suite("cuda_training.learned_table", "plain causal", has_mean=False),
     "cuda-deterministic": Suite("cuda_training.deterministic", "without it"),
     "cuda-host-time": Suite("cuda_decode.host_time", "SDPA", "µs"),
@@ -61,9 +62,9 @@ SUITES = {
     "cuda-gemma": Suite("cuda_torch.gemma_against_flex", "flex_attention", "ms"),
     "cuda-block-masks": Suite("cuda_torch.block_masks_against_flex", "FlexAttention"),
     "cuda-torch-host-time": Suite("cuda_torch.host_time", "PyTorch", "µs"),
-    "wgsl-prefill": Suite("wgsl_prefill.against_onnx", "ONNX Runtime"),
-    "wgsl-prefill-portable": Suite("wgsl_prefill.portable_against_onnx", "ONNX Runtime"),
-    "wgsl-matrix": Suite("wgsl_prefill.matrix_against_onnx", "ONNX Runtime"),
+    "wgsl-prefill": Suite("wgsl_prefill.against_onnx", "ONNX Runtime WebGPU"),
+    "wgsl-prefill-portable": Suite("wgsl_prefill.portable_against_onnx", "ONNX Runtime WebGPU"),
+    "wgsl-matrix": Suite("wgsl_prefill.matrix_against_onnx", "ONNX Runtime WebGPU"),
     "wgsl-score-functions": Suite("wgsl_prefill.score_functions", "plain attngen"),
     "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
     "wgsl-table-scaling": Suite("wgsl_sparse.window_with_a_table", "a tenth of the length", "µs"),
@@ -75,25 +76,25 @@ SUITES = {
     "wgsl-js-encode": Suite("js_host.unprepared", "fresh bind groups", "µs"),
 }
 
-# What the chart and the README show: each suite's work and peer.
+# What the chart and the README show, and each suite's work.
 HEADLINES = {
-    "cuda-dense": ("CUDA prefill", "cuDNN"),
-    "cuda-dense-flash": ("CUDA prefill", "FlashAttention-4"),
-    "cuda-dense-mma": ("CUDA prefill by mma.sync", "FlashAttention-2"),
-    "cuda-variants": ("CUDA custom variants", "compiled FlexAttention"),
-    "cuda-rope": ("CUDA prefill with RoPE", "compiled RoPE, then cuDNN"),
-    "cuda-decode": ("CUDA decoding", "cuDNN"),
-    "cuda-serving": ("Serving batches", "FlashAttention-4"),
-    "cuda-serving-mixes": ("Drawn serving batches", "FlashAttention-4"),
-    "cuda-invariance": ("Batch-invariant serving", "attngen without"),
-    "cuda-packed": ("Packed sequences", "FlashAttention-2 or 4"),
-    "cuda-models": ("Models' SDPA calls", "PyTorch or FlashAttention-4"),
-    "cuda-sparse": ("Sparse masks", "compiled FlexAttention"),
-    "cuda-training": ("Training", "cuDNN"),
-    "cuda-training-mma": ("Training by mma.sync", "FlashAttention-2"),
-    "cuda-variant-training": ("Training custom variants", "compiled FlexAttention"),
-    "cuda-latent": ("Latent decoding", "PyTorch's matrix products"),
-    "wgsl-prefill": ("WGSL prefill", "ONNX Runtime WebGPU"),
-    "wgsl-prefill-portable": ("WGSL prefill, default limits", "ONNX Runtime WebGPU"),
-    "wgsl-matrix": ("WGSL on tensor cores, experimental", "ONNX Runtime WebGPU"),
+    "cuda-dense": "CUDA prefill",
+    "cuda-dense-flash": "CUDA prefill",
+    "cuda-dense-mma": "CUDA prefill by mma.sync",
+    "cuda-variants": "CUDA custom variants",
+    "cuda-rope": "CUDA prefill with RoPE",
+    "cuda-decode": "CUDA decoding",
+    "cuda-serving": "Serving batches",
+    "cuda-serving-mixes": "Drawn serving batches",
+    "cuda-invariance": "Batch-invariant serving",
+    "cuda-packed": "Packed sequences",
+    "cuda-models": "Models' SDPA calls",
+    "cuda-sparse": "Sparse masks",
+    "cuda-training": "Training",
+    "cuda-training-mma": "Training by mma.sync",
+    "cuda-variant-training": "Training custom variants",
+    "cuda-latent": "Latent decoding",
+    "wgsl-prefill": "WGSL prefill",
+    "wgsl-prefill-portable": "WGSL prefill, default limits",
+    "wgsl-matrix": "WGSL on tensor cores, experimental",
 }
