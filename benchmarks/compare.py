@@ -1,8 +1,9 @@
 """Time two implementations of one problem in turns, and report their ratio."""
 
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 ROUNDS = 5
 
@@ -17,10 +18,40 @@ class Result:
     """Floating-point operations, or for decoding, the bytes of K and V."""
     seconds: float
     peer_seconds: float
+    winner: str | None = None
+    """The peer that was timed, where there was a choice."""
+    refused: tuple[str, ...] = ()
 
     @property
     def ratio(self) -> float:
         return self.peer_seconds / self.seconds
+
+
+@dataclass(frozen=True)
+class Fastest:
+    """The timer of one among several peers."""
+
+    winner: str
+    timer: Timer
+    refused: tuple[str, ...]
+
+    def __call__(self) -> float:
+        return self.timer()
+
+
+def fastest(peers: Mapping[str, Callable[[], Timer]], *, may_refuse: bool = False) -> Fastest:
+    """Each of `peers` checks its output and gives a timer, or raises to refuse the case."""
+    refusals = (AssertionError, RuntimeError, ValueError) if may_refuse else ()
+    timers = {}
+    for name, make in peers.items():
+        try:
+            timers[name] = make()
+        except refusals as refusal:
+            print(f"{name} refuses: {str(refusal)[:200]}", file=sys.stderr)
+    if not timers:
+        raise SystemExit(f"No peer takes the case, of: {', '.join(peers)}.")
+    winner = min(timers, key=lambda name: timers[name]())
+    return Fastest(winner, timers[winner], tuple(name for name in peers if name not in timers))
 
 
 def compare(case: str, work: int, ours: Timer, peer: Timer) -> Result:
@@ -29,7 +60,10 @@ def compare(case: str, work: int, ours: Timer, peer: Timer) -> Result:
     for round_number in range(ROUNDS):
         for side in (ours, peer) if round_number % 2 else (peer, ours):
             times[side].append(side())
-    return Result(case, work, statistics.median(times[ours]), statistics.median(times[peer]))
+    result = Result(case, work, statistics.median(times[ours]), statistics.median(times[peer]))
+    if isinstance(peer, Fastest):
+        return replace(result, winner=peer.winner, refused=peer.refused)
+    return result
 
 
 def flops_of(visible_pairs: int, head_dim: int, v_head_dim: int | None = None) -> int:

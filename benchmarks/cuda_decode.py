@@ -122,12 +122,12 @@ def inputs(batch: int, keys: int) -> list[torch.Tensor]:
     return [normal(batch, HEADS, 1, DIM), *(normal(batch, KV_HEADS, keys, DIM) for _ in "kv")]
 
 
-def paged(k: torch.Tensor, v: torch.Tensor) -> tuple[list[torch.Tensor], dict[str, Any]]:
-    batch, _, keys, _ = k.shape
-    table = torch.randperm(batch * keys // PAGE, device="cuda")
+def paged(*caches: torch.Tensor, page: int = PAGE) -> tuple[list[torch.Tensor], dict[str, Any]]:
+    batch, _, keys, _ = caches[0].shape
+    table = torch.randperm(batch * keys // page, device="cuda")
     pools = [
-        x.unflatten(2, (-1, PAGE)).transpose(1, 2).flatten(0, 1)[table.argsort()].contiguous()
-        for x in (k, v)
+        x.unflatten(2, (-1, page)).transpose(1, 2).flatten(0, 1)[table.argsort()].contiguous()
+        for x in caches
     ]
     lens = torch.full((batch,), keys, dtype=torch.int32, device="cuda")
     return pools, {"page_table": table.int().view(batch, -1), "kv_lens": lens}

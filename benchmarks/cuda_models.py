@@ -10,15 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attngen.torch
-from benchmarks.compare import Result, compare
-from benchmarks.cuda_timing import fastest, normal, timer
+from benchmarks.compare import Result, Timer, compare, fastest
+from benchmarks.cuda_timing import normal, timer
 
-_BACK_ENDS = (
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-)
-Call = Callable[[], torch.Tensor]
+_BACK_ENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
+    "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,11 @@ class Inputs:
             mask = mask[:1, :1, :64].to(torch.bool if mask.dtype == torch.bool else torch.float64)
         self.wanted = scaled_dot_product_attention(q[:, :, :64], k, v, mask, is_causal=layer.causal)
 
-    def ours(self) -> Call:
+    def ours(self) -> Timer:
         function = attngen.torch.scaled_dot_product_attention
         return self.checked(partial(function, *self.arrays, **self.options))
 
-    def sdpa(self, back_end: SDPBackend) -> Call:
+    def sdpa(self, back_end: SDPBackend) -> Timer:
         """Choosing the back end costs host time, which the timer keeps out."""
 
         def call() -> torch.Tensor:
@@ -85,7 +84,10 @@ class Inputs:
 
         return self.checked(call)
 
-    def flash_4(self) -> Call:
+    def back_ends(self) -> dict[str, Callable[[], Timer]]:
+        return {name: partial(self.sdpa, back_end) for name, back_end in _BACK_ENDS.items()}
+
+    def flash_4(self) -> Timer:
         from flash_attn.cute import flash_attn_func  # noqa: PLC0415
 
         if self.layer.mask:
@@ -93,10 +95,10 @@ class Inputs:
         rows = [x.transpose(1, 2) for x in self.arrays]
         return self.checked(lambda: flash_attn_func(*rows)[0].transpose(1, 2))
 
-    def checked(self, call: Call) -> Call:
+    def checked(self, call: Callable[[], torch.Tensor]) -> Timer:
         if not (call()[:1, :1, :64] - self.wanted).norm() < 0.01 * self.wanted.norm():
             raise SystemExit(f"A side is wrong on {self.layer}, so it is not timed.")
-        return call
+        return timer(call)
 
 
 def _mask(layer: Layer, keys: int) -> torch.Tensor | None:
@@ -118,8 +120,8 @@ def _mask(layer: Layer, keys: int) -> torch.Tensor | None:
 def models() -> Iterator[Result]:
     for name, layer in MODELS.items():
         inputs = Inputs(layer)
-        peers = [*(partial(inputs.sdpa, back_end) for back_end in _BACK_ENDS), inputs.flash_4]
-        yield compare(name, 0, timer(inputs.ours()), fastest(peers))
+        peers = inputs.back_ends() | {"FlashAttention-4": inputs.flash_4}
+        yield compare(name, 0, inputs.ours(), fastest(peers, may_refuse=True))
 
 
 def drawn_calls() -> Iterator[Result]:
@@ -135,7 +137,8 @@ def drawn_calls() -> Iterator[Result]:
         name = f"{batch:,} × {heads}/{heads // group} × {length:,} on {keys:,}, d{dim}"
         name += ", causal" * causal + ", padding" * bool(mask)
         inputs = Inputs(Layer(batch, heads, length, dim, mask, keys, group, causal))
-        peers = [partial(inputs.sdpa, back_end) for back_end in _BACK_ENDS]
-        # No fused back end takes groups of the widest heads.
-        peers += [partial(inputs.sdpa, SDPBackend.MATH)] * (group > 1 and dim > 256)
-        yield compare(name, 0, timer(inputs.ours()), fastest(peers))
+        peers = inputs.back_ends()
+        # No fused back end takes groups of the widest heads, and only cuDNN may take them masked.
+        if group > 1 and (dim > 256 or mask):
+            peers["SDPA math"] = partial(inputs.sdpa, SDPBackend.MATH)
+        yield compare(name, 0, inputs.ours(), fastest(peers, may_refuse=True))

@@ -1,7 +1,7 @@
-"""The batches that serving engines make, and packed sequences, against FlashAttention."""
+"""The batches that serving engines make, and packed sequences."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import attngen as ag
-from benchmarks.compare import Result, compare, flops_of
-from benchmarks.cuda_timing import fastest, normal, timer
+from benchmarks.compare import Result, Timer, compare, fastest, flops_of
+from benchmarks.cuda_timing import normal, timer
 
 # Each sequence's new queries, and the keys before them.
 Mix = list[tuple[int, int]]
@@ -85,11 +85,18 @@ class Batch:
         pairs = int((self.q_lens * self.kv_lens - hidden).sum())
         return flops_of(self.heads.queries * pairs, self.heads.dim)
 
-    def ours(self, **options: Any) -> Callable[[], Any]:
+    def ours(self, **options: Any) -> Timer:
+        """`options` may hold k and v, with the same values in another type."""
         options |= dict(layout="bshd", causal=self.heads.causal, **self.options)
-        return self.checked(partial(ag.attention, self.q, self.k, self.v, **options))
+        return self.checked(partial(ag.attention, self.q, **dict(k=self.k, v=self.v) | options))
 
-    def flash(self, splits: int) -> Callable[[], Any]:
+    def flashinfer(self, back_end: str) -> Timer:
+        from benchmarks.cuda_flashinfer import prefill  # noqa: PLC0415
+
+        options = dict(causal=self.heads.causal, **self.options)
+        return self.checked(prefill(back_end, self.q, self.k, self.v, **options))
+
+    def flash(self, splits: int) -> Timer:
         from flash_attn.cute import flash_attn_varlen_func  # noqa: PLC0415
 
         names = {"cu_seqlens_kv": "cu_seqlens_k", "kv_lens": "seqused_k"}
@@ -98,53 +105,59 @@ class Batch:
         options |= dict(causal=self.heads.causal, num_splits=splits)
         return self.checked(lambda: flash_attn_varlen_func(self.q, self.k, self.v, **options)[0])
 
-    def flash_2(self) -> Callable[[], Any]:
+    def flash_2(self) -> Timer:
         """As PyTorch carries it. It takes no pages."""
         starts = self.options["cu_seqlens_q"], self.options["cu_seqlens_kv"]
         longest = int(self.q_lens.max()), int(self.kv_lens.max())
         arguments = (self.q, self.k, self.v, *starts, *longest, 0.0, self.heads.causal, False)
         return self.checked(lambda: torch.ops.aten._flash_attention_forward(*arguments)[0])
 
-    def checked(self, call: Callable[[], Any]) -> Callable[[], Any]:
-        """The last query of the first and of the last sequence, against the oracle."""
+    def checked(self, call: Callable[[], Any]) -> Timer:
+        """The first and last query of the first and of the last sequence, against the oracle."""
         out, table = call(), self.options.get("page_table")
         for b in (0, len(self.mix) - 1):
-            row, keys = self.q_lens[: b + 1].sum() - 1, self.kv_lens[b]
+            last, keys = self.q_lens[: b + 1].sum() - 1, self.kv_lens[b]
             if table is None:
                 k, v = (x[self.kv_lens[:b].sum() :][:keys] for x in (self.k, self.v))
             else:
                 k, v = (x[table[b]].flatten(0, 1)[:keys] for x in (self.k, self.v))
-            wanted = ag.reference(self.q[row, None, -1:], k[:, -1:], v[:, -1:], layout="bshd")
-            error = np.linalg.norm(out[row, -1].double().cpu().numpy() - wanted)
-            if not error < 0.01 * np.linalg.norm(wanted):
-                raise SystemExit("A side is wrong, so it is not timed.")
-        return call
+            # The last query sees every key, so it alone would pass with no mask.
+            for back in {0, self.q_lens[b] - 1}:
+                row, seen = last - back, np.s_[: keys - back * self.heads.causal, -1:]
+                wanted = ag.reference(self.q[row, None, -1:], k[seen], v[seen], layout="bshd")
+                error = np.linalg.norm(out[row, -1].double().cpu().numpy() - wanted)
+                if not error < 0.01 * np.linalg.norm(wanted):
+                    raise SystemExit("A side is wrong, so it is not timed.")
+        return timer(call)
+
+
+def serving_batches() -> Iterator[tuple[str, Batch]]:
+    return ((name, Batch(mix, Heads(), 16)) for name, mix in SERVING.items())
 
 
 def serving() -> Iterator[Result]:
-    for name, mix in SERVING.items():
-        yield _against_flash(name, Batch(mix, Heads(), 16))
+    for name, batch in serving_batches():
+        peers = {f"FlashInfer {x}": partial(batch.flashinfer, x) for x in ("fa2", "fa3")}
+        yield _against_flash(name, batch, peers)
 
 
 def invariance() -> Iterator[Result]:
-    for name, mix in SERVING.items():
-        batch = Batch(mix, Heads(), 16)
-        yield compare(
-            name, batch.flops, timer(batch.ours(batch_invariant=True)), timer(batch.ours())
-        )
+    for name, batch in serving_batches():
+        yield compare(name, batch.flops, batch.ours(batch_invariant=True), batch.ours())
 
 
 def on_mma() -> Iterator[Result]:
     """As sm_80 runs them, against the better of its two kernels that have no schedule."""
-    for name, mix in SERVING.items():
-        ours = partial(Batch(mix, Heads(), 16).ours, arch="sm_80")
-        peers = [partial(ours, schedule=ag.Schedule(family=x)) for x in ("mma", "decode_mma")]
-        yield compare(name, 0, timer(ours()), fastest(peers))
+    for name, batch in serving_batches():
+        ours = partial(batch.ours, arch="sm_80")
+        peers = {x: partial(ours, schedule=ag.Schedule(family=x)) for x in ("mma", "decode_mma")}
+        yield compare(name, 0, ours(), fastest(peers, may_refuse=True))
 
 
 def packed() -> Iterator[Result]:
     for name, (mix, heads) in PACKED.items():
-        yield _against_flash(name, Batch(mix, heads, None))
+        batch = Batch(mix, heads, None)
+        yield _against_flash(name, batch, {"FlashAttention-2": batch.flash_2})
 
 
 def drawn_batches() -> Iterator[tuple[str, Batch]]:
@@ -164,14 +177,13 @@ def drawn_batches() -> Iterator[tuple[str, Batch]]:
 
 
 def drawn_mixes() -> Iterator[Result]:
-    return (_against_flash(name, batch) for name, batch in drawn_batches())
+    return (_against_flash(name, batch, {}) for name, batch in drawn_batches())
 
 
-def _against_flash(name: str, batch: Batch) -> Result:
+def _against_flash(name: str, batch: Batch, others: Mapping[str, Callable[[], Timer]]) -> Result:
     """FlashAttention-4 runs with no splits, and with its own choice of them."""
-    peers = [partial(batch.flash, splits) for splits in (1, 0)]
-    peers += [batch.flash_2] * ("cu_seqlens_kv" in batch.options)
-    return compare(name, batch.flops, timer(batch.ours()), fastest(peers))
+    peers = {f"FlashAttention-4, num_splits={n}": partial(batch.flash, n) for n in (1, 0)}
+    return compare(name, batch.flops, batch.ours(), fastest({**peers, **others}))
 
 
 def _ints(values: Any) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """Inputs, checks and device timers for the CUDA suites."""
 
 import statistics
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -41,17 +40,6 @@ def timer(call: Callable[[], object], *, dirty: bool = True) -> Timer:
         return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
 
     return measure
-
-
-def fastest(peers: Iterable[Callable[[], Callable[[], object]]]) -> Timer:
-    """Each of `peers` makes a checked call, or raises if it does not take the case."""
-    timers = []
-    for make in peers:
-        try:
-            timers.append(timer(make()))
-        except (AssertionError, NotImplementedError, RuntimeError, ValueError) as refusal:
-            print(f"A peer refuses: {str(refusal)[:80]}", file=sys.stderr)
-    return min(timers, key=lambda peer: peer())
 
 
 def check(

@@ -12,12 +12,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attngen as ag
 from benchmarks import cuda_variants
-from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
+from benchmarks.compare import Result, Timer, compare, dense_pairs, fastest, flops_of
 from benchmarks.cuda_dense import TOKENS, WIDTH
 from benchmarks.cuda_timing import normal, timer
 from benchmarks.cuda_variants import BATCH, DIM, HEADS, LENGTH, causal
 
-REACH = 128
+LENGTHS, REACH = (1024, 4096, 16384), 128
 Function = Callable[..., Any] | None
 
 
@@ -62,6 +62,27 @@ class Problem:
 
         return self.checked(call)
 
+    def flash_4(self, is_causal: bool) -> Timer:
+        """On copies in "bshd", its own layout, which are made beforehand."""
+        from flash_attn.cute import flash_attn_func  # noqa: PLC0415
+
+        *arrays, upstream = (
+            x.detach().transpose(1, 2).contiguous() for x in (*self.arrays, self.upstream)
+        )
+        leaves = [x.requires_grad_() for x in arrays]
+
+        def call() -> Any:
+            out, _ = flash_attn_func(*leaves, causal=is_causal)
+            return [x.transpose(1, 2) for x in torch.autograd.grad(out, leaves, upstream)]
+
+        return self.checked(call)
+
+    def sdpa(self, back_end: SDPBackend, **options: Any) -> Timer:
+        """The back end is chosen around each measurement, and not within the timed calls."""
+        with sdpa_kernel(back_end):
+            measure = self.step(partial(scaled_dot_product_attention, **options))
+        return sdpa_kernel(back_end)(measure)
+
     def checked(self, call: Callable[[], Any]) -> Timer:
         for found, wanted in zip(call(), self._wanted, strict=False):
             error = float((found[0, : len(wanted)] - wanted).norm() / wanted.norm())
@@ -72,22 +93,29 @@ class Problem:
         return timer(call)
 
 
-def against_cudnn() -> Iterator[Result]:
-    return _against_sdpa(SDPBackend.CUDNN_ATTENTION, None)
+def against_the_fastest() -> Iterator[Result]:
+    for name, problem, is_causal in _dense_problems(LENGTHS):
+        ours = problem.step(partial(ag.attention, causal=is_causal))
+        peers = {
+            "cuDNN": partial(problem.sdpa, SDPBackend.CUDNN_ATTENTION, is_causal=is_causal),
+            "FlashAttention-4": partial(problem.flash_4, is_causal),
+        }
+        yield compare(name, problem.flops, ours, fastest(peers))
 
 
 def mma_against_flash() -> Iterator[Result]:
-    return _against_sdpa(SDPBackend.FLASH_ATTENTION, "sm_80")
+    for name, problem, is_causal in _dense_problems(LENGTHS):
+        ours = problem.step(partial(ag.attention, causal=is_causal, arch="sm_80"))
+        peer = problem.sdpa(SDPBackend.FLASH_ATTENTION, is_causal=is_causal)
+        yield compare(name, problem.flops, ours, peer)
 
 
 def groups_against_flash() -> Iterator[Result]:
     for batch, length, group in ((4, 4096, 4), (1, 2048, 4), (2, 2048, 16)):
         problem = Problem(batch, length, DIM, causal, group=group)
         ours = problem.step(partial(ag.attention, causal=True, arch="sm_80"))
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            peer = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
-            name = f"{batch} × {length:,}, groups of {group}"
-            yield compare(name, problem.flops, ours, problem.step(peer))
+        peer = problem.sdpa(SDPBackend.FLASH_ATTENTION, is_causal=True, enable_gqa=True)
+        yield compare(f"{batch} × {length:,}, groups of {group}", problem.flops, ours, peer)
 
 
 def dropout_against_flash() -> Iterator[Result]:
@@ -143,14 +171,6 @@ def learned_table() -> Iterator[Result]:
     attend = partial(ag.attention, causal=True, score_mod=biased, inputs={"table": table})
     plain = Problem(BATCH, LENGTH, DIM, causal).step(partial(ag.attention, causal=True))
     yield compare(f"{2 * REACH + 1} distances", problem.flops, problem.step(attend, table), plain)
-
-
-def _against_sdpa(backend: SDPBackend, arch: str | None) -> Iterator[Result]:
-    for name, problem, is_causal in _dense_problems((1024, 4096, 16384)):
-        ours = problem.step(partial(ag.attention, causal=is_causal, arch=arch))
-        with sdpa_kernel(backend):
-            peer = problem.step(partial(scaled_dot_product_attention, is_causal=is_causal))
-            yield compare(name, problem.flops, ours, peer)
 
 
 def _dense_problems(lengths: tuple[int, ...]) -> Iterator[tuple[str, Problem, bool]]:

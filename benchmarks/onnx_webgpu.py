@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 def chain(q: Any, k: Any, v: Any, causal: bool, length: int) -> Callable[[], Any]:
     """Runs `length` attention nodes on "bshd" arrays. Each one's output is the next one's Q."""
     batch, tokens, heads, _ = q.shape
-    feeds = {name: x.reshape(batch, tokens, -1) for name, x in (("q0", q), ("k", k), ("v", v))}
+    feeds = {name: x.reshape(*x.shape[:2], -1) for name, x in (("q0", q), ("k", k), ("v", v))}
     element = helper.np_dtype_to_tensor_dtype(q.dtype)
     constants = {"last_keys": np.full(batch, tokens - 1, np.int32), "total": np.int32(tokens)}
 

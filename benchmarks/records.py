@@ -25,6 +25,8 @@ def record_of(suite: str, device: str, results: list[Result]) -> Record:
         value = _UNITS[SUITES[suite].unit](work, seconds)
         return round(value, 1) if value < 100 else round(value)
 
+    if absent := set.intersection(*(set(result.refused) for result in results)):
+        raise SystemExit(f"{', '.join(sorted(absent))} took no case, so this is no comparison.")
     ratios = [result.ratio for result in results]
     return {
         "device": device,
@@ -36,6 +38,8 @@ def record_of(suite: str, device: str, results: list[Result]) -> Record:
                 "attngen": figure(result.work, result.seconds),
                 "peer": figure(result.work, result.peer_seconds),
                 "ratio": round(result.ratio, 2),
+                **({"winner": result.winner} if result.winner else {}),
+                **({"refused": list(result.refused)} if result.refused else {}),
             }
             for result in results
         ],
@@ -56,8 +60,13 @@ def stored(suite: str) -> Record:
 
 
 def table(suite: str, record: Record) -> str:
-    peer, unit, has_mean = record["peer"], record["unit"], SUITES[suite].has_mean
-    lines = [f"| Case | attngen, {unit} | {peer}, {unit} | Ratio |", "|---|--:|--:|--:|"]
-    lines += ["| {case} | {attngen} | {peer} | {ratio:.2f} |".format(**c) for c in record["cases"]]
-    summary = "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}. " * has_mean
-    return "\n".join([*lines, "", f"{summary.format(**record['summary'])}On {record['device']}."])
+    has_choice = any("winner" in case for case in record["cases"])
+    heading = "| Case | attngen, {unit} | {peer}, {unit} | Ratio |" + " Fastest peer |" * has_choice
+    row = "| {case} | {attngen} | {peer} | {ratio:.2f} |" + " {winner} |" * has_choice
+    lines = [heading.format(**record), "|---|--:|--:|--:|" + "---|" * has_choice]
+    lines += [row.format(**case) for case in record["cases"]]
+    summary = "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}. "
+    note = summary.format(**record["summary"]) * SUITES[suite].has_mean + f"On {record['device']}."
+    if record["peer"] != SUITES[suite].peer:
+        note += f"\nThe suite's peer is {SUITES[suite].peer}, against which no result is stored."
+    return "\n".join([*lines, "", note])

@@ -1,6 +1,6 @@
 """WGSL prefill against ONNX Runtime's WebGPU provider.
 
-attngen is timed by timestamp queries. The provider is timed on the host, as a chain of 17 nodes
+attngen is timed by timestamp queries. The provider is timed on the host, as a chain of nodes
 less a chain of 1, which cancels its copies.
 """
 
@@ -17,7 +17,7 @@ from attngen import variants
 from attngen.dispatch.devices import place
 from benchmarks.compare import Result, Timer, compare, dense_pairs, flops_of
 
-CHAIN, REPEATS = 17, 7
+CHAIN, SMALL_CHAIN, REPEATS = 17, 65, 7
 DTYPES = ("float32", "float16")
 # batch, heads, KV heads, length, head_dim, causal
 SHAPES = (
@@ -27,18 +27,33 @@ SHAPES = (
     (1, 32, 8, 2048, 64, True),
     (1, 32, 8, 4096, 128, True),
 )
+# Such a shape, and how many of its last tokens are queries.
+SMALL = (
+    ((1, 12, 12, 197, 64, False), 197),
+    ((1, 6, 6, 1500, 64, False), 1500),
+    ((1, 9, 3, 512, 64, True), 512),
+    ((1, 16, 8, 512, 128, True), 512),
+    ((1, 4, 1, 1024, 256, True), 1024),
+    ((1, 16, 16, 4096, 128, False), 32),
+    ((1, 16, 16, 2048, 64, False), 1),
+)
 
 
 def against_onnx(arch: str | None = None, dtypes: tuple[str, ...] = DTYPES) -> Iterator[Result]:
-    from benchmarks import onnx_webgpu  # noqa: PLC0415
-
     for dtype, shape in product(dtypes, SHAPES):
         arrays, causal = inputs(shape, dtype), shape[-1]
-        single, long = (onnx_webgpu.chain(*arrays, causal, length) for length in (1, CHAIN))
-        check(single(), *arrays, causal=causal)
-        long()
+        peer = onnx_timer(arrays, causal, CHAIN)
         ours = attngen_timer(arrays, causal=causal, arch=arch)
-        yield compare(name(shape, dtype), flops(shape), ours, chain_timer(single, long))
+        yield compare(name(shape, dtype), flops(shape), ours, peer)
+
+
+def small_against_onnx() -> Iterator[Result]:
+    for shape, queries in SMALL:
+        (q, k, v), causal = inputs(shape, "float16"), shape[-1]
+        arrays = [q[:, -queries:], k, v]
+        peer = onnx_timer(arrays, causal, SMALL_CHAIN)
+        case = name(shape, "float16") + f", q_len {queries}" * (queries < q.shape[1])
+        yield compare(case, 0, attngen_timer(arrays, causal=causal), peer)
 
 
 def portable_against_onnx() -> Iterator[Result]:
@@ -94,7 +109,13 @@ def attngen_timer(arrays: list[Any], **options: Any) -> Timer:
     return partial(place(None, "wgsl", arch)[0].seconds, call, REPEATS)
 
 
-def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Timer:
+def onnx_timer(arrays: list[Any], causal: bool, nodes: int) -> Timer:
+    from benchmarks import onnx_webgpu  # noqa: PLC0415
+
+    single, long = (onnx_webgpu.chain(*arrays, causal, length) for length in (1, nodes))
+    check(single(), *arrays, causal=causal)
+    long()
+
     def seconds(run: Callable[[], object]) -> float:
         start = time.perf_counter()
         run()
@@ -102,7 +123,7 @@ def chain_timer(single: Callable[[], object], long: Callable[[], object]) -> Tim
 
     def measure() -> float:
         long()  # An idle GPU drops its clock.
-        return (seconds(long) - seconds(single)) / (CHAIN - 1)
+        return (seconds(long) - seconds(single)) / (nodes - 1)
 
     return measure
 
