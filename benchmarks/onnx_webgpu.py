@@ -52,4 +52,7 @@ def _device() -> Any:
     library = onnxruntime_ep_webgpu.get_library_path()
     onnxruntime.register_execution_provider_library("webgpu", library)
     name = onnxruntime_ep_webgpu.get_ep_name()
-    return next(device for device in onnxruntime.get_ep_devices() if device.ep_name == name)
+    for device in onnxruntime.get_ep_devices():
+        if device.ep_name == name:
+            return device
+    raise SystemExit("ONNX Runtime's WebGPU provider finds no GPU.")
