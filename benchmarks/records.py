@@ -68,5 +68,5 @@ def table(suite: str, record: Record) -> str:
     summary = "Geometric mean {geometric_mean:.3f}, worst case {worst:.3f}. "
     note = summary.format(**record["summary"]) * SUITES[suite].has_mean + f"On {record['device']}."
     if record["peer"] != SUITES[suite].peer:
-        note += f"\nThe suite's peer is {SUITES[suite].peer}, against which no result is stored."
+        note += f"\nA new run would be against {SUITES[suite].peer}."
     return "\n".join([*lines, "", note])

@@ -1,11 +1,13 @@
 """The manual's tables and chart show the stored benchmark results."""
 
+import re
 import statistics
 
 import pytest
 
 from benchmarks import chart, publish, records
 from benchmarks.compare import Result
+from benchmarks.suites import SUITES
 
 
 @pytest.mark.parametrize("path", publish.PAGES, ids=lambda path: path.name)
@@ -43,3 +45,20 @@ def test_a_stored_run_replaces_its_table(monkeypatch, tmp_path):
         "<!-- end -->",
         "b",
     ]
+
+
+def test_figures_stay_under_the_peer_that_they_were_measured_against(monkeypatch):
+    monkeypatch.setitem(SUITES, "cuda-dense", SUITES["cuda-dense"]._replace(peer="a newcomer"))
+    table = publish.with_current_tables("<!-- cuda-dense -->\n<!-- end -->")
+    assert "| cuDNN, TFLOP/s |" in table
+    assert "A new run would be against a newcomer." in table
+    assert "newcomer" not in publish.with_current_tables("<!-- headlines -->\n<!-- end -->")
+    assert ">vs cuDNN<" in chart.draw({"cuda-dense": records.stored("cuda-dense")})
+
+
+def test_the_manual_lists_the_suites_that_are_not_measured():
+    peers = {path.stem: records.stored(path.stem)["peer"] for path in records.FOLDER.iterdir()}
+    wanted = {name for name, suite in SUITES.items() if peers.get(name) != suite.peer}
+    page = (publish.ROOT / "docs" / "performance.md").read_text("utf-8")
+    section = page.partition("## Not yet measured")[2]
+    assert set(re.findall(r"`((?:cuda|wgsl)-[\w-]+)`", section)) == wanted
