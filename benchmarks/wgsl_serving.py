@@ -1,0 +1,57 @@
+"""The serving batches in WGSL, against the kernels that have no schedule. Timed on the device."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import attngen as ag
+from attngen.runtime import open_device
+from benchmarks.compare import Result, Timer, compare, fastest
+from benchmarks.mixes import SERVING, Mix
+from benchmarks.wgsl_decode import DIM, HEADS, KV_HEADS
+
+PAGE, _REPEATS = 16, 3
+# A batch-invariant call has no schedule.
+_ALONE = {"tiles": ag.Schedule(batch_invariant=True), "decoding": ag.Schedule(decode=True)}
+
+
+def against_one_kernel() -> Iterator[Result]:
+    for name, mix in SERVING.items():
+        timer = _Batch(mix).timer
+        peers = {kernel: partial(timer, schedule=x) for kernel, x in _ALONE.items()}
+        yield compare(name, 0, timer(), fastest(peers))
+
+
+class _Batch:
+    def __init__(self, mix: Mix) -> None:
+        rng, (q_lens, before) = np.random.default_rng(0), np.array(mix).T
+        kv_lens = q_lens + before
+        counts, starts = -(-kv_lens // PAGE), np.cumsum([0, *q_lens])
+        table = np.zeros((len(mix), counts.max()), int)
+        table[np.arange(counts.max()) < counts[:, None]] = rng.permutation(counts.sum())
+        # Random numbers for a gigabyte take seconds, so a few thousand rows repeat.
+        rows = rng.standard_normal((4099, DIM), np.float32).astype(np.float16)
+        q = np.resize(rows[1:], (starts[-1], HEADS, DIM))
+        k, v = (np.resize(x, (counts.sum(), PAGE, KV_HEADS, DIM)) for x in (rows, rows[::-1]))
+        arrays = dict(q=q, k=k, v=v, out=q, cu_seqlens_q=starts, kv_lens=kv_lens, page_table=table)
+        self._arrays = {name: ag.to_device(x, target="wgsl") for name, x in arrays.items()}
+        # The first query of the first and of the last sequence, in one head.
+        self._wanted = {
+            starts[b]: ag.reference(
+                q[starts[b], None, :1],
+                *(x[table[b], :, :1].reshape(-1, 1, DIM)[: before[b] + 1] for x in (k, v)),
+                layout="bshd",
+            )
+            for b in (0, len(mix) - 1)
+        }
+
+    def timer(self, **options: Any) -> Timer:
+        self._arrays["out"].assign(0)
+        call = partial(ag.attention, **self._arrays, layout="bshd", causal=True, **options)
+        out = call().numpy()
+        for row, wanted in self._wanted.items():
+            if not np.linalg.norm(out[row, 0] - wanted) < 0.01 * np.linalg.norm(wanted):
+                raise SystemExit("A side is wrong, so it is not timed.")
+        return partial(open_device("wgsl").seconds, call, _REPEATS)
