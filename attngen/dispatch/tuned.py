@@ -15,7 +15,7 @@ from typing import Any
 
 from attngen.base import checks, files
 from attngen.base.errors import Error, InputError
-from attngen.expr.node import without_claims
+from attngen.expr.node import values_only, without_claims
 from attngen.expr.trace import Traced
 from attngen.program.arch import Arch, read_arch
 from attngen.program.schedule import Schedule, chosen_fields
@@ -68,7 +68,8 @@ def key_of(
     """The scale and the log-sum-exp hardly change a kernel, so they share its results."""
     takes = [name for name in spec.takes if name != "lse"]
     functions: dict[str, Any] = {
-        role: Traced(role, without_claims(f.node)) for role, f in traced_functions(spec).items()
+        role: Traced(role, values_only(without_claims(f.node)))
+        for role, f in traced_functions(spec).items()
     }
     offered = arch.to_dict() | {"features": list(arch.features)}
     key = {

@@ -10,7 +10,7 @@ from typing import Any
 from attngen.base import checks
 from attngen.base.errors import InputError
 from attngen.expr.node import INT_MAX, INT_MIN, SIGNATURES, Node, apply, const, make, walk
-from attngen.expr.trace import MAX_NODES, PARAMETERS, TableTypes, Traced
+from attngen.expr.trace import MAX_STEPS, PARAMETERS, TableTypes, Traced
 
 _NON_FINITE = ("inf", "-inf", "nan")
 _LEAVES = ("bool", "int", "float", "var", "lookup")
@@ -31,8 +31,8 @@ def encode(root: Node) -> list[list[Any]]:
 
 
 def decode(role: str, steps: object, tables: TableTypes) -> Traced:
-    if not isinstance(steps, list) or not 0 < len(steps) <= MAX_NODES:
-        raise InputError(f"{role} must be a list of 1 to {MAX_NODES} steps.")
+    if not isinstance(steps, list) or not 0 < len(steps) <= MAX_STEPS:
+        raise InputError(f"{role} must be a list of 1 to {MAX_STEPS} steps.")
     nodes: list[Node] = []
     for step in steps:
         try:

@@ -46,9 +46,10 @@ RULES: dict[str, Callable[..., tuple[Node | float, ...]]] = {
     "erf": lambda y, x: (apply("exp", -(x * x)) * (2 / math.sqrt(math.pi)),),
     "floor": lambda y, x: (0.0,),
     "ceil": lambda y, x: (0.0,),
+    "sloped": lambda y, x, like: (0.0, 1.0),
 }
 # Finite operands never give these a slope that is not finite.
-_TAME = ("add", "sub", "mul", "min", "max", "neg", "abs", "sin", "cos", "tanh", "erf")
+_TAME = ("add", "sub", "mul", "min", "max", "neg", "abs", "sin", "cos", "tanh", "erf", "sloped")
 
 
 def derivative(root: Node, source: Node) -> Node:

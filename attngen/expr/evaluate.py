@@ -19,6 +19,12 @@ def among(x: Any, count: int) -> Any:
     return x.among(count) if hasattr(type(x), "among") else x
 
 
+def sloped(x: Any, like: Any) -> Any:
+    """`x`, with the slope of `like`. Only symbols and numbers that carry slopes can tell."""
+    carrier = next((type(y) for y in (x, like) if hasattr(type(y), "sloped")), None)
+    return x if carrier is None else carrier.sloped(x, like)
+
+
 def _cast(dtype: type) -> Callable[[Any], Any]:
     return lambda x: (x if hasattr(x, "astype") else np.asarray(x)).astype(dtype)
 
@@ -49,6 +55,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mod": remainder,
     "erf": erf,
     "among": among,
+    "sloped": sloped,
     "where": np.where,
     "to_int": _cast(np.int64),
     "to_float": _cast(np.float64),

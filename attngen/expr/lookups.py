@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attngen.expr.node import COMPARISONS, FALSE, Q_IDX, TRUE, Node, walk
+from attngen.expr.node import COMPARISONS, FALSE, Q_IDX, TRUE, Node, values_only, walk
 
 # These magnify a small error in their operands without limit.
 _STEPS = (*COMPARISONS, "floor", "ceil", "floordiv", "mod", "to_int")
@@ -50,6 +50,8 @@ def _guards(node: Node) -> tuple[Node, ...]:
     """For each operand, when it decides the result."""
     if node.op == "where":
         return TRUE, node.args[0], ~node.args[0]
+    if node.op == "sloped":
+        return TRUE, FALSE
     if node.type == "bool" and node.op in ("and", "or"):
         a, b = node.args
         return (b, a) if node.op == "and" else (~b, ~a)
@@ -90,7 +92,7 @@ class Precision(NamedTuple):
 def precision_needs(*roots: Node) -> Precision:
     needs = Precision(set(), set())
     carried: dict[Node, set[str]] = {}
-    for node in walk(*roots):
+    for node in walk(*map(values_only, roots)):
         source = node.args[0] if node.op == "to_float" else node
         operands = [carried[arg] for arg in node.args]
         tables = set[str]().union(*operands)

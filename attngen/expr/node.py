@@ -23,6 +23,8 @@ SIGNATURES: dict[str, tuple[int, tuple[Type, ...]]] = {
     **dict.fromkeys(("shl", "shr"), (2, ("int",))),
     # Its first operand, with the claim that this counts as many things as the second says.
     "among": (2, ("int",)),
+    # Its first operand, with the slope of its second, whose value is never needed.
+    "sloped": (2, ("float",)),
     **dict.fromkeys(("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil"), (1, ("float",))),
     **dict.fromkeys(("sin", "cos", "tanh", "erf"), (1, ("float",))),
     "not": (1, _BITS),
@@ -205,6 +207,13 @@ def rewrite(root: Node, rule: Callable[[Node], Node]) -> Node:
 def without_claims(root: Node) -> Node:
     """What `root` computes, which no "among" changes."""
     return rewrite(root, lambda node: node.args[0] if node.op == "among" else node)
+
+
+def values_only(root: Node) -> Node:
+    """`root` without the parts that only say what its slopes are."""
+    if all(node.op != "sloped" for node in walk(root)):
+        return root
+    return rewrite(root, lambda node: node.args[0] if node.op == "sloped" else node)
 
 
 def terms(node: Node, op: str) -> list[Node]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from attngen.base.checks import FLOAT32_MAX
-from attngen.expr.node import INT_MIN, Node, walk
+from attngen.expr.node import INT_MIN, Node, values_only, walk
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
@@ -77,6 +77,8 @@ class Printer:
         self, roots: Sequence[Node], names: Mapping[Node, str], *, fast_tanh: bool = False
     ) -> Code:
         """Code for `roots`. Nodes in `names` are at hand; other variables are parameters."""
+        roots = list(map(values_only, roots))
+        names = {values_only(node): name for node, name in names.items()}
         order = [x for x in walk(*roots, into=lambda x: x not in names) if x not in names]
         uses = Counter([*roots, *(arg for node in order for arg in node.args)])
         texts = {node: _Text(name) for node, name in names.items()}

@@ -24,6 +24,7 @@ def integer_ranges(root: Node, known: Mapping[str, Range]) -> dict[Node, Range]:
     for node in walk(root):
         if node.type == "float":
             operands = node.args[1:] if node.op == "where" else node.args
+            operands = operands[:1] if node.op == "sloped" else operands
             spans = [
                 (0, 1) if x.type == "bool" else _limited(found[x]) if x in found else floats.get(x)
                 for x in operands
@@ -62,7 +63,7 @@ def _float_range(node: Node, *spans: tuple[float, float]) -> tuple[float, float]
         ends = [0, *map(float, spans[1])]
     elif node.op in ("sin", "cos"):
         ends = [-1.0, 1.0]
-    elif node.op in ("to_float", "where"):
+    elif node.op in ("to_float", "where", "sloped"):
         ends = [float(end) for span in spans for end in span]
     elif node.op in UFUNCS:
         points = [(low, high, min(max(0, low), high)) for low, high in spans]

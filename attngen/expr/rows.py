@@ -101,7 +101,9 @@ def norm_steps(order: Any) -> tuple[Step, Step, Step]:
 
     def root(total: Any) -> Any:
         # A root has no slope at 0, which is every point's distance from itself.
-        return np.where(total == 0, 0.0, np.where(total == 0, 1.0, total) ** (1 / order))
+        norm = np.where(total == 0, 1.0, total) ** (1 / order)
+        # With a negative order, one entry of 0 makes the total infinite and the norm 0.
+        return np.where(total == 0 if order > 0 else (total == 0) | (norm == 0), 0.0, norm)
 
     return lambda x: (x.astype(float) if order == 2 else np.fabs(x)) ** order, np.add, root
 

@@ -209,6 +209,12 @@ class Symbol:
     def among(self, count: int) -> "Symbol":
         return Symbol(apply("among", self.node, count))
 
+    @staticmethod
+    def sloped(x: object, like: object) -> "Symbol":
+        if (value := node_of(x)).type != "float":
+            return Symbol(value)
+        return Symbol(apply("sloped", value, cast(node_of(like), "float")))
+
     def astype(self, dtype: Any) -> "Symbol":
         name = dtypes.name_of(np.dtype(dtype))
         if name not in ("bool", "int32", "int64", "float32", "float64"):

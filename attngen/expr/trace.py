@@ -20,11 +20,14 @@ from attngen.expr.node import (
     Node,
     Type,
     make,
+    values_only,
     walk,
 )
 from attngen.expr.symbols import OFFERED, TABLE_FIX, Symbol, TableSymbol, cast, node_of
 
 MAX_NODES, MAX_DEPTH = 4000, 200
+# With the parts that only give slopes, which the function's author does not see.
+MAX_STEPS = 8 * MAX_NODES
 PARAMETERS = {
     "mask_mod": (BATCH, HEAD, Q_IDX, KV_IDX),
     "score_mod": (SCORE, BATCH, HEAD, Q_IDX, KV_IDX),
@@ -147,10 +150,11 @@ def _validated(traced: Traced, tables: TableTypes) -> Traced:
     if root.type != RESULT_TYPES[role]:
         fix = "Compare it, as in `x != 0`." if role == "mask_mod" else "Pass masks as mask_mod."
         raise InputError(f"{role} must give a {RESULT_TYPES[role]}; it gives {root.type}. {fix}")
-    nodes = list(walk(root))
-    if len(nodes) > MAX_NODES or root.depth > MAX_DEPTH:
+    nodes, computed = list(walk(root)), values_only(root)
+    count = len(nodes if computed is root or len(nodes) > MAX_STEPS else list(walk(computed)))
+    if count > MAX_NODES or computed.depth > MAX_DEPTH:
         raise InputError(
-            f"{role} has {len(nodes)} operations nested {root.depth} deep; the limits are "
+            f"{role} has {count} operations nested {computed.depth} deep; the limits are "
             f"{MAX_NODES} and {MAX_DEPTH}. Move its data into a table."
         )
     for node in nodes:

@@ -73,6 +73,10 @@ class _Dual(np.lib.mixins.NDArrayOperatorsMixin):
             x = x if limit is None else ufunc(x, limit)
         return x
 
+    @staticmethod
+    def sloped(x: Any, like: Any) -> "_Dual":
+        return _Dual(_values(x), like.slopes if isinstance(like, _Dual) else {})
+
     def erf(self) -> "_Dual":
         x = np.asarray(self.values)
         return _chained(erf(self.values), [self], lambda n: np.exp(-x * x) * 2 / np.sqrt(np.pi))

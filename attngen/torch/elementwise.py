@@ -94,7 +94,11 @@ def _expm1(x: Any) -> Any:
 
 
 def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    return np.where(x * beta > threshold, x, _log1p(_exp(x * beta)) / beta)
+    # From where `_exp` stops rising, the curve is its asymptote in float32.
+    is_linear = x * beta > threshold
+    if isinstance(threshold, Symbol) or threshold >= _LARGEST_EXPONENT:
+        is_linear |= x * beta >= _LARGEST_EXPONENT
+    return np.where(is_linear, x, _log1p(_exp(x * beta)) / beta)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -104,7 +108,21 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    return np.clip(x, min, max)
+    """On a limit, all of the slope is x's."""
+    if min is None or max is None:
+        limit = max if min is None else min
+        like = x if limit is None else np.where(x > max if min is None else x < min, limit, x)
+    else:
+        # Below two equal limits, torch gives neither a slope.
+        below = np.where(x < min, np.where(min < max, min, 0.0), x)
+        like = np.where((x > max) | (min > max), max, below)
+    return Symbol.sloped(np.clip(x, min, max), like)
+
+
+def _hardtanh(x: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
+    """Unlike `clamp`, it is flat on its limits."""
+    like = np.where((x <= min_val) | (x >= max_val), 0.0, x)
+    return Symbol.sloped(np.clip(x, min_val, max_val), like)
 
 
 def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
@@ -153,8 +171,8 @@ _NAMED: dict[str, Operation] = {
     "minimum": _binary(np.minimum),
     "maximum": _binary(np.maximum),
     "clamp clip": _clamp,
-    "clamp_min": lambda x, min: np.maximum(x, min),
-    "clamp_max": lambda x, max: np.minimum(x, max),
+    "clamp_min": lambda x, min: _clamp(x, min=min),
+    "clamp_max": lambda x, max: _clamp(x, max=max),
     "where": lambda condition, input, other: np.where(condition, input, other),
     "masked_fill": _masked_fill,
     "lerp": lambda x, end, weight: x + weight * (end - x),
@@ -184,9 +202,9 @@ _NAMED: dict[str, Operation] = {
     "softplus": _softplus,
     "gelu": _gelu,
     "silu": lambda x: x * _sigmoid(x),
-    "relu": lambda x: np.maximum(x, 0),
+    "relu": lambda x: Symbol.sloped(np.maximum(x, 0), np.where(x <= 0, 0.0, x)),
     "leaky_relu": lambda x, negative_slope=0.01: np.where(x > 0, x, x * negative_slope),
     "elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * _expm1(np.where(x > 0, 0, x))),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0: _clamp(x, min_val, max_val),
+    "hardtanh": _hardtanh,
 }
 ELEMENTWISE = {name: operation for names, operation in _NAMED.items() for name in names.split()}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from attngen.base.errors import InputError
@@ -138,6 +139,17 @@ def _reduce(how: str | Operation, x: Value, dim: Any = None, keepdim: bool = Fal
     return values.reduced(x, join, values.reduced_axes(x, dim), keepdim)
 
 
+def _extremum(how: str | Operation, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    """The entries that equal it share its slope evenly, which a tree of comparisons would not."""
+    found = _reduce(how, x, dim, keepdim)
+    if x.type != "float":
+        return found
+    is_tied = _elementwise(ELEMENTWISE["eq"], x, _reduce(how, x, dim, keepdim=True))
+    total = _reduce("add", _elementwise(np.where, is_tied, x, 0.0), dim, keepdim)
+    count = _reduce("add", _cast(is_tied, "float"), dim, keepdim)
+    return _elementwise(Symbol.sloped, found, _elementwise(np.divide, total, count))
+
+
 def _total(name: str, x: Value, *args: Any, dtype: Any = None, **kwargs: Any) -> Value:
     x = _to(x, dtype)
     return _reduce(name, _cast(x, "int") if x.type == "bool" else x, *args, **kwargs)
@@ -152,7 +164,8 @@ def _vector_norm(
     x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Value:
     term, join, finish = norm_steps(ord)
-    return _elementwise(finish, _reduce(join, _elementwise(term, x), dim, keepdim))
+    reduce = _extremum if math.isinf(ord) else _reduce
+    return _elementwise(finish, reduce(join, _elementwise(term, x), dim, keepdim))
 
 
 def _norm(
@@ -174,7 +187,7 @@ def _extreme(name: str, x: Value, other: Any = None, **kwargs: Any) -> Value:
         return _elementwise(ELEMENTWISE[name], x, other)
     if other is not None or kwargs:
         raise InputError(f"`{name[:3]}` along an axis gives indices too. Use `a{name[:3]}`.")
-    return _reduce(name, x)
+    return _extremum(name, x)
 
 
 def _matmul(x: Value, other: Value) -> Value:
@@ -195,7 +208,13 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
 def _embedding(x: Value, weight: Value, padding_idx: Any = None, *rest: Any, **kw: Any) -> Value:
     if (rest[0] if rest else kw.get("max_norm")) is not None:
         raise InputError("an embedding with max_norm changes its weights, which no kernel can.")
-    return values.indexed(weight, x)
+    rows = values.indexed(weight, x)
+    if padding_idx is None:
+        return rows
+    # The row for padding is read, and never learns.
+    is_padding = _elementwise(lambda i, at: i == at % int(weight.shape[0]), x, padding_idx)
+    like = _elementwise(np.where, _unsqueeze(is_padding, -1), 0.0, rows)
+    return _elementwise(Symbol.sloped, rows, like)
 
 
 def _unsqueeze(x: Value, dim: int) -> Value:
@@ -261,8 +280,8 @@ OPERATIONS: dict[str, Operation] = {
     "linalg_vector_norm": _vector_norm,
     "any": lambda x, *args, **kw: _reduce("or", _cast(x, "bool"), *args, **kw),
     "all": lambda x, *args, **kw: _reduce("and", _cast(x, "bool"), *args, **kw),
-    "amin": partial(_reduce, "minimum"),
-    "amax": partial(_reduce, "maximum"),
+    "amin": partial(_extremum, "minimum"),
+    "amax": partial(_extremum, "maximum"),
     "min": partial(_extreme, "minimum"),
     "max": partial(_extreme, "maximum"),
     **dict.fromkeys(("matmul", "dot", "mv"), _matmul),

@@ -11,7 +11,7 @@ import torch
 
 from attngen.base import checks
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.expr.node import ZERO, Node, const, make
+from attngen.expr.node import ZERO, Node, const, make, values_only
 from attngen.expr.symbols import cast
 from attngen.expr.trace import PARAMETERS
 from attngen.torch import narrow_integers, values
@@ -85,7 +85,7 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             found = f"the shape {value.shape}" if isinstance(value, Value) else checks.shown(result)
             raise InputError(f"{role} must give one value for a pair; found {found}.")
         node = value.at((ZERO,) * len(value.shape))
-        return cast(node, "float") if role == "score_mod" else node
+        return cast(node, "float") if role == "score_mod" else values_only(node)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
@@ -108,7 +108,10 @@ class Tracer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             raise InputError(f"`{name}` changes a tensor in place. Compute a new value instead.")
         operands = {key: self._operand(x) for key, x in kwargs.items()}
         result = perform(name, self._operand(args), operands)
-        if result.type == "float" and (name == "detach" or not torch.is_grad_enabled()):
+        is_scaled = name == "embedding" and (any(args[5:6]) or kwargs.get("scale_grad_by_freq"))
+        if result.type == "float" and (
+            name == "detach" or is_scaled or not torch.is_grad_enabled()
+        ):
             self.alters_gradients = True
         return Symbol(self, *narrow_integers.as_in_torch(name, (*args, *kwargs.values()), result))
 
@@ -144,9 +147,10 @@ def refuse_altered_gradients(tensors: Iterable[Any]) -> None:
     """For a function that `alters_gradients`, and the tensors of its call."""
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
         raise UnsupportedError(
-            "mask_mod or score_mod uses detach, torch.no_grad or an autograd.Function, and attngen "
-            "has no backward pass for those: it differentiates what the function computes. Write "
-            "it in plain operations, and detach captured tensors outside it."
+            "mask_mod or score_mod uses detach, torch.no_grad, scale_grad_by_freq or an "
+            "autograd.Function, and attngen has no backward pass for those: it differentiates what "
+            "the function computes. Write it in plain operations, and detach captured tensors "
+            "outside it."
         )
 
 

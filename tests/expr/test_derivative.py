@@ -29,7 +29,12 @@ def test_an_operation_without_a_rule_is_refused_by_name(monkeypatch):
         derivative(apply("exp", SCORE), SCORE)
 
 
-@pytest.mark.parametrize("op", FLOAT_OPERATIONS)
+def test_a_value_may_borrow_its_slope():
+    node = apply("sloped", SCORE * 2.0, SCORE * 3.0)
+    assert [evaluate(x, dict(score=5.0), {}) for x in (node, derivative(node, SCORE))] == [10, 3]
+
+
+@pytest.mark.parametrize("op", [op for op in FLOAT_OPERATIONS if op != "sloped"])
 def test_each_rule_against_differences(op):
     names = "ab"[: SIGNATURES[op][0]]
     node = apply(op, *(var(name, "float") for name in names))
