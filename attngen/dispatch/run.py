@@ -5,6 +5,7 @@ addresses only launches. One that differs in its lengths too evaluates the progr
 other is checked, placed and planned.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
@@ -92,6 +93,28 @@ class Operation(ABC):
                 history.keep(key, pattern, replay)
         results = pattern.launch(replay, handles)
         return self._run_anew(arguments, signature) if results is None else results
+
+    def check(self, arguments: Arguments) -> None:
+        """Refuses what `run` would, and launches nothing."""
+        signature = signature_of(arguments)
+        if signature and (history := self._histories.get(signature[0])):
+            _, geometry, _, stamps = signature
+            if geometry + stamps in history.replays:
+                return
+            if any(x.is_plain and x.replay_at(geometry) for x in history.patterns):
+                return
+        job = self.read(arguments)
+        choose = self.chooser(job, self.site(device_of(job.arrays), arguments), arguments)
+        launcher = choose(*(job.values.get(name, 0) for name in PAIR_AXES))
+        shapes = {name: view.shape for name, view in job.arrays.items()}
+        shapes |= {name: shape for name, (shape, _) in job.results.items()}
+        if all(map(all, shapes.values())):
+            # The kernel's own limits, for packed arrays: a launch copies what it cannot follow.
+            layouts = [
+                (name, shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
+                for name, shape in shapes.items()
+            ]
+            launcher.prepare(job.values, layouts)
 
     def _run_anew(self, arguments: Arguments, signature: Signature | None) -> list[Any]:
         if signature is None and has_foreign_arrays(arguments):

@@ -9,7 +9,7 @@ from attngen.dispatch.results import AttentionState
 from attngen.spec.caches import CACHE_TYPES
 from attngen.spec.operands import SCALES
 from attngen.torch import call_settings
-from attngen.torch.call_settings import Settings
+from attngen.torch.call_settings import APPENDS, Settings
 from attngen.torch.ops import Tensor, drop_scratch
 
 WRITTEN = ("out", "k_cache", "v_cache")
@@ -20,7 +20,7 @@ def written_by(keywords: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def arguments_of(settings: Settings, read: list[Tensor], written: Any) -> dict[str, Any]:
-    absent = ("v_cache", "v_new") if settings.function == "append_kv" else ("v",)
+    absent = ("v_cache", "v_new") if settings.function in APPENDS else ("v",)
     given: dict[str, Any] = {} if settings.function == "merge_states" else dict.fromkeys(absent)
     sources = {False: iter(read), True: iter(written)}
     for name, key in settings.places:
@@ -55,7 +55,7 @@ def _run(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any 
 def _shapes(text: str, read: list[Tensor], q_offset: Any, scale: Any, written: Any = ()) -> Any:
     settings = call_settings.from_text(text)
     given = arguments_of(settings, read, written)
-    if settings.function == "append_kv":
+    if settings.function in APPENDS:
         return _nothing(written[0]), _nothing(written[0])
     # Results lie where the first array that is on a device does.
     main = given.get("parts") or [given.get(name) for name in ("q", "k", "v", "out")]

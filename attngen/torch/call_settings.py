@@ -21,8 +21,10 @@ from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, as_schedule, chosen_fields
 from attngen.spec import Input, Spec, spec_from_record, spec_record
 from attngen.spec.rope import as_rope, rope_from_record, rope_record
+from attngen.torch.flash.checked_append import checked_append
 
-_FUNCTIONS = ("attention", "attention_state", "append_kv", "merge_states")
+APPENDS = ("append_kv", "checked_append")
+_FUNCTIONS = ("attention", "attention_state", *APPENDS, "merge_states")
 _METHODS = ("__call__", "state")
 
 
@@ -96,6 +98,8 @@ def callable_for(text: str, device: Any, is_backward: bool = False) -> Callable[
     function, record = from_text(text).function, from_text(text).kernel
     if is_backward:
         function = "backward" if record else "attention_backward"
+    if function == "checked_append":
+        return unwrap(checked_append)  # type: ignore[no-any-return]
     if record is None:
         return unwrap(getattr(sys.modules["attngen"], function))  # type: ignore[no-any-return]
     limit = record["limit"]

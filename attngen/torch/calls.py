@@ -25,10 +25,11 @@ _POSITIONAL = {
     **dict.fromkeys(("attention", "attention_state"), ("q", "k", "v")),
     **dict.fromkeys(("__call__", "state"), ("self", "q", "k", "v")),
     "append_kv": ("k_cache", "v_cache", "k_new", "v_new"),
+    "checked_append": ("k_cache", "v_cache", "k_new", "v_new", "q", "held"),
     "merge_states": ("parts",),
 }
 _WITH_LSE = {"attention": "attention_state", "__call__": "state"}
-_MAIN = ("q", "k", "v", "k_new", "v_new", *WRITTEN)
+_MAIN = ("q", "k", "v", "k_new", "v_new", "held", *WRITTEN)
 # Dynamo cannot form a union of types.
 _LISTS, _HOST_ARRAYS = (tuple, list), (tuple, list, range, int, float, np.ndarray, np.generic)
 
@@ -155,5 +156,5 @@ def _call(function: str, given: dict[str, Any]) -> Any:
     elif function == "attention_state":
         layout = given.get("layout", "bhsd")
     else:
-        return None if function == "append_kv" else out
+        return None if function in call_settings.APPENDS else out
     return AttentionState(out, lse, layout=layout)

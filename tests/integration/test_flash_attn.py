@@ -231,7 +231,7 @@ def test_a_cache(normal, name, rows, new, place, style, padded):
     elif place == "slots":
         table = ints([[7], [0], [3]], q)
         given["cache_batch_idx"] = table[:, 0]
-    given |= dict(num_splits=int(place == "unsplit"))
+    given |= dict(num_splits=1 if place == "unsplit" else 4 * padded)
     given |= dict(cache_leftpad=ints(first, q)) if padded else {}
     given |= dict(k=fresh[0], v=fresh[1]) if new else {}
     angles = 6 * torch.rand(64, 8, device=q.device)
@@ -295,7 +295,6 @@ LEARNER = X.clone().requires_grad_()
         (fa.flash_attn_func, dict(window_size=3), "window_size must be a pair"),
         (fa.flash_attn_func, dict(alibi_slopes=torch.ones(3)), r"alibi_slopes.*\(2,\) or \(2, 2\)"),
         (fa.flash_attn_qkvpacked_func, dict(qkv=X[None]), r"\[batch, length, 3, heads, dim\]"),
-        (fa.flash_attn_with_kvcache, dict(num_splits=4), "num_splits is 4"),
         (fa.flash_attn_with_kvcache, dict(k=X, v=X), "cache_seqlens"),
         (fa.flash_attn_with_kvcache, dict(k=X, v=X, cache_seqlens=1), "capacity"),
         (fa.flash_attn_with_kvcache, dict(cache_leftpad=ROW[:1]), "cache_leftpad must"),
@@ -309,6 +308,62 @@ def test_what_cannot_be_honoured_is_refused(function, given, message):
     required = {p.name: X.clone() for p in parameters if p.default is p.empty}
     with pytest.raises(ag.Error, match=message):
         function(**required | given)
+
+
+def cache_step(normal):
+    q, (k, v), (k_cache, v_cache) = normal(2, 3, HEADS), normal(2, 2, 1, 2), normal(2, 2, 8, 2)
+    return dict(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, cache_seqlens=ints([2, 5], q))
+
+
+def reading_heads(table):
+    return dict(score_mod=lambda score, b, h, q_idx, kv_idx: score + table[h])
+
+
+MISTAKES = {
+    "dtype": lambda q: dict(q=q.double()),
+    "head_dim": lambda q: dict(q=q[..., :16]),
+    "multiple of": lambda q: dict(q=q[:, :, :3]),
+    "scale": lambda q: dict(softmax_scale=math.nan),
+    "too short": lambda q: reading_heads(q[0, 0, :2, 0]),
+    "no backward pass": lambda q: dict(q=q.requires_grad_(), cache_batch_idx=ints([1, 0], q)),
+}
+
+
+def assert_refused_untouched(function, given, message):
+    before = [given[name].clone() for name in ("k_cache", "v_cache")]
+    with pytest.raises(ag.Error, match=message), torch.enable_grad():
+        function(**given)
+    assert all(map(torch.equal, before, (given["k_cache"], given["v_cache"])))
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_refused_call_leaves_the_cache_alone(normal, message):
+    fa.flash_attn_with_kvcache(**cache_step(normal))
+    given = cache_step(normal)
+    assert_refused_untouched(
+        fa.flash_attn_with_kvcache, given | MISTAKES[message](given["q"]), message
+    )
+
+
+def test_a_refused_call_leaves_the_cache_alone_when_compiled(normal):
+    given = cache_step(normal)
+    compiled = torch.compile(fa.flash_attn_with_kvcache, fullgraph=True, backend="eager")
+    assert_refused_untouched(compiled, given | dict(q=given["q"][:, :, :3]), "multiple of")
+
+
+@torch.enable_grad()
+def test_q_learns_from_a_cache_that_was_just_appended_to(normal):
+    given = cache_step(normal)
+    q = given["q"].requires_grad_()
+    out = fa.flash_attn_with_kvcache(**given)[1]
+    wanted, _ = dense(q[1], given["k_cache"][1, :6], given["v_cache"][1, :6], 1)
+    assert_near(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, wanted)), q)
+
+
+def test_rotary_tables_that_only_the_queries_outrun_leave_the_cache_alone():
+    given, table = cache_step(lambda *shape: torch.randn(*shape, DIM)), torch.ones(6, 4)
+    given |= dict(rotary_cos=table, rotary_sin=table, causal=True)
+    assert_refused_untouched(fa.flash_attn_with_kvcache, given, "rope_tables cover")
 
 
 def test_the_manual():

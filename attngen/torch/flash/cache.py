@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from attngen.api.append import append_kv
-from attngen.base.errors import InputError, UnsupportedError
+from attngen.base.arrays import needs_gradients
+from attngen.base.errors import InputError
 from attngen.program.schedule import Schedule
 from attngen.spec.rope import Rope
 from attngen.torch.flash.arguments import (
@@ -17,7 +17,9 @@ from attngen.torch.flash.arguments import (
     check_shape,
     functions,
 )
+from attngen.torch.flash.checked_append import checked_append
 from attngen.torch.functions import Mod
+from attngen.torch.gradients import require_differentiable
 from attngen.torch.ops import Tensor
 
 # Only the decode kernel splits keys.
@@ -57,7 +59,8 @@ def flash_attn_with_kvcache(
         cache_seqlens: Where each sequence's keys end, before the append. Default: the whole cache.
         cache_batch_idx: [batch], each sequence's slot.
         cache_leftpad: [batch], where each sequence's keys begin.
-        num_splits: 0 lets attngen split the keys as it sees fit, and 1 keeps them whole.
+        num_splits: 1 keeps the keys whole. With any other number, attngen splits them as it
+            sees fit.
     """
     check_axes("batch, length, heads, dim", q=q, k_cache=k_cache, v_cache=v_cache)
     batch = q.shape[0]
@@ -80,7 +83,9 @@ def flash_attn_with_kvcache(
         place["page_table"] = cache_batch_idx[:, None]
     elif k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    keywords = band(softmax_scale, causal, window_size, softcap) | place | _splitting(num_splits)
+    keywords = band(softmax_scale, causal, window_size, softcap) | place
+    if num_splits == 1:
+        keywords["schedule"] = _UNSPLIT
     keywords |= functions(q, batch, score_mod, mask_mod, alibi_slopes, cache_leftpad)
     rotation = _rotation(rotary_cos, rotary_sin, rotary_interleaved)
     if k is None and v is None and not rotation:
@@ -90,23 +95,27 @@ def flash_attn_with_kvcache(
             "An append needs all of k, v and cache_seqlens, and rotary tables need an append."
         )
     check_axes("batch, length, heads, dim", k=k, v=v)
-    append_kv(k_cache, v_cache, k, v, **place, **rotation)
     keywords |= rotation | {"kv_lens": held + k.shape[1]}
     rows, advances = q.shape[1], bool(causal) or "window" in keywords
     # By default the queries end where the keys do.
     if rotation and not (rows == k.shape[1] and (advances or rows == 1)):
         steps = torch.arange(rows, dtype=torch.int32, device=held.device) * advances
         keywords["q_positions"] = held[:, None] + steps
+    query, options = _without_gradients(q, keywords) if torch.is_grad_enabled() else (q, keywords)
+    checked_append(
+        k_cache, v_cache, k, v, query, held, with_lse=bool(return_softmax_lse), **options
+    )
     return attend(q, k_cache, v_cache, keywords, return_softmax_lse)
 
 
-def _splitting(num_splits: int) -> Keywords:
-    if num_splits and num_splits > 1:
-        raise UnsupportedError(
-            f"num_splits is {num_splits}, and attngen picks the number of splits itself. Pass 0 "
-            "for that, or 1 for no split."
-        )
-    return {"schedule": _UNSPLIT} if num_splits == 1 else {}
+def _without_gradients(q: Tensor, keywords: Keywords) -> tuple[Tensor, Keywords]:
+    """The append takes none. Those that attention would refuse are refused before it."""
+    tables = keywords.get("inputs") or {}
+    named = [("q", q), *(("inputs", x) for x in tables.values())]
+    if not (learners := [name for name, x in named if needs_gradients(name, x)]):
+        return q, keywords
+    require_differentiable(learners, keywords)
+    return q.detach(), keywords | {"inputs": {n: x.detach() for n, x in tables.items()} or None}
 
 
 def _rotation(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Keywords:
