@@ -12,6 +12,7 @@ from attngen.torch import (
     model_batching,
     model_indices,
     model_pages,
+    model_positions,
     operands,
     unserved_models,
 )
@@ -34,6 +35,7 @@ def register() -> None:
     transformers.AttentionInterface.register(NAME, attention_forward)
     transformers.AttentionMaskInterface.register(NAME, describe_mask)
     unserved_models.watch_for(NAME)
+    model_positions.watch_for(NAME)
     model_batching.admit(NAME)
 
 

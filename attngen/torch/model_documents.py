@@ -28,7 +28,9 @@ def documents_of(q: Tensor, k: Tensor, mask: Any, keywords: Mapping[str, Any]) -
     if not is_told and (q.shape[0] > 1 or q.shape[2] < 2):
         return None
     is_described = isinstance(mask, ModelMask)
-    sources = offsets if is_told else [keywords.get("seq_idx"), keywords.get("position_ids")]
+    if (positions := keywords.get("position_ids")) is None and is_described:
+        positions = mask.positions
+    sources = offsets if is_told else [keywords.get("seq_idx"), positions]
     is_kept = is_described and not torch.compiler.is_compiling()
     if is_kept and (key := (*map(id, sources), q.shape[2], k.shape[2])) in mask.documents:
         return mask.documents[key][0]  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ import torch
 from transformers import masking_utils
 
 from attngen.base.errors import InputError
+from attngen.torch import model_positions
 from attngen.torch.functions import Mod, traced
 from attngen.torch.ops import Tensor, keywords_of
 
@@ -35,6 +36,8 @@ class ModelMask:
         """The size of a chunk, where the mask is causal in chunks and no more."""
         self.has_padding = recipe["attention_mask"] is not None
         self._keywords: dict[str, Any] | None = None
+        self.positions: Tensor | None = None
+        """The `position_ids` that the model gave to its mask builder."""
         self.documents: dict[Any, Any] = {}
 
     def describes(self, q: Tensor, k: Tensor) -> bool:
@@ -91,7 +94,7 @@ class ModelMask:
         if target.device == self.device:
             return self
         moved = ModelMask(self._recipe)
-        moved.device, moved.chunk = target.device, self.chunk
+        moved.device, moved.chunk, moved.positions = target.device, self.chunk, self.positions
         moved.options = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda x: x.to(target.device), self.options
         )
@@ -135,6 +138,7 @@ def describe_mask(
 
     It is never None, which would leave the meaning to each layer's `is_causal`.
     """
+    positions = model_positions.take()
     if isinstance(attention_mask, ModelMask):
         # `generate` made it for a static cache, and the model asks again.
         return attention_mask
@@ -147,7 +151,7 @@ def describe_mask(
         | dict(kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask)
         | dict(dtype=dtype, use_vmap=use_vmap, device=device)
     )
-    options, function = mask.options, None
+    options, function, mask.positions = mask.options, None, positions
     shift = q_offset if isinstance(kv_offset, int) and kv_offset == 0 else q_offset - kv_offset
     is_causal = mask_function is masking_utils.causal_mask_function
     if mask_function is not masking_utils.bidirectional_mask_function:

@@ -38,6 +38,9 @@ CONFIGS = {
     "llama4": lambda: transformers.Llama4TextConfig(
         **SMALL, **EXPERTS, intermediate_size_mlp=32, attention_chunk_size=8
     ),
+    "gpt_bigcode": lambda: transformers.GPTBigCodeConfig(
+        vocab_size=99, n_embd=64, n_layer=1, n_head=4, initializer_range=0.3
+    ),
     # It computes attention itself, and adds the mask to its scores.
     "bloom": lambda: transformers.BloomConfig(
         vocab_size=99, hidden_size=32, n_layer=1, n_head=2, initializer_range=0.3
@@ -293,13 +296,12 @@ COLLATORS = {
 }
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4"])
+# The last two keep their positions from their attention.
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4", "gpt_bigcode"])
 def test_flattened_documents_run_apart_on_the_packed_kernel(torch_device, name, monkeypatch):
     (model, eager), calls, run = small(name, torch_device), [], ops.ATTENTION.run
     monkeypatch.setattr(ops.ATTENTION, "run", lambda given: calls.append(given) or run(given))
-    for collator, options in COLLATORS.items():
-        if (name, collator) == ("llama4", "positions"):
-            continue  # It keeps its positions from its attention.
+    for options in COLLATORS.values():
         documents, inputs = flattened(torch_device, **options)
         for use_cache in (True, False):
             assert_apart(model(**inputs, use_cache=use_cache).logits, eager, documents)
@@ -307,7 +309,13 @@ def test_flattened_documents_run_apart_on_the_packed_kernel(torch_device, name, 
 
 
 @pytest.mark.parametrize(
-    ("name", "collator"), [("gemma2", "offsets"), ("gemma2", "positions"), ("llama4", "seq_idx")]
+    ("name", "collator"),
+    [
+        ("gemma2", "offsets"),
+        ("gemma2", "positions"),
+        ("llama4", "seq_idx"),
+        ("gpt_bigcode", "positions"),
+    ],
 )
 def test_flattened_documents_under_compilation(torch_device, name, collator):
     model, eager = small(name, torch_device)
