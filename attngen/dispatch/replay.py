@@ -74,7 +74,13 @@ class Pattern:
     """The shapes of a checked call as formulas, which is all that another call must match."""
 
     def __init__(
-        self, job: Job, route: Route, memory: Memory, signature: Signature, updates: Sequence[str]
+        self,
+        job: Job,
+        route: Route,
+        memory: Memory,
+        signature: Signature,
+        updates: Sequence[str],
+        written: Sequence[str],
     ) -> None:
         # Nothing here may hold on to the caller's arrays.
         self.is_plain, self._route, self._values = job.is_plain, route, job.values
@@ -99,6 +105,7 @@ class Pattern:
         # Caches may be views that interleave, so only an equal start shows a clash.
         pairs = combinations([name for name in names if name in ROWS or name in updates], 2)
         self._apart = [(a, b) for a, b in pairs if a in updates or b in updates]
+        self._written = [name for name in names if name in written]
         self._views, self._has_pairs = job.views, bool(job.views or self._apart)
 
     def launch(self, replay: Replay, handles: Handles) -> list[Any] | None:
@@ -207,6 +214,9 @@ class Pattern:
         spans, steps = self._spans(layouts), {name: strides for name, _, strides in layouts}
         guards += [["==", *x] for a, b in self._views for x in zip(steps[a], steps[b], strict=True)]
         guards += [["<=", 0, x] for _, _, strides in layouts for x in strides if spans]
+        for (name, shape, strides), first in zip(layouts, self._geometry[1::2], strict=True):
+            if name in self._written:
+                guards += _apart_from_itself(shape, strides, first)
         for name, (shape, _) in self._results.items():
             axes = zip(self._axes[name][-len(shape) :], shape, strict=True)
             made = shapes[name] = tuple(size_of(axis, size, size) for axis, size in axes)
@@ -236,3 +246,20 @@ class Pattern:
         if "out" not in self._units:
             return {}
         return {name: ["*", last(*layout), self._units[name][0]] for name, *layout in layouts}
+
+
+def _apart_from_itself(
+    shape: Sequence[Formula], strides: Sequence[Formula], first: Sequence[int]
+) -> list[Formula]:
+    """Guards that each axis steps over all that those before it reach.
+
+    Their order is that of the `first` call's strides, so nothing is sorted. Another order goes
+    the long way, once.
+    """
+    guards: list[Formula] = []
+    reach: Formula = 1
+    for axis in sorted(range(len(first)), key=lambda axis: (first[axis], -axis)):
+        size, stride = shape[axis], strides[axis]
+        guards.append(["if", ["<=", size, 1], 1, ["<=", reach, stride]])
+        reach = ["+", reach, ["*", ["+", size, -1], stride]]
+    return guards

@@ -134,7 +134,7 @@ class Operation(ABC):
             route = Route(
                 device, library, choose, launcher, supplied, isinstance(leader, DeviceArray)
             )
-            pattern = Pattern(job, route, memory, signature, self.updates)
+            pattern = Pattern(job, route, memory, signature, self.updates, self.written)
             self._remember(signature, pattern, None if job.is_checked_each_time else launch)
         return [like(leader, home, view, device) for view in made.values()]
 

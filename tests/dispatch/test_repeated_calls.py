@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -152,6 +153,22 @@ def test_append_and_merge_repeat_and_resize_too(target, long_ways):
     assert len(long_ways) == 2
     with pytest.raises(ag.InputError, match="an array of its own"):
         ag.append_kv(caches[0], caches[0], *put(new, new), kv_lens=unseen(target, [0, 0]))
+
+
+def test_a_written_array_whose_new_strides_overlap_is_still_refused(target):
+    def sliding(array):
+        """Each head starts at the second row of the one before."""
+        view = replace(array._view, strides=(64, 8, 8, 1))
+        return ag.DeviceArray(view, array._device)
+
+    (q, k, v), (out, *caches) = resident(target, 1, 2, 4, 8), resident(target, 1, 2, 4, 8)
+    lens = unseen(target, [0])
+    ag.attention(q, k, v, out=out)
+    with pytest.raises(ag.InputError, match=r"out has the strides .* overlap itself"):
+        ag.attention(q, k, v, out=sliding(out))
+    ag.append_kv(*caches, k, v, kv_lens=lens)
+    with pytest.raises(ag.InputError, match=r"v_cache has the strides .* overlap itself"):
+        ag.append_kv(caches[0], sliding(caches[1]), k, v, kv_lens=lens)
 
 
 def test_changed_options_and_an_out_that_is_now_an_input(target):
