@@ -152,4 +152,5 @@ def _read_inputs(call: Call, inputs: object) -> None:
             raise InputError(f"{label} may have at most 4 axes; found {view.shape}.")
         if view.size == 0 and call.batch * call.heads * call.q_len * call.kv_len:
             raise InputError(f"{label} is empty, so no index into it is valid.")
+        call.given_tables[name] = given
         call.inputs[name] = call.arrays[user_table_name(name)] = view

@@ -38,6 +38,8 @@ class Call:
     page_size: int = 0
     table_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Those of `inputs` as they were given, before their broadcast axes were cut to 1."""
+    given_tables: dict[str, object] = field(default_factory=dict)
+    """The caller's own objects, by which a later call knows them."""
     was_read_back: bool = False
     """Whether a check relied on values that may change unseen."""
     kv_dtype: str = ""

@@ -12,6 +12,7 @@ from attngen.calls.array_checks import bad_page, pages_holding
 from attngen.calls.call import Call
 from attngen.calls.key_blocks import FIRST_TOKEN, LISTED, listed_blocks, listed_lookup
 from attngen.calls.sequences import Sequence, known_arrays, sequences
+from attngen.calls.shared_tables import is_shared, note_shared
 from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
 from attngen.expr.lookups import DirectIndex, possibly
@@ -37,13 +38,15 @@ _COUNTED = {"b": "sequences", "h": "query heads", "q_idx": "query positions", "k
 
 def check_coverage(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
     """`ranges` holds at least the values that each variable takes."""
-    if "cu_seqlens_q" in call.arrays and call.batch > 1:
-        _check_not_by_token(spec, call)
+    is_packed = "cu_seqlens_q" in call.arrays and call.batch > 1
+    shared = _check_not_by_token(spec, call) if is_packed else []
     if call.batch * call.heads * call.q_len * call.kv_len:
         _check_claims(spec, ranges)
         _check_tables(spec, call, ranges)
         if "page_table" in call.arrays:
             _check_pages(spec, call)
+        for table, size in shared:
+            note_shared(table, size)
 
 
 def _check_claims(spec: Spec, ranges: Mapping[str, Range]) -> None:
@@ -128,10 +131,13 @@ def _check_pages(spec: Spec, call: Call) -> None:
                 raise bad_page(table, call.pages, sequence.b, found[0] // size)
 
 
-def _check_not_by_token(spec: Spec, call: Call) -> None:
-    """Indices restart in each packed sequence, which is not what an array of all tokens expects."""
-    axes = [
-        (name, view.shape[-distance], [side])
+def _check_not_by_token(spec: Spec, call: Call) -> list[tuple[object, int]]:
+    """Indices restart in each packed sequence, which is not what an array of all tokens expects.
+
+    Gives the tables, with their lengths, that this call shows to be shared by its sequences.
+    """
+    axes: list[tuple[str, object, int, list[str]]] = [
+        (name, None, view.shape[-distance], [side])
         for name in ("mask", "bias")
         if (view := call.arrays.get(name)) and view.shape and view.shape[:-3] in ((), (1,))
         for distance, side in ((2, "q"), (1, "kv"))[-len(view.shape) :]
@@ -139,38 +145,50 @@ def _check_not_by_token(spec: Spec, call: Call) -> None:
     axes += [
         (
             f"inputs[{x.table!r}]",
+            call.given_tables.get(x.table),
             call.table_shapes[x.table][x.axis],
             ["q", "kv"][x.index is KV_IDX :],
         )
         for x in direct_indices_of(spec)
         if x.index in (Q_IDX, KV_IDX) and "b" not in x.lookup.reads
     ]
-    for name, size, sides in axes:
+    shared = []
+    for name, table, size, sides in axes:
         # A function's q_idx stands among the keys.
-        if f"cu_seqlens_{sides[-1]}" in call.arrays:
-            is_by_token = _counts_tokens(call, size, sides)
-        else:
+        has_offsets = f"cu_seqlens_{sides[-1]}" in call.arrays
+        totals, longest = _tokens(call, sides if has_offsets else ["q"])
+        if size not in totals:
+            shared += [(table, size)] * (table is not None)
+            continue
+        if not has_offsets:
             # Keys in pages are the packed tokens, but a table as long as a row of pages is shared.
-            lens = known_arrays(call).get("kv_lens", [0])
-            may_be = name.startswith("inputs") and size != call.kv_len and size > np.max(lens)
-            is_by_token = may_be and _counts_tokens(call, size, ["q"])
-        if is_by_token:
+            if not name.startswith("inputs") or size == call.kv_len:
+                continue
+            longest = max(longest, int(np.max(known_arrays(call).get("kv_lens", [0]))))
+        if size <= longest:
+            continue
+        if not is_shared(table, size):
             raise InputError(
                 f"{name} has an axis of {size}, as if it had an entry for each packed token, but "
                 "indices restart at 0 in each sequence. Give it a batch axis, or read it as "
                 "table[starts[b] + kv_idx] with cu_seqlens as the table `starts`. If all "
-                "sequences are meant to share it, cut it to the length of the longest."
+                "sequences are meant to share it, broadcast it along a batch axis, or cut it to "
+                "the length of the longest."
             )
+        # A replay would excuse any other table of this shape.
+        call.was_read_back = True
+    return shared
 
 
-def _counts_tokens(call: Call, size: int, sides: list[str]) -> bool:
+def _tokens(call: Call, sides: list[str]) -> tuple[set[int], int]:
+    """What may count as the number of packed tokens, and the longest sequence that is known."""
     totals, longest = set(), 1
     for side in sides:
         totals.add(getattr(call, f"{side}_len"))
         if (offsets := call.arrays[f"cu_seqlens_{side}"].values) is not None:
             totals.add(int(offsets[-1]))
             longest = max(longest, int(np.diff(offsets).max()))
-    return size in totals and size > longest
+    return totals, longest
 
 
 class _Search:

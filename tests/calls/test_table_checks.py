@@ -112,6 +112,26 @@ def test_a_table_of_all_packed_tokens_is_refused_beside_pages_too():
     )
 
 
+def test_a_table_that_has_served_other_steps_may_be_as_long_as_this_one():
+    pools = [x.reshape(5, 20, 4, 8) for x in TOKENS[1:]]
+
+    def step(ids, *starts):
+        lens, pages = np.diff(starts), np.array([[0, 1, 0], [2, 3, 4]])[-len(starts) + 1 :]
+        paged = dict(cu_seqlens_q=starts, kv_lens=lens, page_table=pages, q_offset="end")
+        return ag.reference(
+            TOKENS[0][: starts[-1]], *pools, layout="bshd", **paged, **documents(ids)
+        )
+
+    shared, by_token = np.arange(100) // 20, np.arange(100) // 20
+    step(shared, 0, 30, 50)
+    np.testing.assert_array_equal(step(shared, 0, 40, 100), step(shared[:60], 0, 40, 100))
+    # One sequence shows nothing, since its tokens are the packed ones.
+    step(by_token, 0, 40)
+    for _ in range(2):
+        with pytest.raises(ag.InputError, match="an entry for each packed token"):
+            step(by_token, 0, 40, 100)
+
+
 def test_the_ways_out_for_packed_tokens(target):
     def by_token(b, h, i, j, *, ids, starts):
         return ids[starts[b] + i] == ids[starts[b] + j]
