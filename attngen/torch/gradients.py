@@ -8,7 +8,7 @@ import torch
 from attngen.api.backward import by_array
 from attngen.base.errors import UnsupportedError
 from attngen.spec.operands import user_table_name
-from attngen.torch import call_settings
+from attngen.torch import batched_gradients, call_settings
 from attngen.torch.call_operators import arguments_of, define
 from attngen.torch.ops import Tensor, drop_scratch
 
@@ -129,5 +129,6 @@ torch.library.define(
 _GRADIENTS = torch.ops.attngen.gradients.default
 torch.library.impl("attngen::gradients", ("cpu", "cuda"), _gradients)
 torch.library.register_fake("attngen::gradients", _shapes)
+batched_gradients.register(_GRADIENTS)
 torch.library.register_autograd("attngen::gradients", _refuse_second_derivative)
 torch.library.register_autograd("attngen::differentiable_call", _backward, setup_context=_keep)

@@ -272,14 +272,17 @@ def _shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _new_output(q, v, by_token), q.new_empty(lse_shape, dtype=torch.float32)
 
 
+def sliced(x: Any, axis: Any, n: int) -> Any:
+    """Slice `n` of a tensor, or of those in a list, along the axes that vmap gives."""
+    if axis is None:
+        return x
+    if isinstance(x, list):
+        return [sliced(*pair, n) for pair in zip(x, axis, strict=True)]
+    return x.select(axis, n)
+
+
 def _mapped(info: Any, axes: Any, *arguments: Any) -> tuple[Any, tuple[int, int]]:
     """A call for each slice. Folding them into the batch would change the functions' `b`."""
-
-    def sliced(x: Any, axis: Any, n: int) -> Any:
-        if isinstance(x, list):
-            return [sliced(*pair, n) for pair in zip(x, axis, strict=True)]
-        return x if axis is None else x.select(axis, n)
-
     results = [OPERATOR(*sliced([*arguments], axes, n)) for n in range(info.batch_size)]
     return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)
 

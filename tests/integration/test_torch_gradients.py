@@ -285,6 +285,37 @@ def test_a_function_with_gradients_of_its_own_is_refused(device, change, is_comp
         (compiled(layer, device) if is_compiled else layer)(*learners(device))
 
 
+@pytest.mark.parametrize("way", ["is_grads_batched", "vmap"])
+def test_a_batch_of_gradients(device, way):
+    leaves = learners(device)
+    found, wanted = ag.attention_state(*leaves, causal=True), eager(*leaves)
+    upstream = [torch.randn(3, *x.shape, device=device) for x in found]
+
+    def gradients(results, upstream):
+        if way == "vmap":
+            return torch.vmap(lambda *x: torch.autograd.grad(results, leaves, x))(*upstream)
+        return torch.autograd.grad(results, leaves, upstream, is_grads_batched=True)
+
+    torch.testing.assert_close(
+        gradients(tuple(found), upstream),
+        gradients(wanted, [x.double() for x in upstream]),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_a_vectorised_jacobian(device):
+    q, k, v = qkv(device, LENGTH)
+    found, wanted = (
+        torch.autograd.functional.jacobian(
+            lambda q, f=f: f(q, k, v)[0, 0, 5, :2], q, vectorize=True
+        )
+        for f in (causal_sdpa, lambda *x: eager(*x)[0].float())
+    )
+    assert wanted.any()
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
 def test_what_has_no_gradient_is_refused(device):
     q, k, v = learners(device)
     (slope,) = torch.autograd.grad(causal_sdpa(q, k, v).sum(), q, create_graph=True)
