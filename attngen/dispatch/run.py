@@ -95,7 +95,7 @@ class Operation(ABC):
         return self._run_anew(arguments, signature) if results is None else results
 
     def check(self, arguments: Arguments) -> None:
-        """Refuses what `run` would, and launches nothing."""
+        """Refuses what `run` would, and runs no kernel of the operation."""
         signature = signature_of(arguments)
         if signature and (history := self._histories.get(signature[0])):
             _, geometry, _, stamps = signature
@@ -104,9 +104,13 @@ class Operation(ABC):
             if any(x.is_plain and x.replay_at(geometry) for x in history.patterns):
                 return
         job = self.read(arguments)
-        choose = self.chooser(job, self.site(device_of(job.arrays), arguments), arguments)
+        site = self.site(device_of(job.arrays), arguments)
+        choose = self.chooser(job, site, arguments)
         launcher = choose(*(job.values.get(name, 0) for name in PAIR_AXES))
-        shapes = {name: view.shape for name, view in job.arrays.items()}
+        library = first_home([*map(job.arrays.get, self.leaders), *job.arrays.values()])
+        memory = site.device.memory(library)
+        arrays = job.arrays | self.supply(job, site.device, memory)
+        shapes = {name: view.shape for name, view in arrays.items()}
         shapes |= {name: shape for name, (shape, _) in job.results.items()}
         if all(map(all, shapes.values())):
             # The kernel's own limits, for packed arrays: a launch copies what it cannot follow.
@@ -114,7 +118,7 @@ class Operation(ABC):
                 (name, shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
                 for name, shape in shapes.items()
             ]
-            launcher.prepare(job.values, layouts)
+            launcher.prepare(job.values, layouts, memory.overrides)
 
     def _run_anew(self, arguments: Arguments, signature: Signature | None) -> list[Any]:
         if signature is None and has_foreign_arrays(arguments):

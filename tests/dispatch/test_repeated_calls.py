@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.api.attending import forget_replays
+from attngen.api.attending import ATTENTION, forget_replays
 from attngen.conformance.subject import SUBJECTS
 from attngen.dispatch import loading
 from attngen.runtime.launch import Launcher
@@ -169,6 +169,24 @@ def test_a_written_array_whose_new_strides_overlap_is_still_refused(target):
     ag.append_kv(*caches, k, v, kv_lens=lens)
     with pytest.raises(ag.InputError, match=r"v_cache has the strides .* overlap itself"):
         ag.append_kv(caches[0], sliding(caches[1]), k, v, kv_lens=lens)
+
+
+def test_a_check_launches_nothing_and_is_skipped_for_a_known_call(target, long_ways, monkeypatch):
+    def arguments(length, heads=2):
+        _, k, v = resident(target, 1, 2, length, 8)
+        return dict(q=resident(target, 1, heads, 4, 8)[0], k=k, v=v)
+
+    forget_replays()
+    ATTENTION.check(arguments(4))
+    assert not long_ways
+    ATTENTION.run(arguments(4))
+    with pytest.raises(ag.InputError, match="multiple of"):
+        ATTENTION.check(arguments(4, heads=3))
+    reads = []
+    monkeypatch.setattr(ATTENTION, "read", reads.append)
+    for length in (4, 5):
+        ATTENTION.check(arguments(length))
+    assert not reads
 
 
 def test_changed_options_and_an_out_that_is_now_an_input(target):
