@@ -5,6 +5,7 @@ addresses only launches. One that differs in its lengths too evaluates the progr
 other is checked, placed and planned.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
@@ -93,6 +94,32 @@ class Operation(ABC):
         results = pattern.launch(replay, handles)
         return self._run_anew(arguments, signature) if results is None else results
 
+    def check(self, arguments: Arguments) -> None:
+        """Refuses what `run` would, and runs no kernel of the operation."""
+        signature = signature_of(arguments)
+        if signature and (history := self._histories.get(signature[0])):
+            _, geometry, _, stamps = signature
+            if geometry + stamps in history.replays:
+                return
+            if any(x.is_plain and x.replay_at(geometry) for x in history.patterns):
+                return
+        job = self.read(arguments)
+        site = self.site(device_of(job.arrays), arguments)
+        choose = self.chooser(job, site, arguments)
+        launcher = choose(*(job.values.get(name, 0) for name in PAIR_AXES))
+        library = first_home([*map(job.arrays.get, self.leaders), *job.arrays.values()])
+        memory = site.device.memory(library)
+        arrays = job.arrays | self.supply(job, site.device, memory)
+        shapes = {name: view.shape for name, view in arrays.items()}
+        shapes |= {name: shape for name, (shape, _) in job.results.items()}
+        if all(map(all, shapes.values())):
+            # The kernel's own limits, for packed arrays: a launch copies what it cannot follow.
+            layouts = [
+                (name, shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
+                for name, shape in shapes.items()
+            ]
+            launcher.prepare(job.values, layouts, memory.overrides)
+
     def _run_anew(self, arguments: Arguments, signature: Signature | None) -> list[Any]:
         if signature is None and has_foreign_arrays(arguments):
             return run_on_imports(self.run, arguments, self.leaders, self.updates)
@@ -111,7 +138,7 @@ class Operation(ABC):
             route = Route(
                 device, library, choose, launcher, supplied, isinstance(leader, DeviceArray)
             )
-            pattern = Pattern(job, route, memory, signature, self.updates)
+            pattern = Pattern(job, route, memory, signature, self.updates, self.written)
             self._remember(signature, pattern, None if job.is_checked_each_time else launch)
         return [like(leader, home, view, device) for view in made.values()]
 
