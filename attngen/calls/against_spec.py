@@ -49,6 +49,7 @@ def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -
         "v_head_dim": call.v_head_dim,
         "kv_dtype": None if call.kv_dtype == "float64" else call.kv_dtype,
         "v_in_k": call.v_in_k,
+        "bias_dtype": dtype if call.bias_dtype == dtype else None,
         "dtype": dtype,
         "q_heads_per_kv": call.heads // call.kv_heads if call.kv_heads else 1,
         "sinks": "sinks" in call.arrays,
@@ -112,6 +113,11 @@ def check_call(spec: Spec, call: Call) -> None:
             raise InputError(f"This kernel does not take {name}. Add {name!r} to its Spec's takes.")
         if name in spec.takes and not call.has(name) and name != "q_offset":
             raise InputError(f"This kernel takes {name}, which the call lacks. Pass it.")
+    if spec.bias_dtype not in (None, call.bias_dtype):
+        raise InputError(
+            f"This kernel takes a bias of the dtype {spec.bias_dtype}; found {call.bias_dtype}. "
+            "Convert it, or compile a kernel with no bias_dtype, which takes any."
+        )
     if spec.sinks != ("sinks" in call.arrays):
         raise InputError(
             "This kernel takes sinks, which the call lacks. Pass one logit for each query head."

@@ -43,6 +43,8 @@ class Call:
     was_read_back: bool = False
     """Whether a check relied on values that may change unseen."""
     kv_dtype: str = ""
+    bias_dtype: str | None = None
+    """As it was given. A host array has been widened since."""
     v_head_dim: int = 0
     v_in_k: bool = False
     """If `arrays` has a v even so, it is a view of k."""
@@ -79,6 +81,8 @@ def read_side_arrays(call: Call, given: Mapping[str, Any], keywords: Iterable[st
         else:
             names.append(name)
             arrays[name] = side_array(name, array, OPERANDS[name].dtype)
+    if "bias" in names:
+        call.bias_dtype = arrays["bias"].dtype
     if not names:
         return
     check_packing(arrays)

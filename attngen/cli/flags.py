@@ -89,6 +89,7 @@ kernel_flags = _together(
     click.option(
         "--kv-dtype", type=Choice(list(CACHE_TYPES)), help="Of k and v.  [default: the dtype]"
     ),
+    click.option("--bias-dtype", type=Choice(KERNEL_DTYPES), help="[default: float32]"),
     click.option("--v-in-k/--no-v-in-k", default=None, help="The values are k's first columns."),
     click.option("--layout", type=Choice(LAYOUTS), help="[default: bhsd]"),
     click.option("--q-heads-per-kv", type=int, help="Query heads that share a KV head."),

@@ -53,6 +53,7 @@ _PLANNED = {
     "q_heads_per_kv",
     "scale",
     "inputs",
+    "bias_dtype",
     "takes",
 }
 _PAIR_AXES = (("q", 2, Q_IDX - ROW_OFFSET), ("kv", 3, KV_IDX))
@@ -108,6 +109,11 @@ def lower(spec: Spec, *, gathers: bool = False) -> Lowered:
     return Lowered(mask, score, bounds, bound, features, reach_of(spec), hides, gaps, cell)
 
 
+def bias_of(spec: Spec) -> Node:
+    """A pair's entry, as the lowered score reads it."""
+    return _broadcast(lower(spec).tables["bias"])
+
+
 def overrun(spec: Spec) -> Node:
     """The pairs that need an entry past the end of a table, which only their lengths can show."""
     tables, parts = lower(spec).tables, []
@@ -143,7 +149,10 @@ def _tables(spec: Spec) -> dict[str, Operand]:
     # The large ones come first: when bindings run out, the last ones are copied into one.
     tables = sorted((x for x in ours if x.strided), key=lambda x: (-x.rank, x.dtype != "float32"))
     tables += sorted(users, key=lambda x: -x.rank) + [x for x in ours if not x.strided]
-    return {table.name: table for table in tables}
+    named = {table.name: table for table in tables}
+    return named | (
+        {"bias": replace(named["bias"], dtype=spec.bias_dtype)} if spec.bias_dtype else {}
+    )
 
 
 def _mask(spec: Spec, tables: dict[str, Operand]) -> Node:

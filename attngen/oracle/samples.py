@@ -222,6 +222,8 @@ def _side_arrays(
     for name in spec.takes:
         if name not in _LAID_OUT_LATER:
             options[name] = makers[name]() if name in makers else drawn(OPERANDS[name])
+    if spec.bias_dtype:
+        options["bias"] = options["bias"].astype(dtypes.numpy_dtype(spec.bias_dtype))
     # Tables have no line for a query before the first key, and a logarithm may have no value.
     function = traced_functions(spec).get("score_mod")
     takes_root = function and any(node.op in _PARTIAL for node in walk(function.node))

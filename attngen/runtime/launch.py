@@ -100,10 +100,11 @@ class Launcher:
             blank = memory.zeros((16,), dtype)
             blank.shape, blank.strides = view.shape, (0,) * len(view.shape)
             return blank
-        if view.home == "host" or not self._fits(name, view):
-            view = (
-                memory.upload(view.data) if view.home == "host" else memory.packed_copy(view, dtype)
-            )
+        if not self._fits(name, view):
+            if view.home == "host":
+                view = memory.upload(view.data.astype(dtypes.numpy_dtype(dtype), copy=False))
+            else:
+                view = memory.packed_copy(view, dtype)
             self._fits(name, view)  # Refuses a table that is too large even so.
         return view
 

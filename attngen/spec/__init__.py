@@ -107,6 +107,7 @@ class Spec:
         kv_dtype: How k and v are stored: a float type, "float8_e4m3fn", "int8", "q8_0" or "q4_0".
             None stands for `dtype`.
         v_in_k: The values are the first `v_head_dim` columns of k, and calls pass `v=None`.
+        bias_dtype: The type in which the kernel reads `bias`: `dtype`, or None for "float32".
     """
 
     head_dim: int = 64
@@ -128,6 +129,7 @@ class Spec:
     takes: tuple[str, ...] = ()
     kv_dtype: str | None = None
     v_in_k: bool = False
+    bias_dtype: str | None = None
 
     def __post_init__(self) -> None:
         v_head_dim = self.head_dim if self.v_head_dim is None else self.v_head_dim
@@ -149,6 +151,7 @@ class Spec:
             "takes": _checked_takes(self.takes, self.block_size),
             "kv_dtype": _checked_kv_dtype(self.kv_dtype, self.dtype),
             "v_in_k": checks.boolean("v_in_k", self.v_in_k),
+            "bias_dtype": _checked_bias_dtype(self.bias_dtype, self.dtype),
         }
         for role in PARAMETERS:
             if (function := getattr(self, role)) is not None:
@@ -157,6 +160,8 @@ class Spec:
             object.__setattr__(self, name, value)
         if is_packed(self) and self.layout != "bshd":
             raise InputError('Packed sequences are [tokens, heads, dim]: pass layout="bshd".')
+        if self.bias_dtype and "bias" not in self.takes:
+            raise InputError('bias_dtype is for a kernel that takes a bias. Add "bias" to takes.')
         _check_rope(self)
         _check_cache(self)
         check_block_size(self.block_size, self.takes)
@@ -228,7 +233,7 @@ def spec_record(spec: Spec) -> dict[str, Any]:
     record = {"version": SPEC_VERSION} | {f.name: getattr(spec, f.name) for f in fields(Spec)}
     record |= {role: codec.encode(f.node) for role, f in traced_functions(spec).items()}
     # Tuning results are found by this record, so a spec without these must keep its own.
-    for name in ("dropout", "block_size", "kv_dtype", "v_in_k"):
+    for name in ("dropout", "block_size", "kv_dtype", "v_in_k", "bias_dtype"):
         if not record[name]:
             del record[name]
     record |= {"block_size": list(spec.block_size)} if spec.block_size else {}
@@ -321,6 +326,12 @@ def _checked_kv_dtype(kv_dtype: object, dtype: object) -> str | None:
     if kv_dtype is None or (name := dtypes.name_of(kv_dtype)) == dtypes.name_of(dtype):
         return None
     return checks.one_of("kv_dtype", name, CACHE_TYPES)
+
+
+def _checked_bias_dtype(bias_dtype: object, dtype: object) -> str | None:
+    if bias_dtype is None or (name := dtypes.name_of(bias_dtype)) == "float32":
+        return None
+    return checks.one_of("bias_dtype", name, dict.fromkeys(("float32", dtypes.name_of(dtype))))
 
 
 def _check_cache(spec: Spec) -> None:

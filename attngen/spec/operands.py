@@ -49,7 +49,7 @@ class Operand:
         return f"{self.name}_stride{axis}"
 
     def load(self, offset: Node) -> Node:
-        return make("load", ELEMENT_TYPES[self.dtype], (offset,), self.name)
+        return make("load", ELEMENT_TYPES.get(self.dtype, "float"), (offset,), self.name)
 
 
 # Stored specs list what they take in this order, so add to the end.

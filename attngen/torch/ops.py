@@ -152,7 +152,7 @@ def keywords_of(
     if mask is not None:
         keywords["mask"] = mask
     if bias is not None:
-        keywords["bias"] = _narrowed(bias)
+        keywords["bias"] = _as_bias(bias)
     if sinks is not None:
         keywords["sinks"] = _narrowed(sinks)
     if functions:
@@ -226,6 +226,14 @@ def _narrowed(x: Tensor) -> Tensor:
     if 0 not in (strides := x.stride()) or x.requires_grad:
         return x.to(dtype)
     return x[tuple(slice(None if stride else 1) for stride in strides)].to(dtype).expand(x.shape)
+
+
+def _as_bias(x: Tensor) -> Tensor:
+    """Kernels read 16 bits where they lie, and fastest if a row's keys are neighbours."""
+    if x.dtype not in (torch.float16, torch.bfloat16):
+        return _narrowed(x)
+    strides = x.stride()
+    return x.contiguous() if strides and strides[-1] > 1 and 0 not in strides else x
 
 
 def _as_table(x: Tensor) -> Tensor:

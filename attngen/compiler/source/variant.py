@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from attngen.base import dtypes
 from attngen.compiler.families.base import Plan, gathers
 from attngen.compiler.key_marks import MARKS
-from attngen.compiler.lowering import DOT, SCALE, Lowered, lower, overrun
+from attngen.compiler.lowering import DOT, SCALE, Lowered, bias_of, lower, overrun
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
@@ -88,6 +88,11 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         column=column,
         visible=printer.print([lowered.mask], names),
         score=printer.print([score], names, fast_tanh=plan.fast_tanh),
+        biased_score=printer.print(
+            [score], names | {bias_of(spec): "bias"}, fast_tanh=plan.fast_tanh
+        )
+        if plan.bias_bytes
+        else None,
         plain_score=lowered.score is None,
         score_hides=lowered.score_hides,
         has_gaps=lowered.has_gaps,

@@ -15,7 +15,12 @@ from attngen.compiler.families.base import (
     require_fit,
 )
 from attngen.compiler.families.cuda import cache_mma
-from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
+from attngen.compiler.families.cuda.tensor_cores import (
+    TensorCorePlan,
+    bias_bytes,
+    require_spec,
+    tile_bytes,
+)
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
@@ -71,7 +76,9 @@ class CudaMma(Family):
         )
         k_offset = tile_bytes(tile_q, spec.head_dim)
         v_offset = k_offset + tile_bytes(tile_kv, spec.head_dim)
-        context_offset = v_offset + tile_bytes(tile_kv, value_dim(spec))
+        # Staging takes cp.async.
+        staged_bias = bias_bytes(spec, tiling) if "mma" in self.needs else 0
+        context_offset = v_offset + tile_bytes(tile_kv, value_dim(spec)) + staged_bias
         shared_bytes = context_offset + _CONTEXT_BYTES
         require_fit(arch, threads, shared_bytes)
         q_registers = 4 * strips * ceil_div(spec.head_dim, 16)
@@ -79,6 +86,7 @@ class CudaMma(Family):
             **vars(tiling),
             shared_bytes=shared_bytes,
             features=self.needs,
+            bias_bytes=staged_bias,
             details=dict(
                 strips=strips,  # Of 16 query rows, in a warp.
                 q_in_registers=threads <= 256

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from attngen.compiler.families.base import Plan, ceil_div, require
+from attngen.compiler.families.base import Plan, Tiling, ceil_div, require
 from attngen.spec import Spec, value_dim
 
 # The output columns that one warp's registers hold.
@@ -22,6 +22,11 @@ def require_spec(spec: Spec) -> None:
         all(dim % 8 == 0 and dim <= WIDEST for dim in (spec.head_dim, value_dim(spec))),
         f"takes only head sizes that are multiples of 8, up to {WIDEST}",
     )
+
+
+def bias_bytes(spec: Spec, tiling: Tiling) -> int:
+    """See templates/cuda/lib/staged_bias."""
+    return 2 * tiling.tile_q * (tiling.tile_kv + 8) if spec.bias_dtype else 0
 
 
 def tile_bytes(rows: int, dim: int) -> int:

@@ -15,7 +15,12 @@ from attngen.compiler.families.base import (
     require,
     require_fit,
 )
-from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
+from attngen.compiler.families.cuda.tensor_cores import (
+    TensorCorePlan,
+    bias_bytes,
+    require_spec,
+    tile_bytes,
+)
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape
@@ -110,7 +115,7 @@ class CudaWgmma(Family):
         )
         q_bytes = tile_bytes(tile_q, spec.head_dim)
         k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
-        beside_q = stages * (k_bytes + v_bytes) + self.barrier_bytes
+        beside_q = stages * (k_bytes + v_bytes) + bias_bytes(spec, tiling) + self.barrier_bytes
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
         threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
@@ -120,6 +125,7 @@ class CudaWgmma(Family):
             shared_bytes=shared_bytes,
             features=self.needs,
             persistent=True,
+            bias_bytes=bias_bytes(spec, tiling),
             tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
             details=dict(
                 consumers=consumers,
