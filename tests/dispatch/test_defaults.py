@@ -25,6 +25,18 @@ def test_short_rows_get_tiles_that_pad_them_less():
     assert tiles(Shape(256, 12, 77, 77)) == (128, 80)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_short_sequences_get_a_small_block_each(arch):
+    spec = ag.Spec(head_dim=64, dtype="bfloat16")
+    defaults = Defaults(spec, PRESETS[arch], ag.Schedule(), 132)
+    chosen = [
+        defaults.for_shape(Shape(500, 8, *x)) for x in ((12, 12), (49, 49), (64, 900), (1, 12))
+    ]
+    assert [x.tile_q for x in chosen[:2]] == [16, 64]
+    assert (chosen[2].family, chosen[2].decode) in [(None, None), ("wgmma", None)]
+    assert chosen[3].decode
+
+
 def test_few_rows_are_spread_over_the_device():
     assert tiles(Shape(1, 12, 197, 197))[0] == 64
 

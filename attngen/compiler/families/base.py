@@ -96,6 +96,8 @@ class Plan(Tiling):
     fast_tanh: bool = False
     persistent: bool = False
     """Whether one block a multiprocessor draws tiles from a counter."""
+    searches_by_warp: bool = False
+    """Whether a warp's lanes may search a mask together for the next tile."""
     bias_bytes: int = 0
     """The shared memory through which a 16-bit bias passes, if it does."""
     tensor_map_rows: dict[str, int] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import operator
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose
 from attngen.compiler.families.base import Plan
+from attngen.compiler.families.cuda.mma import SHORT, short_schedules
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule
@@ -21,6 +22,8 @@ _FEW_ROWS, _MANY_KEYS = 1024, 512
 _FEW_PACKED_STREAMS, _FEW_STREAMS = 128, 512
 # Beyond one for each sequence. A mean of few queries may hide a chunk as long as this.
 _MOST_HIDDEN_QUERIES = 64
+# Fewer leave most of even the smallest tile empty.
+_LEAST_SHORT_QUERIES = 4
 # Most tiles would hold some smaller block of key_blocks, so its keys are gathered instead.
 _LEAST_TILED_BLOCK = (64, 32)
 
@@ -46,6 +49,19 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
             return 0
     elif "wgmma" not in arch.features or spec.dtype == "float32":
         suits = ["max", suits, ["min", ["<=", rows, _FEW_ROWS], ["<=", _MANY_KEYS, keys]]]
+    has_blocks = prefill and {"mma", "wgmma"} & set(prefill.features) and not prefill.ragged
+    if has_blocks and any(short_schedules(spec)):
+        # Many whole short sequences have no keys to split.
+        is_long: Formula = [
+            "max",
+            ["<=", queries, _LEAST_SHORT_QUERIES - 1],
+            ["<=", SHORT + 1, keys],
+        ]
+        suits = [
+            "min",
+            suits,
+            ["max", is_long, ["<=", ["*", "batch", "heads"], _FEW_STREAMS * group]],
+        ]
     if prefill and prefill.stream:
         suits = ["min", suits, ["<=", ["*", "batch", ["-", queries, 1]], _MOST_HIDDEN_QUERIES]]
     return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]

@@ -36,6 +36,11 @@ def is_summarised(spec: Spec, plan: Plan) -> bool:
     return bounds.opaque
 
 
+def may_scan(spec: Spec, plan: Plan) -> bool:
+    """Whether the attention pass can search the `mask` itself, and spare some calls a summary."""
+    return plan.searches_by_warp and "mask" in spec.takes and not (spec.mask_mod or spec.block_size)
+
+
 @lru_cache(maxsize=256)
 def summary_bounds(spec: Spec) -> TableBounds:
     mask = lower(spec).mask
@@ -92,6 +97,11 @@ def summary_passes(spec: Spec, plan: Plan, target: str) -> list[Pass]:
     lengths_differ = not {"q_lens", "kv_lens", "q_offset"}.isdisjoint(spec.takes)
     rows = ("summary_batch", "summary_heads", "q_tiles")
     filling: Formula = ["ceil_div", "summary_size", _FILLING_RUNS]
+    runs: Formula = ["*", *rows, "summary_runs"]
+    if may_scan(spec, plan):
+        # A summary of one tile could spare little. A mask of keys alone is soon searched, if short.
+        tiles: Formula = ["if", ["==", "mask_stride2", 0], TILES_PER_WORD, 1]
+        runs = ["if", ["<=", "kv_len", ["*", tiles, plan.tile_kv]], 0, runs]
     summarising = Pass(
         entry="summarise_mask",
         threads=THREADS[target],
@@ -103,7 +113,7 @@ def summary_passes(spec: Spec, plan: Plan, target: str) -> list[Pass]:
             "summary_size": ["*", *rows, "summary_words"],
             "run_words": ["max", ["min", filling, "summary_words", longest_run(spec, plan)], 1],
             "summary_runs": ["ceil_div", "summary_words", "run_words"],
-            "summary_count": ["*", *rows, "summary_runs"],
+            "summary_count": runs,
         },
         indexed=("summary_size",),
         reads=("key_minima",) * len(measuring) + ("key_marks",) * bool(spec.block_size),

@@ -1,6 +1,7 @@
 """The pieces of the summary's passes that differ between masks, printed for one target."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 
 from attngen.compiler.families.base import Plan, ceil_div
@@ -42,6 +43,9 @@ def summary_code(
         lanes=ceil_div(plan.tile_kv, _COLUMNS),
         least_distance=band and band[0],
         bounds=printer.print([bounds.everywhere, bounds.somewhere], names),
+        band_shows_all=printer.print([_band_shows_all(spec)], {**of_tile, KV_LAST: "kv_last"})
+        if passes.may_scan(spec, plan)
+        else None,
         row_minima=[x.value for x in bounds.row_minima],
         key_minima=[x.value for x in bounds.key_minima],
         row_terms=printer.print(list(bounds.row_minima.values()), names),
@@ -50,3 +54,8 @@ def summary_code(
         # The last row and key of the cell that starts at `q_first` and `kv_first`.
         cell_ends=[printer.print([end], names).result for end in ends] if any(cell) else None,
     )
+
+
+def _band_shows_all(spec: Spec) -> Node:
+    takes = tuple(name for name in spec.takes if name != "mask")
+    return lower(replace(spec, takes=takes)).bounds.everywhere

@@ -15,6 +15,7 @@ from attngen.compiler.families.base import (
     require,
     require_fit,
 )
+from attngen.compiler.families.cuda.mma import short_schedules
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
@@ -70,6 +71,7 @@ class CudaWgmma(Family):
         for tile_kv in (112, 80):
             if _is_roomy(spec, tile_kv):
                 yield Schedule(tile_q=128, tile_kv=tile_kv)
+        yield from short_schedules(spec)
         # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
         plain = replace(spec, mask_mod=None, window=None)
         masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
@@ -125,6 +127,7 @@ class CudaWgmma(Family):
             shared_bytes=shared_bytes,
             features=self.needs,
             persistent=True,
+            searches_by_warp=True,
             bias_bytes=bias_bytes(spec, tiling),
             tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
             details=dict(
@@ -182,7 +185,9 @@ class CudaScheduledWgmma(CudaWgmma):
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require(max(tiling.tile_q, tiling.tile_kv) <= 128, "tile_q and tile_kv go up to 128")
         ragged = Ragged(cached_keys=cached_keys(spec))
-        return replace(super().plan(spec, arch, tiling), tensor_map_rows={}, ragged=ragged)
+        plan = super().plan(spec, arch, tiling)
+        # Its producer has no registers for searching a mask.
+        return replace(plan, tensor_map_rows={}, ragged=ragged, searches_by_warp=False)
 
 
 def _head_size(spec: Spec) -> int:
