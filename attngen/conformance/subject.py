@@ -78,7 +78,8 @@ class Subject:
     @cached_property
     def head_dim(self) -> int:
         """A small head size that the family takes."""
-        return next((n for n in (16, 32) if self.takes(Spec(dtype=self.dtype, head_dim=n))), 64)
+        sizes = (n for n in (16, 32, 64) if self.takes(Spec(dtype=self.dtype, head_dim=n)))
+        return next(sizes, 128)
 
     @cached_property
     def tile_kv(self) -> int:

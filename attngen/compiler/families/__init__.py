@@ -14,6 +14,7 @@ from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
 from attngen.compiler.families.cuda.mma_scheduled import CudaScheduledMma
 from attngen.compiler.families.cuda.wgmma import CudaScheduledWgmma, CudaWgmma
+from attngen.compiler.families.cuda.wide_wgmma import CudaWideWgmma, CudaWideWgmmaDecode
 from attngen.compiler.families.wgsl.backward import WgslBackward, WgslSubgroupBackward
 from attngen.compiler.families.wgsl.decode import WgslDecode, WgslSubgroupDecode
 from attngen.compiler.families.wgsl.matrix import WgslMatrix
@@ -28,9 +29,10 @@ from attngen.spec.rope import switch_position
 # Fastest first. The last of each target, for prefill and for decode, accepts every spec.
 FAMILIES: tuple[Family, ...] = (
     *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
-    *(CudaScheduledWgmma(), CudaWgmma(), CudaScheduledMma(), CudaMma()),
-    *(CudaTuringMma(), CudaGeneral()),
-    *(WgslSubgroupDecode(), WgslDecode(), CudaMmaDecode(), CudaGeneralDecode()),
+    *(CudaScheduledWgmma(), CudaWgmma(), CudaWideWgmma()),
+    *(CudaScheduledMma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
+    *(WgslSubgroupDecode(), WgslDecode()),
+    *(CudaWideWgmmaDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
 BACKWARD_FAMILIES: tuple[Family, ...] = (
     *(WgslSubgroupBackward(), WgslBackward()),
