@@ -11,7 +11,7 @@ from attngen.base import dtypes
 from attngen.base.arrays import Array
 from attngen.conformance.asserts import assert_close, assert_sample, assert_that, normal, qkv
 from attngen.conformance.case import case
-from attngen.conformance.specs import CACHES, E4M3, HALF, INTERLEAVED, LATENT, PAGES
+from attngen.conformance.specs import CACHES, E4M3, HALF, INTERLEAVED, LATENT, PAGES, SCALED
 from attngen.conformance.subject import Subject
 from attngen.oracle.attention import rotated
 from attngen.oracle.caches import dequantized, quantized, token_scales
@@ -47,6 +47,33 @@ def scales_of_very_different_sizes(subject: Subject, dtype: str) -> None:
         options = dict(k_scale=0.1, v_scale=scales, kv_lens=[690], window=(None, 300), q_offset=0)
         out = subject.attention(q.astype(dtypes.numpy_dtype(dtype)), k, v, **options)
         assert_close(out, q.astype(dtypes.numpy_dtype(dtype)), k, v, **options)
+
+
+@case(
+    form={
+        "e4m3 by head": (E4M3, "bfloat16", 128, (1, 1, 2, 1)),
+        "int8 by token": ("int8", "float16", 48, (30, 12, 2, 1)),
+        "e4m3 by page": (E4M3, "bfloat16", 160, (30, 1, 1, 1)),
+    }
+)
+def a_mixed_batch(subject: Subject, form: tuple[str, str, int, tuple[int, ...]]) -> None:
+    """Runs of sequences with one tile of keys, or none, lie between the long ones."""
+    kv_dtype, dtype, dim, scale_shape = form
+    q_lens = [1, 133, 0, 5, 40, 17, *[1] * 24]
+    kv_lens = [2400, 700, 9, 5, 1333, 0, *[0, 0, 7, 0, 150, 3] * 4]
+    rng, q = np.random.default_rng(0), normal(sum(q_lens) + 3, 4, dim, dtype=dtype)
+    k, v = (quantized(30 * x, kv_dtype) for x in qkv(30, 12, 2, dim)[1:])
+    options: dict[str, Any] = dict(layout="bshd", causal=True, kv_lens=kv_lens)
+    options |= dict(cu_seqlens_q=np.cumsum([0, *q_lens]), page_table=rng.integers(0, 30, (30, 200)))
+    options |= {x: rng.uniform(0.01, 0.05, scale_shape).astype(np.float32) for x in SCALED}
+    out, lse = subject.attention_state(q, k, v, **options)
+    assert_close(out, q, k, v, lse=lse, **options)
+
+
+@case()
+def listed_latent(subject: Subject) -> None:
+    fields = dict(dtype="float16", q_heads_per_kv=40, block_size=(1, 1), takes=(*PAGES, "lse"))
+    assert_sample(subject.compile(**LATENT, **fields), kv_heads=1, q_len=3, kv_len=400)
 
 
 @case()

@@ -27,6 +27,8 @@ _MMA_TILES = [(16, 16), (48, 80), (64, 128), (256, 32)]
 _TILES = {
     "wgmma": [(64, 16), (64, 256), (128, 48), (192, 64)],
     "wgmma_scheduled": [(64, 16), (128, 48), (64, 128)],
+    "wide_wgmma": [(1, 16), (64, 48), (20, 64)],
+    "decode_wgmma": [(1, 16), (7, 48), (16, 64)],
     "mma_scheduled": [(16, 16), (48, 80), (128, 32)],
     "mma": _MMA_TILES,
     "turing_mma": _MMA_TILES,
@@ -35,6 +37,8 @@ _TILES = {
 _KNOBS = {
     "wgmma": [dict(stages=2), dict(stages=4), dict(threads=256)],
     "wgmma_scheduled": [dict(stages=4), dict(threads=256)],
+    "wide_wgmma": [dict(stages=4)],
+    "decode_wgmma": [dict(stages=3)],
     "mma_scheduled": [dict(threads=64), dict(threads=256)],
     "mma": [dict(tile_q=64, threads=128), dict(threads=256)],
     "turing_mma": [dict(tile_q=64, threads=128), dict(threads=128)],

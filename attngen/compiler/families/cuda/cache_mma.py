@@ -35,7 +35,7 @@ def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Sched
 
 
 def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
-    _require_spec(spec)
+    require_cache(spec)
     threads, tile_kv, warps = tiling.threads, tiling.tile_kv, _unit_warps(spec)
     require(
         threads % (_WARP * warps) == 0 and threads <= 256,
@@ -82,7 +82,7 @@ def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
     )
 
 
-def _require_spec(spec: Spec) -> None:
+def require_cache(spec: Spec) -> None:
     kind = cache_type(spec)
     require(spec.dtype != "float32", "takes only float16 and bfloat16")
     require(spec.kv_dtype is None or kind.full_scale, f"does not take the kv_dtype {kind.name}")

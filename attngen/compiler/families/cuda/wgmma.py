@@ -6,15 +6,18 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
+    CACHE_FEATURES,
     WITH_DROPOUT,
     Family,
     Plan,
     Ragged,
     Tiling,
     cached_keys,
+    ceil_div,
     require,
     require_fit,
 )
+from attngen.compiler.families.cuda import cache_mma
 from attngen.compiler.families.cuda.mma import short_schedules
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
@@ -25,11 +28,14 @@ from attngen.compiler.families.cuda.tensor_cores import (
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape
-from attngen.spec import Spec, is_packed, is_paged, value_dim
+from attngen.spec import Spec, converts_cache, is_packed, is_paged, value_dim
+from attngen.spec.operands import SCALES
 
 # What a consumer needs beside its fragments: softmax state, rows' terms, loop counters.
 _OVERHEAD_REGISTERS = 28
 _MOST_STAGES = 4
+# Tiles of an 8-bit cache that are on their way, or wait to be widened.
+_SLOTS = 3
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
 # The scheduling pass and the joining of splits; and a key's time with them.
@@ -118,6 +124,10 @@ class CudaWgmma(Family):
         q_bytes = tile_bytes(tile_q, spec.head_dim)
         k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
         beside_q = stages * (k_bytes + v_bytes) + bias_bytes(spec, tiling) + self.barrier_bytes
+        runs = ceil_div(_head_size(spec), 128)
+        if converts_cache(spec):
+            scales = sum(name in spec.takes for name in SCALES)
+            beside_q += tile_kv * (128 * runs * _SLOTS + 4 * scales * (stages + _SLOTS + 1))
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
         threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
@@ -138,6 +148,8 @@ class CudaWgmma(Family):
                 q_bytes=q_bytes,
                 k_bytes=k_bytes,
                 v_bytes=v_bytes,
+                slots=_SLOTS,
+                runs=runs,
                 # Memory past the keys in reach may hold NaN, which TMA would copy in.
                 clears_v_tail="kv_lens" in spec.takes
                 or is_packed(spec)
@@ -150,14 +162,17 @@ class CudaScheduledWgmma(CudaWgmma):
     name = "wgmma_scheduled"
     knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(48, 64, 96, 128), stages=(2, 3))
     summary = "a pass that makes work of the lengths, then warp-specialised wgmma on gathered rows"
-    accepts = WITH_DROPOUT
+    accepts = WITH_DROPOUT | (CACHE_FEATURES - {"v_in_k"})
     # The producer's warps work out items and addresses, and items pass through shared memory.
     registers: ClassVar = {1: (56, 256), 2: (56, 224)}
     barrier_bytes = 1024
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        is_needed = wanted.family or wanted.batch_invariant or is_packed(spec) or is_paged(spec)
-        require(is_needed, "is the default only for packed, paged and batch-invariant calls")
+        is_ragged = is_packed(spec) or is_paged(spec) or converts_cache(spec)
+        require(
+            wanted.family or wanted.batch_invariant or is_ragged,
+            "is the default only for packed, paged and batch-invariant calls, and 8-bit caches",
+        )
         tile_q = max(wanted.threads // 2 - 64, 1) if wanted.threads else 128
         for tile_kv in (128, 96, 64, 48, 32):
             if wanted.tile_kv or _is_roomy(spec, tile_kv):
@@ -184,6 +199,10 @@ class CudaScheduledWgmma(CudaWgmma):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require(max(tiling.tile_q, tiling.tile_kv) <= 128, "tile_q and tile_kv go up to 128")
+        if converts_cache(spec):
+            cache_mma.require_cache(spec)
+            require(spec.kv_dtype, "takes scales only with an 8-bit cache")
+            require(not spec.block_size, "leaves key_blocks on this cache to a kernel that gathers")
         ragged = Ragged(cached_keys=cached_keys(spec))
         plan = super().plan(spec, arch, tiling)
         # Its producer has no registers for searching a mask.
