@@ -49,7 +49,7 @@ def spec_for(call: Call, options: Mapping[str, Any], *, lse: bool, dtype: str) -
         "v_head_dim": call.v_head_dim,
         "kv_dtype": None if call.kv_dtype == "float64" else call.kv_dtype,
         "v_in_k": call.v_in_k,
-        "bias_dtype": dtype if call.bias_dtype == dtype else None,
+        "bias_dtype": call.bias_dtype if call.bias_dtype in dtypes.KERNEL_DTYPES else None,
         "dtype": dtype,
         "q_heads_per_kv": call.heads // call.kv_heads if call.kv_heads else 1,
         "sinks": "sinks" in call.arrays,

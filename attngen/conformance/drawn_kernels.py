@@ -144,6 +144,8 @@ def _features(rng: random.Random, head_dim: int) -> Fields:
         optional = ["q_positions", *["kv_positions"] * (rope.rotate == "qk")]
         optional += ["rope_tables"] * (rope.scaling is None)
         takes += [name for name in optional if rng.random() < 0.4]
+    if "bias" in takes:
+        fields["bias_dtype"] = rng.choice(KERNEL_DTYPES)
     return fields | {"takes": takes}
 
 

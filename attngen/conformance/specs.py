@@ -46,7 +46,7 @@ CUSTOM: Specs = {
     "sinks": dict(sinks=True, window=(40, 0), q_heads_per_kv=2, takes=("lse", "kv_lens")),
     "mask": dict(takes=("mask", "lse")),
     "bias": dict(takes=("bias", "q_lens"), causal=True),
-    "float16 bias": dict(dtype="float16", bias_dtype="float16", takes=("bias", "lse")),
+    "float16 bias": dict(bias_dtype="float16", takes=("bias", "lse")),
     "alibi": dict(score_mod=variants.alibi(6), q_heads_per_kv=3, causal=True),
     "alibi from a table": dict(
         score_mod=table_alibi, inputs={"slopes": Input("float32", 1)}, causal=True, head_dim=128

@@ -107,7 +107,7 @@ class Spec:
         kv_dtype: How k and v are stored: a float type, "float8_e4m3fn", "int8", "q8_0" or "q4_0".
             None stands for `dtype`.
         v_in_k: The values are the first `v_head_dim` columns of k, and calls pass `v=None`.
-        bias_dtype: The type in which the kernel reads `bias`: `dtype`, or None for "float32".
+        bias_dtype: The type in which the kernel reads `bias`. None stands for "float32".
     """
 
     head_dim: int = 64
@@ -151,7 +151,7 @@ class Spec:
             "takes": _checked_takes(self.takes, self.block_size),
             "kv_dtype": _checked_kv_dtype(self.kv_dtype, self.dtype),
             "v_in_k": checks.boolean("v_in_k", self.v_in_k),
-            "bias_dtype": _checked_bias_dtype(self.bias_dtype, self.dtype),
+            "bias_dtype": _checked_bias_dtype(self.bias_dtype),
         }
         for role in PARAMETERS:
             if (function := getattr(self, role)) is not None:
@@ -328,10 +328,10 @@ def _checked_kv_dtype(kv_dtype: object, dtype: object) -> str | None:
     return checks.one_of("kv_dtype", name, CACHE_TYPES)
 
 
-def _checked_bias_dtype(bias_dtype: object, dtype: object) -> str | None:
+def _checked_bias_dtype(bias_dtype: object) -> str | None:
     if bias_dtype is None or (name := dtypes.name_of(bias_dtype)) == "float32":
         return None
-    return checks.one_of("bias_dtype", name, dict.fromkeys(("float32", dtypes.name_of(dtype))))
+    return checks.one_of("bias_dtype", name, dtypes.KERNEL_DTYPES)
 
 
 def _check_cache(spec: Spec) -> None:

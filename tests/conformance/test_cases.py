@@ -29,6 +29,8 @@ WIDE = [
     "caches/every_byte/*/float16",
     "caches/variant/[!q]*",
     "caches/variant/q8_0",
+    "custom/bias_of_*/bfloat16",
+    "custom/key_padding_*",
     "custom/random_functions/[3-9]",
     "custom/random_functions/??",
     "gradients/drawn/*",

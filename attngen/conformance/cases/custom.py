@@ -6,6 +6,7 @@ import numpy as np
 
 from attngen.conformance.asserts import (
     assert_close,
+    assert_refused,
     assert_reported,
     assert_sample,
     assert_that,
@@ -62,6 +63,32 @@ def mask_and_bias_broadcast(subject: Subject, shape: tuple[int, ...]) -> None:
     q, k, v = qkv(2, 3, 140, subject.head_dim, dtype=subject.dtype, keys=(2, 3, 150))
     options = dict(mask=normal(*shape, seed=1) > -0.5, bias=normal(*shape, dtype="float16"))
     assert_close(subject.attention(q, k, v, **options), q, k, v, **options)
+
+
+@case(dtype=["float16", "bfloat16"])
+def bias_of_16_bits(subject: Subject, dtype: str) -> None:
+    """Rows of 264 keys start on 16 bytes, and those of 261 do not."""
+    kernel = subject.compile(bias_dtype=dtype, takes=("bias",))
+    for keys in (264, 261):
+        q, k, v = qkv(2, 2, 140, subject.head_dim, dtype=subject.dtype, keys=(2, 2, keys))
+        for shape in ((2, 2, 140, keys), (2, 1, 1, keys), (140, 1)):
+            bias = normal(*shape, dtype=dtype, seed=1)
+            bias[..., 5::7] = -np.inf
+            assert_close(kernel(q, k, v, bias=bias), q, k, v, bias=bias)
+    with assert_refused(f"takes a bias of the dtype {dtype}; found float32"):
+        kernel(q, k, v, bias=normal(keys))
+
+
+@case(causal=[False, True])
+def key_padding_of_a_few_tiles(subject: Subject, causal: bool) -> None:
+    """On either side, all of a sequence, or none of it."""
+    for keys in (subject.tile_kv - 3, 5 * subject.tile_kv + 1):
+        q, k, v = qkv(4, 1, 70, subject.head_dim, dtype=subject.dtype, keys=(4, 1, keys))
+        index = np.arange(keys)
+        shown = np.stack([index < keys // 3, index > keys // 2, index < 0, index >= 0])
+        k[~shown[:, None]] = v[~shown[:, None]] = np.nan
+        options = dict(mask=shown[:, None, None], causal=causal)
+        assert_close(subject.attention(q, k, v, **options), q, k, v, **options)
 
 
 @case()
