@@ -65,7 +65,7 @@ def bucket_of(batch: int, heads: int, q_len: int, kv_len: int) -> Bucket:
 def key_of(
     name: str, driver: str, arch: Arch, spec: Spec, backward: BackwardForm | None = None
 ) -> dict[str, Any]:
-    """The scale and the log-sum-exp hardly change a kernel, so they share its results."""
+    """The scale, the log-sum-exp and the bias's type change a kernel little, and share results."""
     takes = [name for name in spec.takes if name != "lse"]
     functions: dict[str, Any] = {
         role: Traced(role, values_only(without_claims(f.node)))
@@ -77,7 +77,8 @@ def key_of(
         "device": name,
         "driver": driver,
         "arch": {k: v for k, v in offered.items() if k != "name"},
-        "spec": spec_record(replace(spec, **functions)) | {"scale": None, "takes": takes},
+        "spec": spec_record(replace(spec, bias_dtype=None, **functions))
+        | {"scale": None, "takes": takes},
     }
     return key | ({"backward": vars(backward) | {"wrt": list(backward.wrt)}} if backward else {})
 

@@ -55,7 +55,12 @@ def test_only_a_spec_with_dropout_stores_it():
 
 @pytest.mark.parametrize(
     ("decode", "kv_dtype", "family"),
-    [(False, None, "wgmma"), (True, None, "decode_general"), (False, "int8", "general")],
+    [
+        (False, None, "wgmma"),
+        (True, None, "decode_general"),
+        (False, "int8", "wgmma_scheduled"),
+        (False, "q8_0", "general"),
+    ],
 )
 def test_which_family_takes_dropout(decode, kv_dtype, family):
     spec = ag.Spec(dtype="float16", dropout=0.1, kv_dtype=kv_dtype)

@@ -154,6 +154,13 @@ def test_a_stored_expression_with_every_operation_opens_whole():
     assert reread["score_mod"] == stored["score_mod"]
 
 
+def test_a_stored_spec_keeps_its_slopes_and_the_type_of_its_bias():
+    stored = (PROMISED / "sloped_bias_spec_v1.json").read_text()
+    spec = ag.Spec.from_json(stored)
+    assert spec.bias_dtype == "bfloat16"
+    assert json.loads(spec.to_json())["score_mod"] == json.loads(stored)["score_mod"]
+
+
 def test_a_stored_device_file_opens():
     manifest = ag.emit(ag.Spec(dtype="float16"), arch=PROMISED / "devices_v1.json").manifest
     assert manifest["requires"]["features"] == ["shader-f16", "subgroups"]

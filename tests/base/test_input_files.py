@@ -12,7 +12,7 @@ import pytest
 import attngen as ag
 from attngen.base import files
 from attngen.dispatch import tuned
-from attngen.expr.trace import MAX_DEPTH, MAX_NODES
+from attngen.expr.trace import MAX_DEPTH, MAX_NODES, MAX_STEPS
 from attngen.program.arch import resolve_arch
 from attngen.spec import MAX_INPUTS
 from tests.support.commands import attngen
@@ -231,7 +231,8 @@ def chain(start, count, op):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"score_mod": chain(["var", "score"], MAX_NODES, "add")}, f"1 to {MAX_NODES} steps"),
+        ({"score_mod": chain(["var", "score"], MAX_STEPS, "add")}, f"1 to {MAX_STEPS} steps"),
+        ({"score_mod": chain(["var", "score"], MAX_NODES, "add")}, f"{MAX_NODES + 1} operations"),
         ({"score_mod": chain(["var", "score"], MAX_DEPTH, "add")}, f"{MAX_DEPTH + 1} deep"),
         ({"score_mod": chain(["int", 3], 100, "mul")}, "step 5, .* the constant must be from"),
         ({"rope": {"style": "half", "base": 1e-320}}, "too small for float32"),

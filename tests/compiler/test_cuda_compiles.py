@@ -87,6 +87,41 @@ def test_wide_heads_and_float32_are_on_tensor_cores(dtype, head_dim):
     assert_no_spills(compiled(program, 86))
 
 
+HALVES = dict(head_dim=128, dtype="bfloat16")
+SCALED_PAGES = (*specs.PAGES, *specs.SCALED)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("wide_wgmma", dict(HALVES, head_dim=512)),
+        *(
+            pytest.param(*case, marks=pytest.mark.wide)
+            for case in (
+                ("decode_wgmma", dict(HALVES, head_dim=512, q_heads_per_kv=8, takes=("mask",))),
+                (
+                    "decode_wgmma",
+                    HALVES | specs.LATENT | dict(q_heads_per_kv=128, block_size=(1, 1)),
+                ),
+                ("wide_wgmma", HALVES | specs.LATENT | dict(q_heads_per_kv=16, takes=specs.PAGES)),
+                ("wgmma_scheduled", dict(HALVES, kv_dtype=specs.E4M3, takes=SCALED_PAGES)),
+                (
+                    "wgmma_scheduled",
+                    dict(HALVES, dtype="float16", kv_dtype="int8", takes=SCALED_PAGES),
+                ),
+                ("wgmma", dict(HALVES, bias_dtype="bfloat16", takes=("bias",))),
+                ("wgmma", dict(HALVES, causal=True, takes=("mask",))),
+            )
+        ),
+    ],
+)
+def test_hopper_takes_wide_heads_small_caches_and_biases_on_wgmma(family, fields):
+    schedule = ag.Schedule(decode=family.startswith("decode"))
+    program = ag.emit(ag.Spec(**fields), arch="sm_90", schedule=schedule)
+    assert program.manifest["schedule"]["family"] == family
+    assert_no_spills(compiled(program, 90))
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize(("name", "head_dim"), list(zip(COMMON * 2, cycle([64, 96, 128, 256]))))
 def test_defaults_for_other_shapes_do_not_spill(name, head_dim):

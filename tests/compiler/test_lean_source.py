@@ -11,6 +11,7 @@ import attngen as ag
 from attngen.base import files
 from attngen.base.dtypes import KERNEL_DTYPES
 from attngen.compiler.families import FAMILIES
+from attngen.compiler.families.cuda.wide_wgmma import CudaWideWgmma
 from attngen.compiler.programs.append import build_append_program
 from attngen.compiler.programs.merge import build_merge_program
 from attngen.compiler.source.folding import folded, without_ones
@@ -110,6 +111,8 @@ def test_every_family(family, part):
     found = {}
     for (name, fields), form in zip(list(specs.ALL.items())[part::4], cycle(forms), strict=False):
         spec = ag.Spec(**fields | ({"dtype": "float16"} if family.needs else {}))
+        if isinstance(family, CudaWideWgmma):
+            spec = replace(spec, v_head_dim=384)
         try:
             program = ag.emit(spec, arch=arch, schedule=ag.Schedule(family=family.name), **form)
         except ag.UnsupportedError:

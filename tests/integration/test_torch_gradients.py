@@ -304,6 +304,17 @@ def test_a_batch_of_gradients(device, way):
     )
 
 
+def test_a_batch_of_batches_of_gradients_is_refused(device):
+    q, k, v = learners(device)
+    out = causal_sdpa(q, k, v)
+
+    def inner(upstream):
+        return torch.autograd.grad(out, q, upstream, is_grads_batched=True)[0]
+
+    with pytest.raises(ag.UnsupportedError, match="one level of is_grads_batched"):
+        torch._vmap_internals._vmap(inner)(torch.ones(2, 3, *out.shape, device=device))
+
+
 def test_a_vectorised_jacobian(device):
     q, k, v = qkv(device, LENGTH)
     found, wanted = (

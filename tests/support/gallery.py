@@ -40,6 +40,7 @@ KERNELS = {
     "sm_90_serving": (SERVING, "sm_90"),
     "desktop_serving": (SERVING, "desktop"),
     "sm_80_packed": (PACKED, "sm_80"),
+    "sm_90_vae": (ag.Spec(head_dim=512, dtype="bfloat16"), "sm_90"),
     "sm_90_vit": (VIT, "sm_90"),
     "sm_90_llama": (LLAMA, "sm_90"),
     "sm_90_gemma": (GEMMA, "sm_90"),
