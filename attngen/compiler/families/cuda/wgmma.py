@@ -220,8 +220,7 @@ def _is_custom(spec: Spec) -> bool:
 
 def _is_roomy(spec: Spec, tile_kv: int) -> bool:
     """Whether two consumers have registers to spare."""
-    has_more = _is_custom(spec) or spec.dropout > 0 or any(name in spec.takes for name in SCALES)
-    return _fragment_registers(spec, tile_kv) <= 176 - 8 * has_more
+    return _fragment_registers(spec, tile_kv) <= 176 - 8 * (_is_custom(spec) or spec.dropout > 0)
 
 
 def _mean_causal_keys(plan: Plan, shape: Shape, q_tiles: int) -> float:
