@@ -113,7 +113,7 @@ def check_call(spec: Spec, call: Call) -> None:
             raise InputError(f"This kernel does not take {name}. Add {name!r} to its Spec's takes.")
         if name in spec.takes and not call.has(name) and name != "q_offset":
             raise InputError(f"This kernel takes {name}, which the call lacks. Pass it.")
-    if spec.bias_dtype not in (None, call.bias_dtype):
+    if spec.bias_dtype not in (None, call.bias_dtype) and call.arrays["bias"].size:
         raise InputError(
             f"This kernel takes a bias of the dtype {spec.bias_dtype}; found {call.bias_dtype}. "
             "Convert it, or compile a kernel with no bias_dtype, which takes any."

@@ -61,13 +61,13 @@ def draw(subject: Subject, seed: int) -> Draw:
 
 
 def _suits(spec: Spec, sample: Sample) -> bool:
-    """At these sizes, a random function's integers may overflow, or its tables end too soon."""
+    """At these sizes, a random function's integers may overflow, or its tables or slopes run out."""
     try:
         check_values(spec, _call(spec, sample))
     except UnsupportedError:
         return False
     except InputError as error:
-        if "is too short" not in str(error):
+        if not any(reason in str(error) for reason in ("is too short", "was made for")):
             raise
         return False
     return True

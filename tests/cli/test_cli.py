@@ -67,6 +67,15 @@ def test_run_with_rope_tables():
     assert_close(np.load("out.npz")["out"], q, k, v, rope=rope, q_positions=positions)
 
 
+@pytest.mark.wide
+def test_run_converts_the_bias_to_its_dtype():
+    q, k, v = qkv(1, 9, 8)
+    bias = np.linspace(1000, 1002, 9, dtype=np.float32)
+    np.savez("in.npz", q=q, k=k, v=v, bias=bias)
+    attngen("run in.npz -o out.npz --takes bias --bias-dtype float16")
+    assert_close(np.load("out.npz")["out"], q, k, v, bias=bias.astype(np.float16))
+
+
 def test_a_device_file_serves_as_an_arch():
     assert "wgsl" in attngen("devices").stdout
     Path("device.json").write_text(attngen("devices --target wgsl --json").stdout)

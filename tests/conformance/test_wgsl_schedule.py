@@ -45,6 +45,15 @@ def scheduled(family, rows, kv_lens, padding=0, **options):
     return tiles[0], SimpleNamespace(**dict(zip(JOB, streamed.T.tolist(), strict=True)))
 
 
+@pytest.mark.parametrize("more", [("mask",), ("mask", "lse"), ("mask", "bias")])
+def test_the_schedule_never_takes_the_binding_of_a_mask_or_bias(more):
+    spec = ag.Spec(layout="bshd", takes=("cu_seqlens_q", "cu_seqlens_kv", *more))
+    passes = ag.emit(spec, arch="portable").manifest["passes"]
+    pools = [x["arrays"] for each in passes for x in each["bindings"] if x["name"] == "tables"]
+    assert not {"mask", "bias"} & {name for pool in pools for name in pool}
+    assert ("schedule" in [each["entry"] for each in passes]) == (len(more) == 1)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_decodes_and_a_chunks_tail_are_streamed_and_split_by_their_keys(family):
     tiles, streamed = scheduled(family, [1, 130, 0, 5, 1], [2500, 300, 9, 600, 40], padding=3)

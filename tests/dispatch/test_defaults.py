@@ -37,6 +37,12 @@ def test_short_sequences_get_a_small_block_each(arch):
     assert chosen[3].decode
 
 
+def test_tiles_that_leave_no_room_to_stage_a_bias_still_run():
+    spec = ag.Spec(head_dim=128, dtype="float16", bias_dtype="float16", takes=("bias",))
+    plans = [choose(spec, HOPPER, ag.Schedule(tile_kv=128, stages=n))[1] for n in (2, 3)]
+    assert [(plan.stages, plan.bias_bytes > 0) for plan in plans] == [(2, True), (3, False)]
+
+
 def test_few_rows_are_spread_over_the_device():
     assert tiles(Shape(1, 12, 197, 197))[0] == 64
 

@@ -71,6 +71,15 @@ def a_mixed_batch(subject: Subject, form: tuple[str, str, int, tuple[int, ...]])
 
 
 @case()
+def a_scale_that_is_nan_shows(subject: Subject) -> None:
+    q, k, v = qkv(1, 1, 20, 32, dtype="float16")
+    scale = subject.unseen(np.full((1, 1, 1, 1), np.nan, np.float32))
+    state = subject.attention_state(q, *(quantized(x, "int8") for x in (k, v)), k_scale=scale)
+    arrays = (np.asarray(x, np.float32) for x in state)
+    assert_that(all(np.isnan(x).all() for x in arrays), "some result is a number")
+
+
+@case()
 def listed_latent(subject: Subject) -> None:
     fields = dict(dtype="float16", q_heads_per_kv=40, block_size=(1, 1), takes=(*PAGES, "lse"))
     assert_sample(subject.compile(**LATENT, **fields), kv_heads=1, q_len=3, kv_len=400)

@@ -87,9 +87,11 @@ class CudaMma(Family):
         )
         k_offset = tile_bytes(tile_q, spec.head_dim)
         v_offset = k_offset + tile_bytes(tile_kv, spec.head_dim)
+        bias_offset = v_offset + tile_bytes(tile_kv, value_dim(spec))
+        room = arch.shared_bytes - bias_offset - _CONTEXT_BYTES
         # Staging takes cp.async.
-        staged_bias = bias_bytes(spec, tiling) if "mma" in self.needs else 0
-        context_offset = v_offset + tile_bytes(tile_kv, value_dim(spec)) + staged_bias
+        staged_bias = bias_bytes(spec, tiling, room) if "mma" in self.needs else 0
+        context_offset = bias_offset + staged_bias
         shared_bytes = context_offset + _CONTEXT_BYTES
         require_fit(arch, threads, shared_bytes)
         q_registers = 4 * strips * ceil_div(spec.head_dim, 16)

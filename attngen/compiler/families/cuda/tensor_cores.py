@@ -24,9 +24,10 @@ def require_spec(spec: Spec) -> None:
     )
 
 
-def bias_bytes(spec: Spec, tiling: Tiling) -> int:
-    """See templates/cuda/lib/staged_bias."""
-    return 2 * tiling.tile_q * (tiling.tile_kv + 8) if spec.bias_dtype else 0
+def bias_bytes(spec: Spec, tiling: Tiling, room: int) -> int:
+    """See templates/cuda/lib/staged_bias. With too little `room`, it is read pair by pair."""
+    needed = 2 * tiling.tile_q * (tiling.tile_kv + 8)
+    return needed if spec.bias_dtype and needed <= room else 0
 
 
 def tile_bytes(rows: int, dim: int) -> int:

@@ -123,11 +123,13 @@ class CudaWgmma(Family):
         )
         q_bytes = tile_bytes(tile_q, spec.head_dim)
         k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
-        beside_q = stages * (k_bytes + v_bytes) + bias_bytes(spec, tiling) + self.barrier_bytes
+        beside_q = stages * (k_bytes + v_bytes) + self.barrier_bytes
         runs = ceil_div(_head_size(spec), 128)
         if converts_cache(spec):
             scales = sum(name in spec.takes for name in SCALES)
             beside_q += tile_kv * (128 * runs * _SLOTS + 4 * scales * (stages + _SLOTS + 1))
+        staged_bias = bias_bytes(spec, tiling, arch.shared_bytes - beside_q - q_bytes)
+        beside_q += staged_bias
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
         threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
@@ -138,7 +140,7 @@ class CudaWgmma(Family):
             features=self.needs,
             persistent=True,
             searches_by_warp=True,
-            bias_bytes=bias_bytes(spec, tiling),
+            bias_bytes=staged_bias,
             tensor_map_rows={"q": tile_q, "k": tile_kv, "v": tile_kv},
             details=dict(
                 consumers=consumers,

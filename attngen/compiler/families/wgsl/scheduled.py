@@ -5,21 +5,21 @@ from dataclasses import replace
 
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families.base import Family, Mix, Plan, Tiling, ceil_div
+from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, is_packed
 from attngen.spec.rope import switch_position
 
-# q, k, v, out, the mask's summary, the schedule, and one for all the tables.
-_BINDINGS = 7
+# q, k, v, out, the schedule, and one that all the small tables can share.
+_BINDINGS = 6
 # Streaming a pair takes about twice as long, so it pays well before a tile is half empty.
 _TILE_TO_FEW = 4
 
 
 def with_schedule(spec: Spec, arch: Arch, plan: Plan, streamer: Family) -> Plan:
     """`plan` itself, if the spec's sequences are not packed or a schedule cannot serve them."""
-    bindings = _BINDINGS + ("lse" in spec.takes) + bool(spec.rope and switch_position(spec.rope))
-    if not is_packed(spec) or spec.block_size or bindings > arch.storage_buffers:
+    if not is_packed(spec) or spec.block_size or _bindings(spec) > arch.storage_buffers:
         return plan
     for candidate in streamer.candidates(spec, arch, Schedule()):
         tiling = Tiling(**chosen_fields(candidate))
@@ -37,3 +37,10 @@ def with_schedule(spec: Spec, arch: Arch, plan: Plan, streamer: Family) -> Plan:
                 subgroup_size=max(plan.subgroup_size, stream.subgroup_size),
             )
     return plan
+
+
+def _bindings(spec: Spec) -> int:
+    """A large table keeps one of its own: sharing would copy it at each call, if it even fitted."""
+    lowered, switches = lower(spec), bool(spec.rope and switch_position(spec.rope))
+    large = sum(table.rank > 2 for table in lowered.tables.values())
+    return _BINDINGS + large + ("lse" in spec.takes) + lowered.bounds.opaque + switches
