@@ -61,7 +61,7 @@ def draw(subject: Subject, seed: int) -> Draw:
 
 
 def _suits(spec: Spec, sample: Sample) -> bool:
-    """At these sizes, a random function's integers may overflow, or its tables or slopes run out."""
+    """At these sizes, a random function's integers may overflow, or its tables or slopes end."""
     try:
         check_values(spec, _call(spec, sample))
     except UnsupportedError:

@@ -38,6 +38,9 @@ CASES = [
     "faults/garbage_in_keys_that_no_query_sees/mask",
     "faults/garbage_in_keys_that_no_query_sees/band",
     "kv_cache/merging_plain_pairs",
+    "custom/bias_of_16_bits/float16",
+    "custom/key_padding_of_a_few_tiles/False",
+    "caches/a_mixed_batch/int8_by_token",
 ]
 NEEDS = {name: x.needs for name, x in SUBJECTS.items() if x.target == "cuda"}
 NEEDS |= {x.name: x.needs for x in BACKWARD_FAMILIES if x.target == "cuda"}
@@ -68,9 +71,11 @@ def run_sample(subject):
 def run_variants(subject):
     kernels = []
     for name, knobs in VARIANTS.items():
+        # Some families take no narrow values.
+        fields = ALL[name] | ({"v_head_dim": 128} if subject.head_dim == 128 else {})
         with contextlib.suppress(Refused):
-            if subject.takes(subject.spec(**ALL[name]), **knobs):
-                kernels.append(subject.compile(knobs, **ALL[name]))
+            if subject.takes(subject.spec(**fields), **knobs):
+                kernels.append(subject.compile(knobs, **fields))
     assert {each["entry"] for k in kernels for each in k.program.manifest["passes"]} >= PASSES
     for kernel in kernels:
         tile_q, tile_kv = kernel.schedule.tile_q, kernel.schedule.tile_kv

@@ -72,7 +72,7 @@ def family_row(family, arch):
     refused = [f"`{name}`" for name in sorted(WITH_DROPOUT - family.accepts)]
     if not CACHE_FEATURES & family.accepts:
         refused.append("caches")
-    elif "mma" in family.needs:
+    elif {"mma", "wgmma"} & set(family.needs):
         refused.append("[some caches](caches.md#which-kernel-runs)")
     refused += ['`k_rotation="inline"`'] * ("inline" not in family.k_rotations)
     if "float32" in types and not chosen(arch, "float32", family=family.name, rope=ROPE):
