@@ -42,6 +42,14 @@ def test_rope_and_hidden_nan_on_odd_heads(passes):
     assert passes >= {"choose_rope_list", "rotate_keys", "summarise_mask", "attention"}
 
 
+def test_a_chunk_among_decodes_with_a_16_bit_bias(passes):
+    q, (_, k, v) = normal(82, 4, 8), qkv(30, 16, 2, 8)
+    options = dict(layout="bshd", causal=True, cu_seqlens_q=[0, 1, 81, 82], kv_lens=[470, 90, 7])
+    options |= dict(page_table=np.tile(np.arange(30), (3, 1)), bias=normal(480, dtype="float16"))
+    assert_close(ag.attention(q, k, v, **options, **PORTABLE), q, k, v, **options)
+    assert passes >= {"schedule", "attention", "stream_attention", "merge"}
+
+
 def test_slices(monkeypatch, passes):
     use(monkeypatch, small_device(binding=2**13))
     q, k, v = qkv(1, 1, 700, 7, dtype="float16")
