@@ -785,8 +785,8 @@ fn tile_at(index: i32) -> Tile {
 
 // The array row at which sequence `b` starts. What follows the last sequence is padding.
 fn q_boundary(b: i32) -> i32 {
-  if (b > p.batch) { return p.q_len; }
-  return select(clamp(read_cu_seqlens_q(b), 0, p.q_len), 0, b == 0);
+  let start = select(clamp(read_cu_seqlens_q(min(b, p.batch)), 0, p.q_len), 0, b == 0);
+  return select(start, p.q_len, b > p.batch);
 }
 
 // Sequence `s` owns the slots from here on.

@@ -105,3 +105,13 @@ def test_gradients(passes):
     expected = expect_gradients(describe_backward(q, k, v, q, **options))
     assert max(expected.shares_used(found).values()) <= 1
     assert passes >= {"query_gradients", "key_gradients", "sum_grad_bias", "sink_gradients"}
+
+
+def test_gradients_of_packed_sequences(passes):
+    q, k, v = qkv(45, 1, 8)
+    options = dict(layout="bshd", cu_seqlens_q=[0, 40, 45], cu_seqlens_kv=[0, 9, 45])
+    state = ag.attention_state(q, k, v, **options, **PORTABLE)
+    found = by_array(ag.attention_backward(q, k, v, state, q, **options, **PORTABLE))
+    expected = expect_gradients(describe_backward(q, k, v, q, **options))
+    assert max(expected.shares_used(found).values()) <= 1
+    assert passes >= {"query_gradients", "key_gradients"}
