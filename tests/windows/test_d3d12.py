@@ -50,6 +50,14 @@ def test_a_chunk_among_decodes_with_a_16_bit_bias(passes):
     assert passes >= {"schedule", "attention", "stream_attention", "merge"}
 
 
+def test_a_power_that_decides_which_tiles_are_visited(passes):
+    q, k, v = qkv(1, 3, 40, 8)
+    options = dict(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx < (3.3 * 2.5**h).astype(int) + 1)
+    options["q_offset"] = 0
+    assert_close(ag.attention(q, k, v, **options, **PORTABLE), q, k, v, **options)
+    assert "attention" in passes
+
+
 def test_slices(monkeypatch, passes):
     use(monkeypatch, small_device(binding=2**13))
     q, k, v = qkv(1, 1, 700, 7, dtype="float16")
