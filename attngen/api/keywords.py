@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from attngen.program.arch import ArchChoice
 from attngen.program.schedule import Schedule
-from attngen.spec import Window
+from attngen.spec.plain_fields import Window
 from attngen.spec.rope import Rope
 
 

@@ -68,7 +68,7 @@ def run(
     options["inputs"] = {name: arrays[name] for name in declared.inputs}
     options |= _per_call(source, arrays, request.spec, flags)
     if fields.get("bias_dtype") and "bias" in options:
-        options["bias"] = _converted("bias", options["bias"], declared.bias_dtype or "float32")
+        options["bias"] = _converted("bias", arrays["bias"], declared.bias_dtype or "float32")
     if flags["scale"] is not None:
         options["scale"] = flags["scale"]
     if q_offset is not None:

@@ -11,6 +11,15 @@ from attngen.expr import codec
 from attngen.expr.trace import PARAMETERS, TableTypes, Traced, trace
 from attngen.spec.caches import CACHE_TYPES, CacheType
 from attngen.spec.operands import ELEMENT_TYPES, SCALES, TAKES
+from attngen.spec.plain_fields import (
+    Window,
+    checked_bias_dtype,
+    checked_block_size,
+    checked_dropout,
+    checked_kv_dtype,
+    checked_softcap,
+    checked_window,
+)
 from attngen.spec.rope import (
     Rope,
     as_rope,
@@ -25,7 +34,6 @@ MAX_HEAD_DIM = 512
 # Room for a latent of that size, and the part that RoPE turns.
 MAX_KEY_DIM = 576
 MAX_INPUTS = 256
-MAX_BLOCK_SIZE = 2**16
 LAYOUTS = ("bhsd", "bshd")
 ROPE_TAKES = ("q_positions", "kv_positions", "rope_tables")
 
@@ -37,8 +45,6 @@ _OTHER_FILES = {
     "devices": "a device file, which is for --arch",
     "results": "a file of tuning results, which is for `attngen tuned import`",
 }
-
-Window = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True)
@@ -142,16 +148,16 @@ class Spec:
             "q_heads_per_kv": checks.integer("q_heads_per_kv", self.q_heads_per_kv, 1, 2**30),
             "scale": None if self.scale is None else checks.finite("scale", self.scale),
             "causal": checks.boolean("causal", self.causal),
-            "window": _checked_window(self.window),
-            "softcap": _checked_softcap(self.softcap),
+            "window": checked_window(self.window),
+            "softcap": checked_softcap(self.softcap),
             "sinks": checks.boolean("sinks", self.sinks),
-            "dropout": _checked_dropout(self.dropout),
+            "dropout": checked_dropout(self.dropout),
             "inputs": inputs,
-            "block_size": _checked_block_size(self.block_size),
+            "block_size": checked_block_size(self.block_size),
             "takes": _checked_takes(self.takes, self.block_size),
-            "kv_dtype": _checked_kv_dtype(self.kv_dtype, self.dtype),
+            "kv_dtype": checked_kv_dtype(self.kv_dtype, self.dtype),
             "v_in_k": checks.boolean("v_in_k", self.v_in_k),
-            "bias_dtype": _checked_bias_dtype(self.bias_dtype),
+            "bias_dtype": checked_bias_dtype(self.bias_dtype),
         }
         for role in PARAMETERS:
             if (function := getattr(self, role)) is not None:
@@ -290,50 +296,6 @@ def _checked_inputs(inputs: object) -> _Inputs:
     return _Inputs(inputs)
 
 
-def _checked_window(window: object) -> Window | None:
-    if window is None:
-        return None
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise InputError(
-            f"window must be a pair (left, right) of inclusive distances; found "
-            f"{checks.shown(window)}. Libraries disagree on what one number means: for the last "
-            "W keys, the query's own included, write (W - 1, 0)."
-        )
-    left, right = (
-        None if distance is None else checks.integer(f"window's {side} distance", distance, 0)
-        for side, distance in zip(("left", "right"), window, strict=True)
-    )
-    return None if left is None and right is None else (left, right)
-
-
-def _checked_softcap(softcap: object) -> float | None:
-    if softcap is None:
-        return None
-    cap = checks.finite("softcap", softcap)
-    if not 1e-30 <= cap <= 1e30:
-        raise InputError(f"softcap must be from 1e-30 to 1e30, or None for no cap; found {cap}.")
-    return cap
-
-
-def _checked_dropout(dropout: object) -> float:
-    chance = 0.0 if dropout is None else checks.finite("dropout", dropout)
-    if not 0 <= chance <= 1 - 2**-24:
-        raise InputError(f"dropout must be at least 0, and below 1; found {chance}.")
-    return chance
-
-
-def _checked_kv_dtype(kv_dtype: object, dtype: object) -> str | None:
-    if kv_dtype is None or (name := dtypes.name_of(kv_dtype)) == dtypes.name_of(dtype):
-        return None
-    return checks.one_of("kv_dtype", name, CACHE_TYPES)
-
-
-def _checked_bias_dtype(bias_dtype: object) -> str | None:
-    if bias_dtype is None or (name := dtypes.name_of(bias_dtype)) == "float32":
-        return None
-    return checks.one_of("bias_dtype", name, dtypes.KERNEL_DTYPES)
-
-
 def _check_cache(spec: Spec) -> None:
     cache_type(spec).require_whole_blocks("head_dim", spec.head_dim)
     if not spec.v_in_k:
@@ -355,18 +317,6 @@ def _check_cache(spec: Spec) -> None:
 def turns_values(rope: Rope | None, v_head_dim: int) -> bool:
     """Whether rotating the keys would change the values that lie in them."""
     return rope is not None and rope.rotate == "qk" and rope.dim_offset < v_head_dim
-
-
-def _checked_block_size(size: object) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    if not isinstance(size, tuple | list) or len(size) != 2:
-        raise InputError(f"block_size must be a pair (rows, keys); found {checks.shown(size)}.")
-    rows, keys = (
-        checks.integer(f"block_size's {name}", count, 1, MAX_BLOCK_SIZE)
-        for name, count in zip(("rows", "keys"), size, strict=True)
-    )
-    return rows, keys
 
 
 def check_block_size(size: tuple[int, int] | None, names: Container[str]) -> None:

@@ -51,20 +51,16 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
         suits = ["max", suits, ["min", ["<=", rows, _FEW_ROWS], ["<=", _MANY_KEYS, keys]]]
     has_blocks = prefill and {"mma", "wgmma"} & set(prefill.features) and not prefill.ragged
     if has_blocks and any(short_schedules(spec)):
-        # Many whole short sequences have no keys to split.
-        is_long: Formula = [
-            "max",
-            ["<=", queries, _LEAST_SHORT_QUERIES - 1],
-            ["<=", SHORT + 1, keys],
-        ]
-        suits = [
-            "min",
-            suits,
-            ["max", is_long, ["<=", ["*", "batch", "heads"], _FEW_STREAMS * group]],
-        ]
+        suits = ["min", suits, _outdoes_small_blocks(queries, keys, group)]
     if prefill and prefill.stream:
         suits = ["min", suits, ["<=", ["*", "batch", ["-", queries, 1]], _MOST_HIDDEN_QUERIES]]
     return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]
+
+
+def _outdoes_small_blocks(queries: Formula, keys: Formula, group: int) -> Formula:
+    """Many whole short sequences have no keys to split."""
+    is_long: Formula = ["max", ["<=", queries, _LEAST_SHORT_QUERIES - 1], ["<=", SHORT + 1, keys]]
+    return ["max", is_long, ["<=", ["*", "batch", "heads"], _FEW_STREAMS * group]]
 
 
 def _prefill_plan(spec: Spec, arch: Arch) -> Plan | None:
