@@ -70,6 +70,7 @@ def test_a_tile_that_the_device_would_wait_for_is_streamed(family):
     assert (tiles, streamed.q_len) == (12, [])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", FAMILIES)
 def test_more_tiles_than_the_schedule_has_threads(family):
     rng = np.random.default_rng(1)
