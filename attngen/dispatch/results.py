@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attngen.base.arrays import DeviceArray, View, as_torch, is_torch
-from attngen.runtime.device import Device
+from attngen.runtime.device import Device, Memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +42,11 @@ def leader_of(given: Iterable[Any], views: Iterable[View | None]) -> tuple[Any, 
     return next((pair for pair in pairs if pair[1] != "host"), pairs[0])
 
 
-def like(leader: Any, home: str, view: View, device: Device) -> Any:
+def like(leader: Any, home: str, view: View, device: Device, memory: Memory) -> Any:
     if isinstance(leader, DeviceArray):
         return DeviceArray(view, device)
     if home != "host":
         return view.data
-    array = device.memory(view.home).download(view)
+    # A new memory would check for faults at once, while the kernel could still report more.
+    array = memory.download(view)
     return as_torch(array) if is_torch(leader) else array

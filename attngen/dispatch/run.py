@@ -140,7 +140,7 @@ class Operation(ABC):
             )
             pattern = Pattern(job, route, memory, signature, self.updates, self.written)
             self._remember(signature, pattern, None if job.is_checked_each_time else launch)
-        return [like(leader, home, view, device) for view in made.values()]
+        return [like(leader, home, view, device, memory) for view in made.values()]
 
     def _remember(self, signature: Signature, pattern: Pattern, launch: Launch | None) -> None:
         settings, geometry, _, stamps = signature
