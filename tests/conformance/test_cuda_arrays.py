@@ -22,7 +22,7 @@ def on_gpu(*shape):
 
 
 def test_views_give_what_their_packed_copies_do(subject):
-    q, k, v = on_gpu(2, 3, 150, 16)
+    q, k, v = on_gpu(2, 3, 150, subject.head_dim)
     shifted = cupy.concatenate([q.ravel()[:1], q.ravel()])[1:].reshape(q.shape)
     for views in (
         (q.transpose(1, 0, 2, 3).copy().transpose(1, 0, 2, 3), k[:, :, ::2], v[:, :, 75:]),
@@ -39,7 +39,7 @@ def test_views_give_what_their_packed_copies_do(subject):
 def test_slices_of_a_fused_buffer_are_read_in_place(subject):
     if subject.decodes:
         pytest.skip("its partial results would hide a copy")
-    fused = cupy.stack(on_gpu(16, 512, 4, 64), axis=2)
+    fused = cupy.stack(on_gpu(16, 512, 4, max(subject.head_dim, 64)), axis=2)
     q, k, v = (fused[:, :, i] for i in range(3))
     out, pool = cupy.empty(q.shape, q.dtype), cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
@@ -49,10 +49,10 @@ def test_slices_of_a_fused_buffer_are_read_in_place(subject):
 
 
 def test_out_may_be_any_view_and_may_be_an_input(subject):
-    q, k, v = on_gpu(2, 3, 300, 16)
+    q, k, v = on_gpu(2, 3, 300, subject.head_dim)
     wanted = subject.attention(q, k, v).get()
     for margin in (8, 1):
-        frame = cupy.full((2, 3, 302, 16 + 2 * margin), 9, q.dtype)
+        frame = cupy.full((2, 3, 302, subject.head_dim + 2 * margin), 9, q.dtype)
         subject.attention(q, k, v, out=frame[:, :, 1:-1, margin:-margin])
         framed = np.pad(wanted, [(0, 0), (0, 0), (1, 1), (margin, margin)], constant_values=9)
         np.testing.assert_array_equal(frame.get(), framed)
@@ -63,7 +63,7 @@ def test_out_may_be_any_view_and_may_be_an_input(subject):
 def test_batch_stride_beyond_32_bits(subject):
     if cupy.cuda.Device().mem_info[0] < 10 * 2**30:
         pytest.skip("needs 10 GiB")
-    q, k, v = on_gpu(5, 1, 40, 16)
+    q, k, v = on_gpu(5, 1, 40, subject.head_dim)
     memory = cupy.empty(4 * 2**30 + k[0].size, k.dtype)
     far = cupy.ndarray(k.shape, k.dtype, memory.data, (2**31, *k.strides[1:]))
     for b in range(5):
@@ -74,7 +74,7 @@ def test_batch_stride_beyond_32_bits(subject):
 
 
 def test_index_arrays_of_any_integer_type(subject):
-    q, k, v = on_gpu(2, 1, 40, 16)
+    q, k, v = on_gpu(2, 1, 40, subject.head_dim)
     wanted = subject.attention(q, k, v, kv_lens=[7, 40]).get()
     for dtype in (np.uint8, np.int64, np.uint32):
         out = subject.attention(q, k, v, kv_lens=cupy.asarray([7, 40], dtype))
@@ -86,7 +86,7 @@ def test_index_arrays_of_any_integer_type(subject):
 
 
 def test_threads_on_their_own_streams(subject):
-    q, k, v = on_gpu(4, 8, 700, 16)
+    q, k, v = on_gpu(4, 8, 700, subject.head_dim)
     kernel = subject.compile(dtype="float16", causal=True)
     wanted = kernel(q, k, v).get()
 

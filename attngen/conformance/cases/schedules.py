@@ -100,7 +100,8 @@ def each_value_that_the_tuner_tries(subject: Subject, knob: str) -> None:
     }
 )
 def repeats_are_bit_equal(subject: Subject, fields: dict[str, Any]) -> None:
-    kernel = subject.compile(head_dim=subject.head_dim if subject.is_software else 64, **fields)
+    head_dim = subject.head_dim if subject.is_software else max(subject.head_dim, 64)
+    kernel = subject.compile(head_dim=head_dim, **fields)
     tile_q, tile_kv = kernel.schedule.tile_q or 0, kernel.schedule.tile_kv or 0
     # Decoding needs enough keys for several blocks to share a row.
     lengths = (2, 4200) if subject.decodes else (tile_q + 1, 4 * tile_kv + 1)
