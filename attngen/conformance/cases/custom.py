@@ -75,7 +75,12 @@ def bias_of_16_bits(subject: Subject, dtype: str) -> None:
             bias = normal(*shape, dtype=dtype, seed=1)
             bias[..., 5::7] = -np.inf
             assert_close(kernel(q, k, v, bias=bias), q, k, v, bias=bias)
-    assert_that(kernel(q[:, :, :0], k, v, bias=bias[:0]).size == 0, "an empty call gave rows")
+    # A chunk that ends one row also holds the start of the next.
+    bias = normal(140, keys, dtype=dtype, seed=1)
+    bias[1::2, 0] = np.nan
+    out = kernel(q, k, v, bias=bias)
+    assert_close(out[:, :, ::2], q[:, :, ::2], k, v, bias=bias[::2])
+    assert_that(kernel(q[:, :, :0], k, v, bias=bias[:0, :1]).size == 0, "an empty call gave rows")
     with assert_refused(f"takes a bias of the dtype {dtype}; found float32"):
         kernel(q, k, v, bias=normal(keys))
 
