@@ -13,6 +13,10 @@ from benchmarks.compare import Timer
 _REPEATS = 7
 _HEAD_START_CYCLES = 30_000_000
 
+# Past its limit of 8 variants, Dynamo would run FlexAttention uncompiled, and 50 times slower.
+torch._dynamo.config.recompile_limit = 256
+torch._dynamo.config.fail_on_recompile_limit_hit = True
+
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
