@@ -64,7 +64,8 @@ class CudaScheduledMma(Family):
         k_bytes, v_bytes = _key_bytes(spec, tile_kv)
         shared_bytes = q_bytes + k_bytes + v_bytes + _ITEM_BYTES
         require_fit(arch, threads, shared_bytes)
-        by_registers = 65536 // (threads * (needed + _OTHER_REGISTERS))
+        registers = 256 if spec.dtype == "float32" else needed + _OTHER_REGISTERS
+        by_registers = 65536 // (threads * registers)
         residents = max(min(arch.shared_bytes // shared_bytes, by_registers), 1)
         return TensorCorePlan(
             tile_q=tile_q,
