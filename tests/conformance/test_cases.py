@@ -43,6 +43,7 @@ WIDE = [
     "key_blocks/pages_that*",
     "key_blocks/variant/[dop]*",
     "paged/chunks_among_decodes/[gw]*",
+    "paged/many_short_sequences/1",
     "paged/groups_and_speculative_queries/1?*",
     "*/packed_rope_with_everything",
     "custom/variant/packed_with_everything",

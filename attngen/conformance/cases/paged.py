@@ -113,6 +113,23 @@ def very_different_lengths_in_one_batch(subject: Subject, window: tuple[int, int
     )
 
 
+@case(group=[1, 4])
+def many_short_sequences(subject: Subject, group: int) -> None:
+    """Each block of a persistent grid gets a run of them, with a few longer turns in between."""
+    rng, count = np.random.default_rng(0), 30 if subject.is_software else 900
+    q_lens = rng.choice([0, 1, 1, 1, 1, 3, 20, 70], count)
+    kv_lens = rng.choice([0, 5, 70, 128, 129, 300], count)
+    q = normal(q_lens.sum(), 2 * group, subject.head_dim, dtype=subject.dtype)
+    _, k, v = qkv(50, 16, 2, subject.head_dim, dtype=subject.dtype)
+    options: dict[str, Any] = dict(layout="bshd", causal=True, kv_lens=kv_lens)
+    options |= dict(cu_seqlens_q=np.cumsum([0, *q_lens]))
+    options |= dict(page_table=rng.integers(0, 50, (count, 19)))
+    out = subject.attention(q, k, v, **options)
+    assert_close(out, q, k, v, **options)
+    again = {subject.attention(q, k, v, **options).tobytes() for _ in range(count // 30)}
+    assert_that(again == {out.tobytes()}, "a later call gave other bits")
+
+
 @case(
     mix={
         "causal": (1, dict(causal=True)),
