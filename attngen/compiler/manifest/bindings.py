@@ -5,7 +5,7 @@ Each function gives every pass's bindings, and the parameters that those binding
 
 from attngen.compiler.families.base import require
 from attngen.compiler.manifest.arrays import row_strides
-from attngen.compiler.manifest.parts import Pass
+from attngen.compiler.manifest.parts import Pass, product
 from attngen.program import Record
 from attngen.program.arch import Arch
 
@@ -26,14 +26,17 @@ def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindi
 
 def _tensor_map(array: Record, rows: int) -> Record:
     """Axes run from the innermost out, as cuTensorMapEncodeTiled takes them."""
-    strides = row_strides(array["name"])[::-1]
-    sizes = [array["shape"][array["strides"].index(stride)] for stride in strides]
+    shape, names = array["shape"], row_strides(array["name"])
+    if "strides" in array:
+        axes = [(shape[array["strides"].index(name)], name) for name in names[::-1]]
+    else:
+        axes = [(shape[axis], product(*shape[axis + 1 :])) for axis in (2, 1, 0)]
     return {
         "kind": "tensor_map",
         "array": array["name"],
         "element_bytes": 2,
-        "sizes": [array["shape"][-1], *(["max", size, 1] for size in sizes)],
-        "byte_strides": [["*", stride, 2] for stride in strides],
+        "sizes": [shape[-1], *(["max", size, 1] for size, _ in axes)],
+        "byte_strides": [["*", stride, 2] for _, stride in axes],
         "box": [64, rows, 1, 1],
         "swizzle_bytes": 128,
     }

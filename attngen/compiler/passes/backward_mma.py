@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from attngen.compiler.families.base import Plan, cached_keys, ceil_div
+from attngen.compiler.families.cuda.backward import PRODUCER_THREADS
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, scratch
-from attngen.compiler.passes.backward import Stages, launch_of
+from attngen.compiler.passes.backward import Stages, launch_of, rotated_arrays
 from attngen.program.formula import Formula
 from attngen.spec import Spec, is_packed
 
@@ -35,8 +36,9 @@ def tensor_core_stages(spec: Spec, plan: Plan, general: Stages, *, deterministic
     is_grouped = spec.q_heads_per_kv > 1
     sizes = _head_groups(spec, "kv") | (_splits(spec, plan) if is_grouped else {})
     blocks = product("kv_blocks", "splits" if is_grouped else 1)
-    keys = launch("key_gradients", blocks, dynamic_shared=plan.shared_bytes)
-    by_key = [replace(keys, sizes=sizes | keys.sizes)]
+    keys = _visiting(spec, plan, launch("key_gradients", blocks), "kv")
+    counter = (scratch("work_counter", 1, role="counters"),) * plan.persistent
+    by_key = [replace(keys, sizes=sizes | keys.sizes, scratch=counter)]
     if is_grouped:
         count: Formula = ["if", ["<=", "splits", 1], 0, "kv_blocks"]
         floats = "splits", count, plan.details["held"], plan.threads
@@ -45,7 +47,7 @@ def tensor_core_stages(spec: Spec, plan: Plan, general: Stages, *, deterministic
 
     if deterministic:
         flag = scratch("keys_are_spoilt", 1)
-        rows = launch("query_gradients", "q_blocks", dynamic_shared=plan.shared_bytes)
+        rows = _visiting(spec, plan, launch("query_gradients", "q_blocks"), "q")
         rows = replace(rows, sizes=_head_groups(spec, "q") | rows.sizes, scratch=(flag,))
     else:
         # Packed sequences start anywhere, so each may need one strip of 16 rows more.
@@ -56,6 +58,19 @@ def tensor_core_stages(spec: Spec, plan: Plan, general: Stages, *, deterministic
         rows = launch("finish_queries", "q_blocks", scratch=(sums,))
         rows = replace(rows, sizes={"q_strips": strips} | rows.sizes)
     return Stages(opening, [], [*by_key, rows], general.closing)
+
+
+def _visiting(spec: Spec, plan: Plan, launch: Pass, side: str) -> Pass:
+    """A pass that owns tiles of `side`, and visits their pairs."""
+    launch = replace(launch, dynamic_shared=plan.shared_bytes)
+    if not plan.persistent:
+        return launch
+    q, k = (f"rotated_{x}" if x in rotated_arrays(spec) else x for x in "qk")
+    rows, keys = (q, "grad_out"), (k, "v")
+    owned, visited = (keys, rows) if side == "kv" else (rows, keys)
+    maps = dict.fromkeys(owned, plan.tile_kv) | dict.fromkeys(visited, plan.tile_q)
+    threads = plan.threads + PRODUCER_THREADS
+    return replace(launch, threads=threads, persistent=True, tensor_map_rows=maps)
 
 
 def _narrowed(spec: Spec, array: dict[str, object]) -> dict[str, object]:

@@ -27,7 +27,9 @@ from attngen.spec import Spec, value_dim
 # Of a thread's 255 registers: for the gradients of its keys, and for those with its pairs.
 _GRADIENT_REGISTERS, _FRAGMENT_REGISTERS = 144, 192
 _PAIR_OPERATIONS = 20
-_STATISTICS_BYTES = 16
+_STATISTICS_BYTES, _STAGED_STATISTICS_BYTES = 16, 12
+_BOOKKEEPING_BYTES = 512
+PRODUCER_THREADS = 128
 # What the driver keeps of a multiprocessor's shared memory for each block.
 _RESERVED_BYTES = 1024
 # Keys, rows and threads, best first. The more keys, the fewer additions to the gradient of q.
@@ -103,7 +105,7 @@ class CudaMmaBackward(Family):
 
 
 class CudaWgmmaBackward(CudaMmaBackward):
-    """The same passes with other loops, in which two warpgroups share the products."""
+    """The same passes with other loops. A producer runs beside the schedule's two warpgroups."""
 
     name = "backward_wgmma"
     summary = "Scores are computed anew, on wgmma tensor cores"
@@ -130,33 +132,35 @@ class CudaWgmmaBackward(CudaMmaBackward):
         )
         for name, value in chosen_fields(next(self.candidates(spec, arch, Schedule()))).items():
             require(getattr(tiling, name) == value, f"{name} must be {value} for these heads")
-        if panels[0] == 4:
-            # Only the pass that owns keys differs from that on mma.sync.
-            plan, half, pairs = (
-                super().plan(spec, arch, tiling),
-                Patch(1, 8, 4, 1),
-                Patch(1, 2, 4, 1),
-            )
-            plan.details["patches"] |= dict(KeyPatch=half, ValuePatch=half, PairPatch=pairs)
-            plan.details["held"] = 2 * half.registers
-            return plan
-        offsets = _layout(spec, tiling)
-        offsets["owned_statistics"] = offsets["end"]
-        shared_bytes = offsets.pop("end") + tiling.tile_kv * _STATISTICS_BYTES
-        require_fit(arch, tiling.threads, shared_bytes)
-        keys, values = (Patch(1, ceil_div(x, 16), 8, 1) for x in (spec.head_dim, value_dim(spec)))
+        tile, step, is_wide = tiling.tile_kv, tiling.tile_q, panels[0] == 4
+        # See `Shared` in templates/cuda/backward_wgmma/stages.
+        item_stages, boards = (1, 4) if is_wide else (2, 2)
+        shared_bytes = (
+            128 * tile * (item_stages * panels[0] + panels[1])
+            + tiling.stages * step * (128 * sum(panels) + _STAGED_STATISTICS_BYTES)
+            + boards * tile_bytes(tile, step)
+            + _BOOKKEEPING_BYTES
+        )
+        require_fit(arch, tiling.threads + PRODUCER_THREADS, shared_bytes)
+        down = tile // 16
+        rows, values = (Patch(1, ceil_div(x, 16), down, 1) for x in (spec.head_dim, value_dim(spec)))
+        keys, values = (Patch(1, 8, down, 1),) * 2 if is_wide else (rows, values)
         patches = dict(
             KeyPatch=keys,
             ValuePatch=values,
-            QueryPatch=_patch(tiling.tile_q, spec.head_dim, 8),
-            PairPatch=Patch(1, tiling.tile_q // 16, 8, 1),
+            QueryPatch=_patch(step, spec.head_dim, 8),
+            PairPatch=Patch(1, step * down // 128, down, 1),
+            OwnedQueryPatch=rows,
         )
+        held = keys.registers + values.registers
+        import os
         return TensorCorePlan(
             **vars(tiling),
             shared_bytes=shared_bytes,
             features=self.needs,
             fast_tanh=False,
-            details=dict(offsets=offsets, patches=patches, held=keys.registers + values.registers),
+            persistent=True,
+            details=dict(patches=patches, held=held, item_stages=item_stages, boards=boards, order=os.environ.get("ORDER", "QVtRK"), row_order=os.environ.get("ROWS", "")),
         )
 
 
