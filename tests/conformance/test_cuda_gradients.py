@@ -9,9 +9,9 @@ import attngen as ag
 from attngen.api.backward import by_array
 from attngen.conformance import specs
 from attngen.conformance.cases import gradients
-from attngen.conformance.gradient_checks import expected_for
+from attngen.conformance.gradient_checks import assert_gradients, expected_for
 from attngen.oracle.backward_samples import upstream_for
-from attngen.oracle.samples import make_sample
+from attngen.oracle.samples import Sample, make_sample
 from tests.support.backends import qkv, require, require_subject
 
 SIZES = [(512, 512, "bfloat16"), (256, 256, "float32"), (1, 1, "float16"), (3, 300, "float32")]
@@ -50,6 +50,27 @@ def test_tensor_cores(name):
 def test_each_loop(arch, feature, name):
     require("cuda", [feature])
     gradients.halves(require_subject("cuda"), EACH_LOOP[name], arch)
+
+
+def with_holes(b, h, q_idx, kv_idx):
+    return (q_idx % 128 != 2) & (kv_idx % 128 != 3)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_wgmma_items(dim):
+    """More of them than blocks, some with no steps or none at all, and NaN that no pair sees."""
+    require("cuda", ["wgmma"])
+    subject = require_subject("cuda")
+    kernel = ag.compile(ag.Spec(head_dim=dim, dtype="float16", mask_mod=with_holes), target="cuda")
+    q, k, v = qkv(1, 2, 260, dim, dtype="float16")
+    q[:, :, 130, 5], k[:, :, 131, 7], v[:, :, 3, 2] = np.nan, np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        assert_gradients(subject, kernel, Sample(q, k, v, {}))
+    spec = ag.Spec(head_dim=dim, dtype="float16", causal=True, takes=("kv_lens",))
+    kernel = ag.compile(spec, target="cuda")
+    for q_len, kv_len, batch in ((0, 7, 2), (5, 0, 2), (70, 140, 48)):
+        sample = make_sample(spec, q_len=q_len, kv_len=kv_len, batch=batch, kv_heads=2)
+        assert_gradients(subject, kernel, sample)
 
 
 def test_wild_offsets_reach_nothing_outside():
