@@ -148,7 +148,7 @@ class CudaWgmmaBackward(CudaMmaBackward):
         patches = dict(
             KeyPatch=keys,
             ValuePatch=values,
-            QueryPatch=_patch(step, spec.head_dim, 8),
+            QueryPatch=_patch(step, 64, 8),
             PairPatch=Patch(1, step * down // 128, down, 1),
             OwnedQueryPatch=rows,
         )
