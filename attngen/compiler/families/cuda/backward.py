@@ -153,14 +153,13 @@ class CudaWgmmaBackward(CudaMmaBackward):
             OwnedQueryPatch=rows,
         )
         held = keys.registers + values.registers
-        import os
         return TensorCorePlan(
             **vars(tiling),
             shared_bytes=shared_bytes,
             features=self.needs,
             fast_tanh=False,
             persistent=True,
-            details=dict(patches=patches, held=held, item_stages=item_stages, boards=boards, order=os.environ.get("ORDER", "QVtRK"), row_order=os.environ.get("ROWS", "")),
+            details=dict(patches=patches, held=held, item_stages=item_stages, boards=boards),
         )
 
 
