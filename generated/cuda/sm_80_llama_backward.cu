@@ -701,57 +701,81 @@ DEVICE void add_query_gradients(P& patch, unsigned grad_dots, unsigned k_tile, b
 // The part of a pair's slope that waits for the sums. In float16 the pairs would underflow sooner.
 DEVICE float pending_scale(const Params& p) { return fabsf(p.scale) > 1e-30f ? p.scale : 1.0f; }
 
-DEVICE void store_block_of_q(const Params& p, const Tile& tile, int top, int left, const float* x) {
-  const int lane = threadIdx.x % 32;
+// A branch around each store would keep the stores from overlapping.
+DEVICE void store_if(bool is_wanted, Element* place, const unsigned (&w)[4]) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;\n"
+               "@wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+               :: "l"(place), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int(is_wanted)));
+}
+
+// The warp's first block starts at row `top` of the tile, and at column `left`.
+template <typename P>
+DEVICE void store_patch_of_q(const Params& p, const Tile& tile, int top, int left, const P& patch) {
+  const int lane = fresh_thread_index() % 32;
   const float scale = pending_scale(p);
   #pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    const int row = tile.first + top + lane / 4 + 8 * (i / 2 % 2),
-                    column = left + 8 * (i / 4) + 2 * (lane % 4);
-    if (row >= tile.q_rows || column >= HEAD_DIM) continue;
-    float* start = p.grad_rotated_q + start_in_rotated_q(p, tile, row);
-    *reinterpret_cast<float2*>(start + column) = {x[i] * scale, x[i + 1] * scale};
-  }
-}
-
-DEVICE void store_block_of_k(const Params& p, const Tile& tile, int top, int left, const float* x) {
-  const int lane = threadIdx.x % 32;
-  const float scale = pending_scale(p);
-  #pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    const int row = tile.first + top + lane / 4 + 8 * (i / 2 % 2),
-                    column = left + 8 * (i / 4) + 2 * (lane % 4);
-    if (row >= tile.kv_rows || column >= HEAD_DIM) continue;
-    float* start = p.grad_rotated_k + start_in_rotated_k(p, tile, row);
-    *reinterpret_cast<float2*>(start + column) = {x[i] * scale, x[i + 1] * scale};
-  }
-}
-
-DEVICE void store_block_of_v(const Params& p, const Tile& tile, int top, int left, const float* x) {
-  const int lane = threadIdx.x % 32;
-  // The quad transposes its pairs, so that each lane stores 16 bytes.
-  unsigned w[4];
-  #pragma unroll
-  for (int i = 0; i < 4; ++i) w[i] = pack(x[2 * i], x[2 * i + 1]);
-  trade(w[0], w[1], 1);
-  trade(w[2], w[3], 1);
-  trade(w[0], w[2], 2);
-  trade(w[1], w[3], 2);
-  const int row = tile.first + top + lane / 4 + 8 * (lane % 2), column = left + 8 * (lane / 2 % 2);
-  if (row >= tile.kv_rows || column >= V_HEAD_DIM) return;
-  *reinterpret_cast<uint4*>(grad_v_row(p, tile, row) + column) = {w[0], w[1], w[2], w[3]};
-}
-
-// Calls visit(top, left, values) for each of the warp's blocks.
-template <typename P, typename Visit>
-DEVICE void for_each_block(P& patch, Visit visit) {
-  const unsigned thread = fresh_thread_index();
-  const int top = P::top(thread), left = P::left(thread);
-  #pragma unroll
-  for (int m = 0; m < P::STRIPS; ++m) {
+  for (int r = 0; r < 2 * P::STRIPS; ++r) {
+    const int row = tile.first + top + r / 2 * 16 * P::DOWN + r % 2 * 8 + lane / 4;
+    // The thread's two values in its group number j of 8 columns.
+    const auto values = [&](int j) { return patch.x[r / 2][min(j / 2, P::BLOCKS - 1)] + j % 2 * 4 +
+                        r % 2 * 2; };
+    float* const start = p.grad_rotated_q + start_in_rotated_q(p, tile, row);
     #pragma unroll
-    for (int n = 0; n < P::BLOCKS; ++n) visit(top + 16 * m * P::DOWN, left + 16 * n * P::ACROSS,
-                                              patch.x[m][n]);
+    for (int j = 0; j < 2 * P::BLOCKS; ++j) {
+      const int column = left + j / 2 * 16 * P::ACROSS + j % 2 * 8 + lane % 4 * 2;
+      if (row >= tile.q_rows || column >= HEAD_DIM) continue;
+      *reinterpret_cast<float2*>(start + column) = {values(j)[0] * scale, values(j)[1] * scale};
+    }
+  }
+}
+
+// The warp's first block starts at row `top` of the tile, and at column `left`.
+template <typename P>
+DEVICE void store_patch_of_k(const Params& p, const Tile& tile, int top, int left, const P& patch) {
+  const int lane = fresh_thread_index() % 32;
+  const float scale = pending_scale(p);
+  #pragma unroll
+  for (int r = 0; r < 2 * P::STRIPS; ++r) {
+    const int row = tile.first + top + r / 2 * 16 * P::DOWN + r % 2 * 8 + lane / 4;
+    // The thread's two values in its group number j of 8 columns.
+    const auto values = [&](int j) { return patch.x[r / 2][min(j / 2, P::BLOCKS - 1)] + j % 2 * 4 +
+                        r % 2 * 2; };
+    float* const start = p.grad_rotated_k + start_in_rotated_k(p, tile, row);
+    #pragma unroll
+    for (int j = 0; j < 2 * P::BLOCKS; ++j) {
+      const int column = left + j / 2 * 16 * P::ACROSS + j % 2 * 8 + lane % 4 * 2;
+      if (row >= tile.kv_rows || column >= HEAD_DIM) continue;
+      *reinterpret_cast<float2*>(start + column) = {values(j)[0] * scale, values(j)[1] * scale};
+    }
+  }
+}
+
+// The warp's first block starts at row `top` of the tile, and at column `left`.
+template <typename P>
+DEVICE void store_patch_of_v(const Params& p, const Tile& tile, int top, int left, const P& patch) {
+  const int lane = fresh_thread_index() % 32;
+  #pragma unroll
+  for (int r = 0; r < 2 * P::STRIPS; ++r) {
+    const int row = tile.first + top + r / 2 * 16 * P::DOWN + r % 2 * 8 + lane / 4;
+    // The thread's two values in its group number j of 8 columns.
+    const auto values = [&](int j) { return patch.x[r / 2][min(j / 2, P::BLOCKS - 1)] + j % 2 * 4 +
+                        r % 2 * 2; };
+    // The quad transposes four groups, so that each lane stores 16 bytes.
+    const int first_column = left + lane % 4 / 2 * 16 * P::ACROSS + lane % 2 * 8;
+    Element* const start = grad_v_row(p, tile, row) + first_column;
+    #pragma unroll
+    for (int n = 0; n < P::BLOCKS; n += 2) {
+      unsigned w[4];
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) w[i] = pack(values(2 * n + i)[0], values(2 * n + i)[1]);
+      trade(w[0], w[1], 1);
+      trade(w[2], w[3], 1);
+      trade(w[0], w[2], 2);
+      trade(w[1], w[3], 2);
+      const bool is_held = n + lane % 4 / 2 < P::BLOCKS && first_column +
+                           16 * n * P::ACROSS < V_HEAD_DIM;
+      store_if(is_held && row < tile.kv_rows, start + 16 * n * P::ACROSS, w);
+    }
   }
 }
 
@@ -848,8 +872,8 @@ DEVICE Packed<P> weigh_patch(const Params& p, const Tile& tile, const Step& step
   return packed;
 }
 
-// Calls use(q_idx, kv_idx, dot_product, grad_score). That may branch, which inside `weigh_patch`
-// would make each pair wait for the one before it.
+// Calls use(tile, q_idx, kv_idx, dot_product, grad_score). That may branch, which inside
+// `weigh_patch` would make each pair wait for the one before it.
 template <typename P, typename Use>
 DEVICE void for_each_pair(const Tile& tile, const Step& step, int top, int left, const P& dots,
                           const P& grads, Use use) {
@@ -858,7 +882,7 @@ DEVICE void for_each_pair(const Tile& tile, const Step& step, int top, int left,
     const int m = i / 8 / P::BLOCKS, n = i / 8 % P::BLOCKS, at = i % 8;
     const int row = step.first_row + left + Packed<P>::across(2 * n + at / 4) + at % 2;
     const int kv_idx = step.first_key + top + Packed<P>::down(2 * m + at / 2 % 2);
-    use(row + tile.q_offset, kv_idx, dots.x[m][n][at], grads.x[m][n][at]);
+    use(tile, row + tile.q_offset, kv_idx, dots.x[m][n][at], grads.x[m][n][at]);
   }
 }
 
@@ -966,29 +990,32 @@ DEVICE void add_to_block(float* own_first, const float* x) {
 #endif
 }
 
-// The warp's first block starts at row `top` of the sequence, and at column `left`.
+// The warp's first block starts in `strip`, at column `left`. So many `rows` are left from there on.
 template <typename P>
-DEVICE void add_to_sums(const Params& p, const Tile& tile, int top, int left, const P& patch) {
-  float* const sums = strip_sums(p, tile, top) + (left * 16 +
-      place_in_block(fresh_thread_index() % 32, 0));
+DEVICE void add_to_sums(float* strip, int rows, int left, const P& patch) {
+  float* const sums = strip + (left * 16 + place_in_block(fresh_thread_index() % 32, 0));
   #pragma unroll
   for (int m = 0; m < P::STRIPS; ++m) {
     #pragma unroll
     for (int n = 0; n < P::BLOCKS; ++n) {
       const bool is_inside = DIM_BLOCKS % 4 == 0 || left + 16 * n * P::ACROSS < HEAD_DIM;
-      if (top + 16 * m * P::DOWN >= tile.q_len || !is_inside) continue;
+      if (16 * m * P::DOWN >= rows || !is_inside) continue;
       add_to_block(sums + (m * P::DOWN * STRIP_FLOATS + n * P::ACROSS * 256), patch.x[m][n]);
     }
   }
 }
 
-// By mma.sync: this step's share of the gradient of q.
+// By mma.sync: this step's share of the gradient of q. A narrow patch takes a panel at a time.
 DEVICE void add_step_to_sums(const Params& p, const Tile& tile, const Step& step, bool is_spoilt) {
-  QueryPatch patch = {};
-  add_query_gradients<TILE>(patch, shared_address(step.grad_dots), shared_address(step.k_tile),
-                            is_spoilt);
-  const unsigned thread = fresh_thread_index();
-  add_to_sums(p, tile, step.first_row + patch.top(thread), patch.left(thread), patch);
+  #pragma unroll 1
+  for (int start = 0; start < HEAD_DIM; start += 16 * QueryPatch::BLOCKS * QueryPatch::ACROSS) {
+    QueryPatch patch = {};
+    add_query_gradients<TILE>(patch, shared_address(step.grad_dots),
+                              shared_address(step.k_tile) + start * 2 * TILE, is_spoilt);
+    const unsigned thread = fresh_thread_index();
+    const int top = step.first_row + patch.top(thread);
+    add_to_sums(strip_sums(p, tile, top), tile.q_len - top, start + patch.left(thread), patch);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -998,14 +1025,13 @@ finish_queries(const __grid_constant__ Params p) {
   for (int top = threadIdx.x / 32 * 16; top < TILE; top += 16 * WARPS) {
     const float* sums = static_cast<float*>(__builtin_assume_aligned(strip_sums(p, tile,
         tile.first + top), 16));
-    float x[DIM_BLOCKS][8] = {};
+    Patch<1, DIM_BLOCKS, WARPS, 1> patch = {};
     if (tile.first + top < tile.q_len) {
       #pragma unroll
-      for (int i = 0; i < 8 * DIM_BLOCKS; ++i) x[i / 8][i % 8] = sums[i / 8 * 256 +
+      for (int i = 0; i < 8 * DIM_BLOCKS; ++i) patch.x[0][i / 8][i % 8] = sums[i / 8 * 256 +
           place_in_block(lane, i % 8)];
     }
-    #pragma unroll
-    for (int n = 0; n < DIM_BLOCKS; ++n) store_block_of_q(p, tile, top, 16 * n, x[n]);
+    store_patch_of_q(p, tile, top, 0, patch);
   }
 }
 
@@ -1163,6 +1189,39 @@ DEVICE Visit next_visit(Tile tile, int start, int last_head) {
   }
 }
 
+DEVICE void store_keys(const Params& p, const Tile& tile, KeyPatch& k_sums, ValuePatch& v_sums) {
+  const unsigned thread = fresh_thread_index();
+  store_patch_of_k(p, tile, k_sums.top(thread), k_sums.left(thread), k_sums);
+  store_patch_of_v(p, tile, v_sums.top(thread), v_sums.left(thread), v_sums);
+}
+
+// Where blocks are few, several share a group's query heads, and a later pass adds their sums.
+// Calls use(stored, held) for each of the sums that a thread has in this part.
+template <typename Use>
+DEVICE void for_each_split_sum(const Params& p, long long part, KeyPatch& k_sums,
+                               ValuePatch& v_sums, Use use) {
+  float* stored = p.split_sums + part * 128 * THREADS + threadIdx.x;
+  #pragma unroll
+  for (int i = 0; i < sizeof(k_sums) / sizeof(float); ++i, stored += THREADS)
+      use(*stored, reinterpret_cast<float*>(k_sums.x)[i]);
+  #pragma unroll
+  for (int i = 0; i < sizeof(v_sums) / sizeof(float); ++i, stored += THREADS)
+      use(*stored, reinterpret_cast<float*>(v_sums.x)[i]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+join_splits(const __grid_constant__ Params p) {
+  const Tile tile = kv_tile_at(p, longest_first(blockIdx.x, p.kv_tiles, p.kv_heads,
+                                                p.kv_group_heads));
+  KeyPatch k_sums = {};
+  ValuePatch v_sums = {};
+  for (int split = 0; split < p.splits; ++split) {
+    for_each_split_sum(p, blockIdx.x * p.splits + split, k_sums, v_sums,
+                       [](float stored, float& held) { held += stored; });
+  }
+  store_keys(p, tile, k_sums, v_sums);
+}
+
 // Addresses derived from `tile` would be held through the loop and spill. These are not.
 DEVICE Tile fresh_tile(Tile tile, int head) {
   tile.h = head;
@@ -1192,40 +1251,6 @@ DEVICE void clear_empty_rows(char* q_tile, const Floats* statistics) {
   __syncthreads();
 }
 
-DEVICE void store_keys(const Params& p, const Tile& tile, KeyPatch& k_sums, ValuePatch& v_sums) {
-  for_each_block(k_sums, [&](int top, int left, float* x) { store_block_of_k(p, tile, top, left, x);
-                 });
-  for_each_block(v_sums, [&](int top, int left, float* x) { store_block_of_v(p, tile, top, left, x);
-                 });
-}
-
-// Where blocks are few, several share a group's query heads, and a later pass adds their sums.
-// Calls use(stored, held) for each of the sums that a thread has in this part.
-template <typename Use>
-DEVICE void for_each_split_sum(const Params& p, long long part, KeyPatch& k_sums,
-                               ValuePatch& v_sums, Use use) {
-  float* stored = p.split_sums + part * 128 * THREADS + threadIdx.x;
-  const auto use_block = [&](int, int, float* x) {
-    #pragma unroll
-    for (int i = 0; i < 8; ++i, stored += THREADS) use(*stored, x[i]);
-  };
-  for_each_block(k_sums, use_block);
-  for_each_block(v_sums, use_block);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-join_splits(const __grid_constant__ Params p) {
-  const Tile tile = kv_tile_at(p, longest_first(blockIdx.x, p.kv_tiles, p.kv_heads,
-                                                p.kv_group_heads));
-  KeyPatch k_sums = {};
-  ValuePatch v_sums = {};
-  for (int split = 0; split < p.splits; ++split) {
-    for_each_split_sum(p, blockIdx.x * p.splits + split, k_sums, v_sums,
-                       [](float stored, float& held) { held += stored; });
-  }
-  store_keys(p, tile, k_sums, v_sums);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 key_gradients(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
@@ -1251,7 +1276,8 @@ key_gradients(const __grid_constant__ Params p) {
   KeyPatch k_sums = {};
   ValuePatch v_sums = {};
   Streak streaks_of_grad_bias[1] = {};
-  const auto add_to_tables = [&](int q_idx, int kv_idx, float dot_product, float grad_score) {
+  const auto add_to_tables = [&](const Tile& tile, int q_idx, int kv_idx, float dot_product,
+                                 float grad_score) {
     if (grad_score == 0.0f) return;
     share_grad_bias(p, tile, streaks_of_grad_bias, q_idx, kv_idx, grad_score);
   };

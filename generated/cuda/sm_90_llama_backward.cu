@@ -5,26 +5,27 @@
 //     --q-heads-per-kv 4 --causal --family backward_wgmma --tile-q 64 --tile-kv 128 --threads 256
 //     --stages 3 --kernel backward
 // Arrays (packed if they have no strides, which count elements and keep rows aligned):
-//   q           bfloat16[batch, q_len, heads, 128], input, 16-byte aligned,
+//   q             bfloat16[batch, q_len, heads, 128], input, 16-byte aligned,
 //     q_{batch,row,head}_stride
-//   k           bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned,
+//   k             bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned,
 //     k_{batch,row,head}_stride
-//   v           bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned,
+//   v             bfloat16[batch, kv_len, heads // 4, 128], input, 16-byte aligned,
 //     v_{batch,row,head}_stride
-//   out         bfloat16[batch, q_len, heads, 128], input, 16-byte aligned,
+//   out           bfloat16[batch, q_len, heads, 128], input, 16-byte aligned,
 //     out_{batch,row,head}_stride
-//   grad_out    bfloat16[batch, q_len, heads, 128], input, 16-byte aligned,
+//   grad_out      bfloat16[batch, q_len, heads, 128], input, 16-byte aligned,
 //     grad_out_{batch,row,head}_stride
-//   lse         float32[batch, heads, q_len], input
-//   grad_q      bfloat16[batch, q_len, heads, 128], output, 16-byte aligned,
+//   lse           float32[batch, heads, q_len], input
+//   grad_q        bfloat16[batch, q_len, heads, 128], output, 16-byte aligned,
 //     grad_q_{batch,row,head}_stride
-//   grad_k      bfloat16[batch, kv_len, heads // 4, 128], output, 16-byte aligned,
+//   grad_k        bfloat16[batch, kv_len, heads // 4, 128], output, 16-byte aligned,
 //     grad_k_{batch,row,head}_stride
-//   grad_v      bfloat16[batch, kv_len, heads // 4, 128], output, 16-byte aligned,
+//   grad_v        bfloat16[batch, kv_len, heads // 4, 128], output, 16-byte aligned,
 //     grad_v_{batch,row,head}_stride
-//   statistics  float32[batch, heads, q_len, 4], scratch
-//   split_sums  float32[splits, if(splits <= 1, 0, kv_blocks), 128, 256], scratch
-//   query_sums  float32[batch, heads, q_strips, 2048], scratch
+//   statistics    float32[batch, heads, q_len, 4], scratch
+//   work_counter  int32[1], scratch, to be zeroed once: each call leaves it so
+//   split_sums    float32[splits, if(splits <= 1, 0, kv_blocks), 128, 256], scratch
+//   query_sums    float32[batch, heads, q_strips, 2048], scratch
 // Params, from those strides and batch, heads, q_len, kv_len:
 //   scale = 0.0883883476, q_shift = 0, align_end = 1
 //   (align_end = 1 puts the last query at the last key, and 0 the first at q_shift)
@@ -43,17 +44,15 @@
 //   blocks_of_finish_queries = q_blocks
 // Launch in this order.
 //   find_deltas: grid (blocks_of_find_deltas, 1, 1), 256 threads; takes Params
-//   key_gradients: grid (blocks_of_key_gradients, 1, 1), 256 threads, 201728 bytes of dynamic
-//     shared memory; takes Params
+//   key_gradients: grid (min(blocks_of_key_gradients, multiprocessors), 1, 1), 384 threads, 232192
+//     bytes of dynamic shared memory; takes Params, then the manifest's tensor maps of k, v, q,
+//     grad_out
 //   join_splits: grid (blocks_of_join_splits, 1, 1), 256 threads; takes Params
 //   finish_queries: grid (blocks_of_finish_queries, 1, 1), 256 threads; takes Params
 
 using Element = unsigned short;  // the bits of a bfloat16
 
 struct Params {
-  const Element* q;
-  const Element* k;
-  const Element* v;
   const Element* out;
   const Element* grad_out;
   const float* lse;
@@ -61,17 +60,9 @@ struct Params {
   Element* grad_k;
   Element* grad_v;
   float* statistics;
+  int* work_counter;
   float* split_sums;
   float* query_sums;
-  long long q_batch_stride;
-  long long q_row_stride;
-  long long q_head_stride;
-  long long k_batch_stride;
-  long long k_row_stride;
-  long long k_head_stride;
-  long long v_batch_stride;
-  long long v_row_stride;
-  long long v_head_stride;
   long long out_batch_stride;
   long long out_row_stride;
   long long out_head_stride;
@@ -96,6 +87,7 @@ struct Params {
   int kv_group_heads;
   int split_heads;
   int splits;
+  int blocks_of_key_gradients;
   int q_strips;
   float scale;
   int q_shift;
@@ -229,28 +221,14 @@ DEVICE Floats read_quad(const Element* start, int quad) {
   return values;
 }
 
-DEVICE const Element* q_row(const Params& p, const Tile& tile, int row) {
-  return p.q + tile.b * p.q_batch_stride + tile.h * p.q_head_stride + row * p.q_row_stride;
-}
-
 DEVICE Element* grad_q_row(const Params& p, const Tile& tile, int row) {
   return p.grad_q + tile.b * p.grad_q_batch_stride + tile.h * p.grad_q_head_stride +
          row * p.grad_q_row_stride;
 }
 
-DEVICE const Element* k_row(const Params& p, const Tile& tile, int row) {
-  return p.k + tile.b * p.k_batch_stride + tile.h / Q_HEADS_PER_KV * p.k_head_stride +
-         row * p.k_row_stride;
-}
-
 DEVICE Element* grad_k_row(const Params& p, const Tile& tile, int row) {
   return p.grad_k + tile.b * p.grad_k_batch_stride +
          tile.h / Q_HEADS_PER_KV * p.grad_k_head_stride + row * p.grad_k_row_stride;
-}
-
-DEVICE const Element* v_row(const Params& p, const Tile& tile, int row) {
-  return p.v + tile.b * p.v_batch_stride + tile.h / Q_HEADS_PER_KV * p.v_head_stride +
-         row * p.v_row_stride;
 }
 
 DEVICE Element* grad_v_row(const Params& p, const Tile& tile, int row) {
@@ -349,37 +327,74 @@ DEVICE void mma(float* sum, const unsigned* a, const unsigned* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// Starts to copy a tile. Rows from `rows` on, and columns up to a multiple of 16, become zeros.
-template <int ROWS, int DIM, bool RAGGED>
-DEVICE void copy_rows(unsigned tile, const Element* source, long long stride, int rows) {
-  const unsigned thread = fresh_thread_index(), first_row = thread / 8, chunk = thread % 8;
-  source += first_row * stride + 8 * chunk;
+// ---- Hopper instructions ----
+
+using Barrier = unsigned long long;
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+DEVICE void init_barrier(Barrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+               :: "r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+
+DEVICE void arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+               :: "r"(shared_address(&barrier)) : "memory");
+}
+
+// Waits until the barrier's phase number `phase` is over. Phase -1 is over from the start.
+DEVICE void wait(Barrier& barrier, unsigned phase) {
+  asm volatile("{ .reg .pred over;\n"
+               "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+               "@!over bra retry; }"
+               :: "r"(shared_address(&barrier)), "r"(phase & 1) : "memory");
+}
+
+// Copies a tile as panels of 64 columns, and arrives on `landed` once all of it is there.
+template <int BYTES, int ROWS>
+DEVICE void copy_tile(char* tile, const TensorMap& map, Barrier& landed, int row, int head,
+                      int batch) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(&landed)), "n"(BYTES) : "memory");
   #pragma unroll
-  for (int down = 0; down < ROWS; down += THREADS / 8, source += THREADS / 8 * stride) {
-    const int row = first_row + down;
-    const unsigned place = THREADS % 64 ? swizzled(row, chunk) : swizzled(first_row, chunk) +
-                           down * 128;
-    #pragma unroll
-    for (int column = 0; column < DIM; column += 64) {
-      if (down + THREADS / 8 > ROWS && row >= ROWS) continue;
-      if (column + 64 > DIM && column + 8 * chunk >= (DIM + 15) / 16 * 16) continue;
-      const bool real = (!RAGGED || row < rows) && (column + 64 <= DIM || column + 8 * chunk < DIM);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   :: "r"(tile + column / 64 * ROWS * 128 + place), "l"(source + column),
-                      "r"(real ? 16 : 0) : "memory");
-    }
+  for (int panel = 0; panel < BYTES / (ROWS * 128); ++panel) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                 :: "r"(shared_address(tile) + panel * ROWS * 128), "l"(&map),
+                    "r"(shared_address(&landed)), "r"(64 * panel), "r"(row), "r"(head), "r"(batch)
+                 : "memory");
   }
 }
 
-template <int ROWS, int DIM>
-DEVICE void copy_tile(unsigned tile, const Element* source, long long stride, int rows) {
-  if (rows >= ROWS) copy_rows<ROWS, DIM, false>(tile, source, stride, rows);
-  else copy_rows<ROWS, DIM, true>(tile, source, stride, rows);
+// Describes a tile with the 128-byte swizzle and 1024 bytes to every 8 rows. Counts in 16 bytes.
+DEVICE unsigned long long describe(const char* tile, unsigned panel_bytes) {
+  const unsigned low = (shared_address(tile) & 0x3ffff) / 16 | panel_bytes / 16 << 16;
+  return low | (1024ull / 16) << 32 | 1ull << 62;
 }
 
-DEVICE void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
+// Keeps the compiler from moving other uses of `values` past this point.
+template <int COUNT>
+DEVICE void pin(float (&values)[COUNT]) {
+  #pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i]) :: "memory");
+}
+
+DEVICE void begin_product() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void commit_product() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for the product that writes `values`, which has `LATER` products behind it.
+template <int LATER, int COUNT>
+DEVICE void await_product(float (&values)[COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(LATER) : "memory");
+  pin(values);
 }
 
 // ---- Products ----
@@ -399,7 +414,7 @@ struct Patch {
 
 using KeyPatch = Patch<1, 8, 8, 1>;
 using ValuePatch = Patch<1, 8, 8, 1>;
-using QueryPatch = Patch<2, 2, 2, 4>;
+using QueryPatch = Patch<1, 2, 4, 2>;
 using PairPatch = Patch<1, 4, 8, 1>;
 
 // An operand: a tile of ROWS rows, summed along its rows or else along its columns.
@@ -468,63 +483,101 @@ DEVICE void add_query_gradients(P& patch, unsigned grad_dots, unsigned k_tile, b
 // The part of a pair's slope that waits for the sums. In float16 the pairs would underflow sooner.
 DEVICE float pending_scale(const Params& p) { return p.scale; }
 
-DEVICE void store_block_of_q(const Params& p, const Tile& tile, int top, int left, const float* x) {
-  const int lane = threadIdx.x % 32;
+// A branch around each store would keep the stores from overlapping.
+DEVICE void store_if(bool is_wanted, Element* place, const unsigned (&w)[4]) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;\n"
+               "@wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+               :: "l"(place), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int(is_wanted)));
+}
+
+// The warp's first block starts at row `top` of the tile, and at column `left`.
+template <typename P>
+DEVICE void store_patch_of_q(const Params& p, const Tile& tile, int top, int left, const P& patch) {
+  const int lane = fresh_thread_index() % 32;
   const float scale = pending_scale(p);
-  // The quad transposes its pairs, so that each lane stores 16 bytes.
-  unsigned w[4];
   #pragma unroll
-  for (int i = 0; i < 4; ++i) w[i] = pack(x[2 * i] * scale, x[2 * i + 1] * scale);
-  trade(w[0], w[1], 1);
-  trade(w[2], w[3], 1);
-  trade(w[0], w[2], 2);
-  trade(w[1], w[3], 2);
-  const int row = tile.first + top + lane / 4 + 8 * (lane % 2), column = left + 8 * (lane / 2 % 2);
-  if (row >= tile.q_rows || column >= HEAD_DIM) return;
-  *reinterpret_cast<uint4*>(grad_q_row(p, tile, row) + column) = {w[0], w[1], w[2], w[3]};
-}
-
-DEVICE void store_block_of_k(const Params& p, const Tile& tile, int top, int left, const float* x) {
-  const int lane = threadIdx.x % 32;
-  const float scale = pending_scale(p);
-  // The quad transposes its pairs, so that each lane stores 16 bytes.
-  unsigned w[4];
-  #pragma unroll
-  for (int i = 0; i < 4; ++i) w[i] = pack(x[2 * i] * scale, x[2 * i + 1] * scale);
-  trade(w[0], w[1], 1);
-  trade(w[2], w[3], 1);
-  trade(w[0], w[2], 2);
-  trade(w[1], w[3], 2);
-  const int row = tile.first + top + lane / 4 + 8 * (lane % 2), column = left + 8 * (lane / 2 % 2);
-  if (row >= tile.kv_rows || column >= HEAD_DIM) return;
-  *reinterpret_cast<uint4*>(grad_k_row(p, tile, row) + column) = {w[0], w[1], w[2], w[3]};
-}
-
-DEVICE void store_block_of_v(const Params& p, const Tile& tile, int top, int left, const float* x) {
-  const int lane = threadIdx.x % 32;
-  // The quad transposes its pairs, so that each lane stores 16 bytes.
-  unsigned w[4];
-  #pragma unroll
-  for (int i = 0; i < 4; ++i) w[i] = pack(x[2 * i], x[2 * i + 1]);
-  trade(w[0], w[1], 1);
-  trade(w[2], w[3], 1);
-  trade(w[0], w[2], 2);
-  trade(w[1], w[3], 2);
-  const int row = tile.first + top + lane / 4 + 8 * (lane % 2), column = left + 8 * (lane / 2 % 2);
-  if (row >= tile.kv_rows || column >= V_HEAD_DIM) return;
-  *reinterpret_cast<uint4*>(grad_v_row(p, tile, row) + column) = {w[0], w[1], w[2], w[3]};
-}
-
-// Calls visit(top, left, values) for each of the warp's blocks.
-template <typename P, typename Visit>
-DEVICE void for_each_block(P& patch, Visit visit) {
-  const unsigned thread = fresh_thread_index();
-  const int top = P::top(thread), left = P::left(thread);
-  #pragma unroll
-  for (int m = 0; m < P::STRIPS; ++m) {
+  for (int r = 0; r < 2 * P::STRIPS; ++r) {
+    const int row = tile.first + top + r / 2 * 16 * P::DOWN + r % 2 * 8 + lane / 4;
+    // The thread's two values in its group number j of 8 columns.
+    const auto values = [&](int j) { return patch.x[r / 2][min(j / 2, P::BLOCKS - 1)] + j % 2 * 4 +
+                        r % 2 * 2; };
+    // The quad transposes four groups, so that each lane stores 16 bytes.
+    const int first_column = left + lane % 4 / 2 * 16 * P::ACROSS + lane % 2 * 8;
+    Element* const start = grad_q_row(p, tile, row) + first_column;
     #pragma unroll
-    for (int n = 0; n < P::BLOCKS; ++n) visit(top + 16 * m * P::DOWN, left + 16 * n * P::ACROSS,
-                                              patch.x[m][n]);
+    for (int n = 0; n < P::BLOCKS; n += 2) {
+      unsigned w[4];
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) w[i] = pack(values(2 * n + i)[0] * scale,
+                                              values(2 * n + i)[1] * scale);
+      trade(w[0], w[1], 1);
+      trade(w[2], w[3], 1);
+      trade(w[0], w[2], 2);
+      trade(w[1], w[3], 2);
+      const bool is_held = n + lane % 4 / 2 < P::BLOCKS && first_column +
+                           16 * n * P::ACROSS < HEAD_DIM;
+      store_if(is_held && row < tile.q_rows, start + 16 * n * P::ACROSS, w);
+    }
+  }
+}
+
+// The warp's first block starts at row `top` of the tile, and at column `left`.
+template <typename P>
+DEVICE void store_patch_of_k(const Params& p, const Tile& tile, int top, int left, const P& patch) {
+  const int lane = fresh_thread_index() % 32;
+  const float scale = pending_scale(p);
+  #pragma unroll
+  for (int r = 0; r < 2 * P::STRIPS; ++r) {
+    const int row = tile.first + top + r / 2 * 16 * P::DOWN + r % 2 * 8 + lane / 4;
+    // The thread's two values in its group number j of 8 columns.
+    const auto values = [&](int j) { return patch.x[r / 2][min(j / 2, P::BLOCKS - 1)] + j % 2 * 4 +
+                        r % 2 * 2; };
+    // The quad transposes four groups, so that each lane stores 16 bytes.
+    const int first_column = left + lane % 4 / 2 * 16 * P::ACROSS + lane % 2 * 8;
+    Element* const start = grad_k_row(p, tile, row) + first_column;
+    #pragma unroll
+    for (int n = 0; n < P::BLOCKS; n += 2) {
+      unsigned w[4];
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) w[i] = pack(values(2 * n + i)[0] * scale,
+                                              values(2 * n + i)[1] * scale);
+      trade(w[0], w[1], 1);
+      trade(w[2], w[3], 1);
+      trade(w[0], w[2], 2);
+      trade(w[1], w[3], 2);
+      const bool is_held = n + lane % 4 / 2 < P::BLOCKS && first_column +
+                           16 * n * P::ACROSS < HEAD_DIM;
+      store_if(is_held && row < tile.kv_rows, start + 16 * n * P::ACROSS, w);
+    }
+  }
+}
+
+// The warp's first block starts at row `top` of the tile, and at column `left`.
+template <typename P>
+DEVICE void store_patch_of_v(const Params& p, const Tile& tile, int top, int left, const P& patch) {
+  const int lane = fresh_thread_index() % 32;
+  #pragma unroll
+  for (int r = 0; r < 2 * P::STRIPS; ++r) {
+    const int row = tile.first + top + r / 2 * 16 * P::DOWN + r % 2 * 8 + lane / 4;
+    // The thread's two values in its group number j of 8 columns.
+    const auto values = [&](int j) { return patch.x[r / 2][min(j / 2, P::BLOCKS - 1)] + j % 2 * 4 +
+                        r % 2 * 2; };
+    // The quad transposes four groups, so that each lane stores 16 bytes.
+    const int first_column = left + lane % 4 / 2 * 16 * P::ACROSS + lane % 2 * 8;
+    Element* const start = grad_v_row(p, tile, row) + first_column;
+    #pragma unroll
+    for (int n = 0; n < P::BLOCKS; n += 2) {
+      unsigned w[4];
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) w[i] = pack(values(2 * n + i)[0], values(2 * n + i)[1]);
+      trade(w[0], w[1], 1);
+      trade(w[2], w[3], 1);
+      trade(w[0], w[2], 2);
+      trade(w[1], w[3], 2);
+      const bool is_held = n + lane % 4 / 2 < P::BLOCKS && first_column +
+                           16 * n * P::ACROSS < V_HEAD_DIM;
+      store_if(is_held && row < tile.kv_rows, start + 16 * n * P::ACROSS, w);
+    }
   }
 }
 
@@ -550,16 +603,29 @@ DEVICE bool is_odd(const Floats& statistics) {
   return (statistics.x[2] != 1.0f) | !(fabsf(statistics.x[0]) < HUGE_LSE);
 }
 
+// A plain step needs the lse only as a term of a power of 2.
+DEVICE Floats staged_form(Floats statistics, bool is_plain) {
+  if (is_plain) statistics.x[0] *= -LOG2_E;
+  return statistics;
+}
+
+// A step's rows, apart by kind, so that one load serves two rows.
+struct alignas(8) Statistics {
+  float x[3][STEP];
+
+  DEVICE Floats operator[](int row) const { return {x[0][row], x[1][row], x[2][row]}; }
+};
+
 // A PLAIN step hides no pair, and has no odd row. In others, hidden pairs are chosen away, since a
 // weight of zero would not cancel a NaN.
 template <bool PLAIN>
-DEVICE Pair pair_at(const Params& p, const Floats& statistics, const Row& row, const Column& column,
-                    float dot_product, float grad_weight) {
+DEVICE Pair pair_at(const Params& p, const Floats& statistics, float dot_product, float grad_weight,
+                    bool is_counted) {
   const float score = dot_product * p.scale;
   // A plain step has made weights of its dot products already.
   const float weight = PLAIN ? dot_product : weight_of(score, statistics.x[0]);
   const float grad_score = weight * (grad_weight - statistics.x[1]);
-  const bool shown = PLAIN || (statistics.x[2] != 0.0f) & is_shown(row, column);
+  const bool shown = PLAIN || is_counted;
   const float kept_weight = shown ? weight : 0.0f;
   return {kept_weight, 0.0f, shown ? grad_score : 0.0f};
 }
@@ -567,7 +633,7 @@ DEVICE Pair pair_at(const Params& p, const Floats& statistics, const Row& row, c
 // Where a step's tiles lie in shared memory, and where its rows and keys start in the sequence.
 struct Step {
   char *q_tile, *grad_out_tile, *k_tile, *v_tile;
-  const Floats* statistics;
+  const Statistics& statistics;
   char *weights, *grad_dots;
   int first_row, first_key;
 };
@@ -582,101 +648,7 @@ struct Packed {
   static DEVICE int across(int j) { return j / 2 * 16 * P::ACROSS + j % 2 * 8; }
 };
 
-// The thread's first pair is of key `top` and row `left` in the step. The gradients of the
-// weights become those of the scores.
-template <bool PLAIN, typename P>
-DEVICE Packed<P> weigh_patch(const Params& p, const Tile& tile, const Step& step, int top, int left,
-                             const P& dots, P& grads) {
-  Packed<P> packed;
-  Column columns[2 * P::STRIPS];
-  #pragma unroll
-  for (int i = 0; i < 2 * P::STRIPS; ++i) columns[i] = step.first_key + top + packed.down(i);
-  #pragma unroll
-  for (int j = 0; j < 2 * P::BLOCKS; ++j) {
-    const int place = left + packed.across(j);
-    const int q_idx = step.first_row + place + tile.q_offset;
-    const Row rows[2] = {row_terms(tile, q_idx), row_terms(tile, q_idx + 1)};
-    const Floats statistics[2] = {step.statistics[place], step.statistics[place + 1]};
-    #pragma unroll
-    for (int i = 0; i < 2 * P::STRIPS; ++i) {
-      Pair pairs[2];
-      #pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        const int at = j % 2 * 4 + i % 2 * 2 + c;
-        const float dot_product = dots.x[i / 2][j / 2][at], grad_weight = grads.x[i / 2][j / 2][at];
-        pairs[c] = pair_at<PLAIN>(p, statistics[c], rows[c], columns[i], dot_product, grad_weight);
-        grads.x[i / 2][j / 2][at] = pairs[c].grad_score;
-      }
-      packed.weights[j][i] = pack(pairs[0].weight, pairs[1].weight);
-      packed.grad_dots[j][i] = pack(pairs[0].grad_dot, pairs[1].grad_dot);
-    }
-  }
-  return packed;
-}
-
-// Starts to copy rows of q and grad_out, and their statistics. Those past the last become zeros.
-template <int ROWS>
-DEVICE void copy_queries(const Params& p, const Tile& tile, int first, char* q_tile,
-                         char* grad_out_tile, const Floats* statistics) {
-  const int rows = tile.q_len - first, row = fresh_thread_index();
-  copy_tile<ROWS, HEAD_DIM>(shared_address(q_tile), q_row(p, tile, first), p.q_row_stride, rows);
-  copy_tile<ROWS, V_HEAD_DIM>(shared_address(grad_out_tile), grad_out_row(p, tile, first),
-                              p.grad_out_row_stride, rows);
-  if (row >= ROWS) return;
-  const Floats* source = &statistics_at(p, row_number(p, tile, first + min(row, rows - 1)));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(statistics + row)), "l"(source),
-                  "r"(row < rows ? 16 : 0) : "memory");
-}
-
-// A barrier. Unless the compiler sees that the warp agrees, the loop loses its uniform registers.
-DEVICE bool in_any_thread(bool holds) { return __any_sync(ALL_LANES, __syncthreads_or(holds)); }
-
-// Waits for all copies, and returns whether any of these rows is odd.
-template <int ROWS>
-DEVICE bool await_queries(const Floats* statistics) {
-  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
-  const int row = fresh_thread_index();
-  return in_any_thread(row < ROWS && is_odd(statistics[row]));
-}
-
-template <int KEYS>
-DEVICE void copy_keys(const Params& p, const Tile& tile, int first, char* k_tile, char* v_tile) {
-  copy_tile<KEYS, HEAD_DIM>(shared_address(k_tile), k_row(p, tile, first), p.k_row_stride,
-                            tile.kv_len - first);
-  copy_tile<KEYS, V_HEAD_DIM>(shared_address(v_tile), v_row(p, tile, first), p.v_row_stride,
-                              tile.kv_len - first);
-}
-
 // ---- Products by wgmma ----
-
-// Describes a tile with the 128-byte swizzle and 1024 bytes to every 8 rows. Counts in 16 bytes.
-DEVICE unsigned long long describe(const char* tile, unsigned panel_bytes) {
-  const unsigned low = (shared_address(tile) & 0x3ffff) / 16 | panel_bytes / 16 << 16;
-  return low | (1024ull / 16) << 32 | 1ull << 62;
-}
-
-// Keeps the compiler from moving other uses of `values` past this point.
-template <int COUNT>
-DEVICE void pin(float (&values)[COUNT]) {
-  #pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i]) :: "memory");
-}
-
-DEVICE void begin_product() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-DEVICE void commit_product() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits for the product that writes `values`, which has `LATER` products behind it.
-template <int LATER, int COUNT>
-DEVICE void await_product(float (&values)[COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(LATER) : "memory");
-  pin(values);
-}
 
 // What this thread has written to shared memory.
 DEVICE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -750,20 +722,16 @@ DEVICE void product_of_pairs(float (&sums)[64], const unsigned* early, const uns
       : "r"(early[0]), "r"(early[1]), "r"(late[0]), "r"(late[1]), "l"(b));
 }
 
-// Starts the dot products of keys with rows, from tiles of KEYS and of ROWS.
-template <int DIM, int KEYS, int ROWS, typename P>
-DEVICE void start_dots(P& patch, const char* first_key, const char* first_row) {
-  const unsigned long long keys = describe(first_key, 0), rows = describe(first_row, 0);
+// Starts the dot products of 64 rows of an item's own tile with the rows of a step's.
+template <int DIM>
+DEVICE void start_dots(PairPatch& patch, const char* owned, const char* staged) {
+  const unsigned long long left = describe(owned, 0), right = describe(staged, 0);
   begin_product();
   #pragma unroll
-  for (int m = 0; m < P::STRIPS; ++m) {
-    #pragma unroll
-    for (int step = 0; step < (DIM + 15) / 16; ++step) {
-      const int panel = step / 4, column_bytes = step % 4 * 32;
-      product_of_columns(flat(patch.x[m]), keys + ((panel * KEYS + 64 * m) * 128 +
-          column_bytes) / 16,
-                         rows + (panel * ROWS * 128 + column_bytes) / 16, step > 0);
-    }
+  for (int step = 0; step < (DIM + 15) / 16; ++step) {
+    const int panel = step / 4, column_bytes = step % 4 * 32;
+    product_of_columns(flat(patch.x[0]), left + (panel * TILE * 128 + column_bytes) / 16,
+                       right + (panel * STEP * 128 + column_bytes) / 16, step > 0);
   }
   commit_product();
 }
@@ -773,64 +741,123 @@ DEVICE void await_patch(P& patch) {
   await_product<LATER>(reinterpret_cast<float (&)[8 * P::STRIPS * P::BLOCKS]>(patch.x));
 }
 
-// Starts to add the step's rows of `tile`, each times its pair, to the sums of the keys.
+// Starts to add the step's rows of `tile`, each times its pair, to the item's sums.
 template <typename P>
-DEVICE void start_key_sums(P& patch, const unsigned (&pairs)[STEP / 8][2], const char* tile) {
+DEVICE void start_pair_sums(P& patch, const unsigned (&pairs)[2 * PairPatch::BLOCKS][2],
+                            const char* tile) {
   const unsigned long long rows = describe(tile, STEP * 128);
   pin(flat(patch.x[0]));
   begin_product();
   #pragma unroll
-  for (int n = 0; n < STEP / 16; ++n) product_of_pairs(flat(patch.x[0]), pairs[2 * n],
+  for (int n = 0; n < PairPatch::BLOCKS; ++n) product_of_pairs(flat(patch.x[0]), pairs[2 * n],
       pairs[2 * n + 1], rows + n * 128);
   commit_product();
 }
 
 // Starts the sums of 64 rows, from a panel of a board and from the keys.
-template <int KEYS, typename P>
-DEVICE void start_query_sums(P& patch, const char* panel, const char* k_tile, bool accumulate) {
-  const unsigned long long pairs = describe(panel, KEYS * 128), keys = describe(k_tile, KEYS * 128);
+template <typename P>
+DEVICE void start_query_sums(P& patch, const char* panel, const char* k_tile) {
+  const unsigned long long pairs = describe(panel, TILE * 128), keys = describe(k_tile, TILE * 128);
   begin_product();
   #pragma unroll
-  for (int step = 0; step < KEYS / 16; ++step) {
-    product_of_rows(flat(patch.x[0]), pairs + step * 128, keys + step * 128,
-                    accumulate || step > 0);
-  }
+  for (int step = 0; step < TILE / 16; ++step) product_of_rows(flat(patch.x[0]), pairs + step * 128,
+      keys + step * 128, step > 0);
   commit_product();
 }
 
-// Waits for both products, and weighs their pairs as `weigh_patch` does.
-template <typename P>
-DEVICE Packed<P> await_pairs(const Params& p, const Tile& tile, const Step& step, int top, int left,
-                             bool is_plain, P& dots, P& grads) {
+// The warp's first block starts at key `top`, and at row `left` of the board.
+DEVICE void store_pairs(char* board, unsigned top, unsigned left,
+                        const unsigned (&pairs)[2 * PairPatch::BLOCKS][2]) {
+  const unsigned lane = fresh_thread_index() % 32;
+  const unsigned first = shared_address(board) + swizzled(top + lane % 16, left / 8 + lane / 16);
+  #pragma unroll
+  for (int n = 0; n < PairPatch::BLOCKS; ++n) {
+    const unsigned *early = pairs[2 * n], *late = pairs[2 * n + 1];
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(block_offset<TILE>(first, 0, n)),
+                    "r"(early[0]), "r"(early[1]), "r"(late[0]), "r"(late[1]) : "memory");
+  }
+  show_to_products();
+}
+
+// Where a pair lies, and the statistics of its row.
+struct Spot {
+  int q_idx, kv_idx;
+  Floats statistics;
+};
+
+// One for each of a thread's pairs. They are found while the products run, in few registers.
+struct PairBits {
+  unsigned words[(PairPatch::BLOCKS + 3) / 4] = {};
+
+  // The compiler would make a shift of `&`, which takes three instructions for each bit.
+  DEVICE bool has(int number) const {
+    unsigned bit;
+    asm("and.b32 %0, %1, %2;" : "=r"(bit) : "r"(words[number / 32]), "r"(1u << number % 32));
+    return bit;
+  }
+
+  template <typename SpotAt, typename Holds>
+  DEVICE void find(SpotAt spot_at, Holds holds) {
+    #pragma unroll
+    for (int start = 0; start < 2 * PairPatch::BLOCKS; start += 8) {
+      #pragma unroll 2
+      for (int j = 0; j < min(8, 2 * PairPatch::BLOCKS); ++j) {
+        unsigned four = 0;
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) four += holds(spot_at(i / 2 * 8, 8 * (start + j) + i % 2)) ?
+            1 << i : 0;
+        words[start / 8] |= four << 4 * j;
+      }
+    }
+  }
+};
+
+DEVICE bool counts_pair(const Tile& tile, const Spot& spot) {
+  const Row row = row_terms(tile, spot.q_idx);
+  return (spot.statistics.x[2] != 0.0f) & is_shown(row, spot.kv_idx);
+}
+
+// The gradients of the weights become those of the scores.
+template <bool PLAIN, typename SpotAt>
+DEVICE Packed<PairPatch> weigh_spots(const Params& p, SpotAt spot_at, const PairBits& counted,
+                                     PairPatch& dots, PairPatch& grads) {
+  Packed<PairPatch> packed;
+  #pragma unroll
+  for (int first = 0; first < 8 * PairPatch::BLOCKS; first += 2) {
+    Pair pairs[2];
+    #pragma unroll
+    for (int i = first; i < first + 2; ++i) {
+      const Spot spot = spot_at(i / 2 % 2 * 8, i / 4 * 8 + i % 2);
+      pairs[i % 2] = pair_at<PLAIN>(p, spot.statistics, flat(dots.x[0])[i], flat(grads.x[0])[i],
+                                    counted.has(i));
+      flat(grads.x[0])[i] = pairs[i % 2].grad_score;
+    }
+    packed.weights[first / 4][first / 2 % 2] = pack(pairs[0].weight, pairs[1].weight);
+    packed.grad_dots[first / 4][first / 2 % 2] = pack(pairs[0].grad_dot, pairs[1].grad_dot);
+  }
+  return packed;
+}
+
+// Waits for both products. spot_at(down, across) counts from the thread's first pair.
+template <typename SpotAt>
+DEVICE Packed<PairPatch> await_pairs(const Params& p, const Tile& tile, bool is_plain,
+                                     PairPatch& dots, PairPatch& grads, SpotAt spot_at) {
+  PairBits counted;
+  if (!is_plain) counted.find(spot_at, [&](const Spot& spot) { return counts_pair(tile, spot); });
   await_patch<1>(dots);
   // The exponentials need not wait for the second.
   if (is_plain) {
+    auto& x = flat(dots.x[0]);
     #pragma unroll
-    for (int i = 0; i < 8 * P::STRIPS * P::BLOCKS; ++i) {
-      const int m = i / 8 / P::BLOCKS, n = i / 8 % P::BLOCKS, at = i % 8;
-      const float log_sum = step.statistics[left + 16 * n + at / 4 * 8 + at % 2].x[0];
-      dots.x[m][n][at] = fast_exp2(fmaf(dots.x[m][n][at], p.scale * LOG2_E, log_sum * -LOG2_E));
+    for (int i = 0; i < 8 * PairPatch::BLOCKS; ++i) {
+      x[i] = fast_exp2(fmaf(x[i], p.scale * LOG2_E,
+                            spot_at(i / 2 % 2 * 8, i / 4 * 8 + i % 2).statistics.x[0]));
     }
   }
   await_patch<0>(grads);
-  if (is_plain) return weigh_patch<true>(p, tile, step, top, left, dots, grads);
-  return weigh_patch<false>(p, tile, step, top, left, dots, grads);
-}
-
-// The warp's first block starts at key `top`, and at row `left` of `panel`.
-template <int KEYS, int ROW_PAIRS, int OWN_KEYS>
-DEVICE void store_pairs(char* panel, unsigned top, unsigned left,
-                        const unsigned (&pairs)[ROW_PAIRS][OWN_KEYS]) {
-  const unsigned lane = fresh_thread_index() % 32;
-  const unsigned first = shared_address(panel) + swizzled(top + lane % 16, left / 8 + lane / 16);
-  #pragma unroll
-  for (int i = 0; i < ROW_PAIRS * OWN_KEYS / 4; ++i) {
-    const int m = i / (ROW_PAIRS / 2), n = i % (ROW_PAIRS / 2);
-    const unsigned *early = pairs[2 * n] + 2 * m, *late = pairs[2 * n + 1] + 2 * m;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :: "r"(block_offset<KEYS>(first, 64 * m, n)),
-                    "r"(early[0]), "r"(early[1]), "r"(late[0]), "r"(late[1]) : "memory");
-  }
+  if (is_plain) return weigh_spots<true>(p, spot_at, counted, dots, grads);
+  return weigh_spots<false>(p, spot_at, counted, dots, grads);
 }
 
 // ---- Rows ----
@@ -866,29 +893,32 @@ DEVICE void add_to_block(float* own_first, const float* x) {
 #endif
 }
 
-// The warp's first block starts at row `top` of the sequence, and at column `left`.
+// The warp's first block starts in `strip`, at column `left`. So many `rows` are left from there on.
 template <typename P>
-DEVICE void add_to_sums(const Params& p, const Tile& tile, int top, int left, const P& patch) {
-  float* const sums = strip_sums(p, tile, top) + (left * 16 +
-      place_in_block(fresh_thread_index() % 32, 0));
+DEVICE void add_to_sums(float* strip, int rows, int left, const P& patch) {
+  float* const sums = strip + (left * 16 + place_in_block(fresh_thread_index() % 32, 0));
   #pragma unroll
   for (int m = 0; m < P::STRIPS; ++m) {
     #pragma unroll
     for (int n = 0; n < P::BLOCKS; ++n) {
       const bool is_inside = DIM_BLOCKS % 4 == 0 || left + 16 * n * P::ACROSS < HEAD_DIM;
-      if (top + 16 * m * P::DOWN >= tile.q_len || !is_inside) continue;
+      if (16 * m * P::DOWN >= rows || !is_inside) continue;
       add_to_block(sums + (m * P::DOWN * STRIP_FLOATS + n * P::ACROSS * 256), patch.x[m][n]);
     }
   }
 }
 
-// By mma.sync: this step's share of the gradient of q.
+// By mma.sync: this step's share of the gradient of q. A narrow patch takes a panel at a time.
 DEVICE void add_step_to_sums(const Params& p, const Tile& tile, const Step& step, bool is_spoilt) {
-  QueryPatch patch = {};
-  add_query_gradients<TILE>(patch, shared_address(step.grad_dots), shared_address(step.k_tile),
-                            is_spoilt);
-  const unsigned thread = fresh_thread_index();
-  add_to_sums(p, tile, step.first_row + patch.top(thread), patch.left(thread), patch);
+  #pragma unroll 1
+  for (int start = 0; start < HEAD_DIM; start += 16 * QueryPatch::BLOCKS * QueryPatch::ACROSS) {
+    QueryPatch patch = {};
+    add_query_gradients<TILE>(patch, shared_address(step.grad_dots),
+                              shared_address(step.k_tile) + start * 2 * TILE, is_spoilt);
+    const unsigned thread = fresh_thread_index();
+    const int top = step.first_row + patch.top(thread);
+    add_to_sums(strip_sums(p, tile, top), tile.q_len - top, start + patch.left(thread), patch);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -898,14 +928,13 @@ finish_queries(const __grid_constant__ Params p) {
   for (int top = threadIdx.x / 32 * 16; top < TILE; top += 16 * WARPS) {
     const float* sums = static_cast<float*>(__builtin_assume_aligned(strip_sums(p, tile,
         tile.first + top), 16));
-    float x[DIM_BLOCKS][8] = {};
+    Patch<1, DIM_BLOCKS, WARPS, 1> patch = {};
     if (tile.first + top < tile.q_len) {
       #pragma unroll
-      for (int i = 0; i < 8 * DIM_BLOCKS; ++i) x[i / 8][i % 8] = sums[i / 8 * 256 +
+      for (int i = 0; i < 8 * DIM_BLOCKS; ++i) patch.x[0][i / 8][i % 8] = sums[i / 8 * 256 +
           place_in_block(lane, i % 8)];
     }
-    #pragma unroll
-    for (int n = 0; n < DIM_BLOCKS; ++n) store_block_of_q(p, tile, top, 16 * n, x[n]);
+    store_patch_of_q(p, tile, top, 0, patch);
   }
 }
 
@@ -949,26 +978,182 @@ find_deltas(const __grid_constant__ Params p) {
   for (int i = threadIdx.x; i < strips * (STRIP_FLOATS / 4); i += THREADS) sums[i] = {};
 }
 
-// ---- The gradients ----
+// ---- Stages ----
 //
-// A block keeps its own tiles in shared memory, and those that it visits pass through stages. Each
-// step leaves its pairs on boards, by key and then by row, for the products that follow.
+// A block draws items: tiles of keys, or of rows. Its last warpgroup, the producer, loads an item's
+// own two tiles, and then those of each step along the other side. Two consumer warpgroups multiply.
+// Use number n of a ring is buffer n % its length, in phase n / its length of the barriers.
 
-constexpr int OWNED_VALUES_OFFSET = 32768;
-constexpr int WEIGHTS_OFFSET = 65536;
-constexpr int GRAD_DOTS_OFFSET = 81920;
-constexpr int STAGES_OFFSET = 98304;
-constexpr int STAGED_VALUES_OFFSET = 16384;
-constexpr int STAGED_STATISTICS_OFFSET = 32768;
-constexpr int STAGE_BYTES = 33792;
+constexpr int PRODUCERS = 128;
+constexpr int STAGES = 3;
+constexpr int ITEMS = 2;
+constexpr int NOTES = 8;  // enough for a step's note to outlast the next step
+constexpr int ROW_BYTES = (HEAD_DIM + 63) / 64 * 128;
+constexpr int VALUE_ROW_BYTES = (V_HEAD_DIM + 63) / 64 * 128;
 
-// A step has one barrier, in its middle, where it waits for the next step's copies. So there are
-// three stages, and the two boards take turns too.
-DEVICE int stage_after(int offset) {
-  return offset == STAGES_OFFSET + 2 * STAGE_BYTES ? STAGES_OFFSET : offset + STAGE_BYTES;
+struct Item {
+  Tile tile;
+  int number;  // a negative one ends the block
+  bool has_steps, is_spoilt;
+};
+
+struct Note {
+  int head, first;
+  bool is_plain, is_last;
+  int rows;     // from the first on
+  float* sums;  // of their gradients
+};
+
+struct Shared {
+  char owned[ITEMS][TILE * ROW_BYTES];
+  char owned_values[TILE * VALUE_ROW_BYTES];  // of v or grad_out, which no product needs for long
+  char staged[STAGES][STEP * (ROW_BYTES + VALUE_ROW_BYTES)];
+  char boards[2][2 * TILE * STEP];  // pairs, by key and then by row
+  Statistics statistics[STAGES];
+  Barrier owned_landed, values_free, item_ready[ITEMS], item_free[ITEMS];
+  Barrier step_landed[STAGES], step_ready[STAGES], step_free[STAGES];
+  Barrier board_full[2];
+  Item items[ITEMS];
+  Note notes[NOTES];
+  int ticket;
+};
+static_assert(sizeof(Shared) <= 232192);
+
+// Unless the compiler sees that the warp agrees, what follows cannot use uniform registers.
+DEVICE bool agreed(bool holds) { return __any_sync(ALL_LANES, holds); }
+
+DEVICE void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) arrive(barrier);
 }
 
-DEVICE int board_after(int offset) { return WEIGHTS_OFFSET + GRAD_DOTS_OFFSET - offset; }
+// A barrier.
+DEVICE bool in_any_producer(bool holds) {
+  int found;
+  asm volatile("{ .reg .pred any; setp.ne.b32 any, %1, 0;\n"
+               "bar.red.or.pred any, 2, 128, any; selp.b32 %0, 1, 0, any; }"
+               : "=r"(found) : "r"(int(holds)) : "memory");
+  return agreed(found);
+}
+
+struct Rings {
+  Shared& shared;
+  unsigned items = 0, steps = 0;
+
+  DEVICE Item& item() const { return shared.items[items % ITEMS]; }
+  DEVICE char* owned() const { return shared.owned[items % ITEMS]; }
+  DEVICE Note& note(int back = 0) const { return shared.notes[(steps - back) % NOTES]; }
+  DEVICE unsigned stage() const { return steps % STAGES; }
+  DEVICE char* staged() const { return shared.staged[stage()]; }
+  DEVICE char* staged_values() const { return staged() + STEP * ROW_BYTES; }
+};
+
+struct Producer : Rings {
+  static DEVICE bool leads() { return fresh_thread_index() == THREADS; }
+
+  // Each item draws once, so the counter wraps back to zero for the next launch.
+  DEVICE int draw(int* counter, int count) {
+    if (leads()) shared.ticket = gridDim.x + atomicInc((unsigned*)counter, count - 1);
+    in_any_producer(false);
+    return __shfl_sync(ALL_LANES, shared.ticket, 0);
+  }
+
+  // Returns once the first tile is there. Without `is_real` nothing is loaded.
+  DEVICE void load_item(const TensorMap& map, const TensorMap& value_map, bool is_real, int row,
+                        int head, int batch) {
+    Barrier& ready = shared.item_ready[items % ITEMS];
+    if (leads()) {
+      wait(shared.item_free[items % ITEMS], items / ITEMS - 1);
+      if (is_real) copy_tile<TILE * ROW_BYTES, TILE>(owned(), map, shared.owned_landed, row, head,
+          batch);
+      else arrive(shared.owned_landed);
+      wait(shared.values_free, items - 1);
+      if (is_real) copy_tile<TILE * VALUE_ROW_BYTES,
+          TILE>(shared.owned_values, value_map, ready, row, head, batch);
+      else arrive(ready);
+    }
+    __syncwarp();
+    wait(shared.owned_landed, items);
+  }
+
+  // It is spoilt if any thread finds so.
+  DEVICE void hand_over_item(Item next) {
+    next.is_spoilt = in_any_producer(next.is_spoilt);
+    if (leads()) {
+      item() = next;
+      arrive(shared.item_ready[items % ITEMS]);
+    }
+    ++items;
+  }
+
+  DEVICE void load_step(const TensorMap& map, const TensorMap& value_map, int row, int head,
+                        int batch) {
+    wait(shared.step_free[stage()], steps / STAGES - 1);
+    if (!leads()) return;
+    copy_tile<STEP * ROW_BYTES, STEP>(staged(), map, shared.step_landed[stage()], row, head, batch);
+    copy_tile<STEP * VALUE_ROW_BYTES, STEP>(staged_values(), value_map, shared.step_landed[stage()],
+                                            row, head, batch);
+  }
+
+  DEVICE void hand_over_step(const Note& next) {
+    if (leads()) note() = next;
+    arrive_as_warp(shared.step_ready[stage()]);
+    ++steps;
+  }
+
+  DEVICE void finish() {
+    if (!leads()) return;
+    wait(shared.item_free[items % ITEMS], items / ITEMS - 1);
+    item().number = -1;
+    for (int i = 0; i < 2; ++i) arrive(shared.item_ready[items % ITEMS]);
+  }
+};
+
+struct Consumer : Rings {
+  // Returns whether there is one.
+  DEVICE bool await_item() {
+    wait(shared.item_ready[items % ITEMS], items / ITEMS);
+    return agreed(item().number >= 0);
+  }
+
+  DEVICE void await_step() {
+    wait(shared.step_ready[stage()], steps / STAGES);
+    wait(shared.step_landed[stage()], steps / STAGES);
+  }
+
+  DEVICE void release_values() { arrive_as_warp(shared.values_free); }
+  DEVICE void release_step() { arrive_as_warp(shared.step_free[steps++ % STAGES]); }
+  DEVICE void release_item() { arrive_as_warp(shared.item_free[items++ % ITEMS]); }
+};
+
+// Runs produce(producer) or consume(consumer, rank), whichever is this warpgroup's part.
+template <typename Produce, typename Consume>
+DEVICE void take_roles(Produce produce, Consume consume) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) {
+    init_barrier(shared.owned_landed, 1);
+    init_barrier(shared.values_free, WARPS);
+    for (Barrier& barrier : shared.item_ready) init_barrier(barrier, 2);
+    for (Barrier& barrier : shared.item_free) init_barrier(barrier, WARPS);
+    for (Barrier& barrier : shared.step_landed) init_barrier(barrier, 2);
+    for (Barrier& barrier : shared.step_ready) init_barrier(barrier, PRODUCERS / 32);
+    for (Barrier& barrier : shared.step_free) init_barrier(barrier, WARPS);
+    for (Barrier& barrier : shared.board_full) init_barrier(barrier, WARPS);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __syncthreads();
+  const int rank = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  if (rank == THREADS / 128) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    produce(Producer{{shared}});
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    consume(Consumer{{shared}}, rank);
+  }
+}
+
+// ---- The gradients ----
 
 struct Visit {
   int head, first;
@@ -982,41 +1167,10 @@ DEVICE Visit next_visit(Tile tile, int start, int last_head) {
   }
 }
 
-// Addresses derived from `tile` would be held through the loop and spill. These are not.
-DEVICE Tile fresh_tile(Tile tile, int head) {
-  tile.h = head;
-  asm volatile("" : "+r"(tile.h), "+r"(tile.first), "+r"(tile.b));
-  return tile;
-}
-
-DEVICE bool holds_spoilt_keys(const char* k_tile) {
-  unsigned found = 0;
-  #pragma unroll
-  for (int start = 0; start < TILE * HEAD_DIM / 8; start += THREADS) {
-    const unsigned item = min(start + threadIdx.x, TILE * HEAD_DIM / 8 - 1), chunk = item / TILE;
-    const uint4 x = *reinterpret_cast<const uint4*>(k_tile + chunk / 8 * TILE * 128 +
-        swizzled(item % TILE, chunk % 8));
-    found |= spoilt_halves(x.x) | spoilt_halves(x.y) | spoilt_halves(x.z) | spoilt_halves(x.w);
-  }
-  return in_any_thread(found);
-}
-
-// A row that sees no key may hold NaN. The tiles of q and grad_out follow each other.
-DEVICE void clear_empty_rows(char* q_tile, const Floats* statistics) {
-  #pragma unroll 1
-  for (int start = 0; start < STAGED_STATISTICS_OFFSET; start += 16 * THREADS) {
-    const unsigned place = start + 16 * fresh_thread_index();
-    if (statistics[place / 128 % STEP].x[2] == 0.0f) *reinterpret_cast<uint4*>(q_tile + place) = {};
-  }
-  show_to_products();
-  __syncthreads();
-}
-
 DEVICE void store_keys(const Params& p, const Tile& tile, KeyPatch& k_sums, ValuePatch& v_sums) {
-  for_each_block(k_sums, [&](int top, int left, float* x) { store_block_of_k(p, tile, top, left, x);
-                 });
-  for_each_block(v_sums, [&](int top, int left, float* x) { store_block_of_v(p, tile, top, left, x);
-                 });
+  const unsigned thread = fresh_thread_index();
+  store_patch_of_k(p, tile, k_sums.top(thread), k_sums.left(thread), k_sums);
+  store_patch_of_v(p, tile, v_sums.top(thread), v_sums.left(thread), v_sums);
 }
 
 // Where blocks are few, several share a group's query heads, and a later pass adds their sums.
@@ -1025,12 +1179,12 @@ template <typename Use>
 DEVICE void for_each_split_sum(const Params& p, long long part, KeyPatch& k_sums,
                                ValuePatch& v_sums, Use use) {
   float* stored = p.split_sums + part * 128 * THREADS + threadIdx.x;
-  const auto use_block = [&](int, int, float* x) {
-    #pragma unroll
-    for (int i = 0; i < 8; ++i, stored += THREADS) use(*stored, x[i]);
-  };
-  for_each_block(k_sums, use_block);
-  for_each_block(v_sums, use_block);
+  #pragma unroll
+  for (int i = 0; i < sizeof(k_sums) / sizeof(float); ++i, stored += THREADS)
+      use(*stored, reinterpret_cast<float*>(k_sums.x)[i]);
+  #pragma unroll
+  for (int i = 0; i < sizeof(v_sums) / sizeof(float); ++i, stored += THREADS)
+      use(*stored, reinterpret_cast<float*>(v_sums.x)[i]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -1046,78 +1200,183 @@ join_splits(const __grid_constant__ Params p) {
   store_keys(p, tile, k_sums, v_sums);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-key_gradients(const __grid_constant__ Params p) {
-  extern __shared__ __align__(1024) char memory[];
-  Tile tile = kv_tile_at(p, longest_first(blockIdx.x / p.splits, p.kv_tiles, p.kv_heads,
-                                          p.kv_group_heads));
-  const int first_member = blockIdx.x % p.splits * p.split_heads;
-  const int last_head = tile.h + min(first_member + p.split_heads, Q_HEADS_PER_KV) - 1;
-  tile.h += first_member;
-  const auto statistics_in = [&](char* stage) { return reinterpret_cast<Floats*>(stage +
-      STAGED_STATISTICS_OFFSET); };
-  const auto start_copies = [&](Visit visit, char* stage) {
-    if (visit.first >= tile.q_len) return;
-    copy_queries<STEP>(p, fresh_tile(tile, visit.head), visit.first, stage,
-                       stage + STAGED_VALUES_OFFSET, statistics_in(stage));
-  };
+// A row that sees no key may hold NaN, and so may those past the last.
+DEVICE void clear_empty_rows(const Producer& producer, bool is_empty) {
+  wait(producer.shared.step_landed[producer.stage()], producer.steps / STAGES);
+  char* const row = producer.staged() + (fresh_thread_index() - THREADS) * 128;
+  #pragma unroll 1
+  for (int i = 0; is_empty && i < (ROW_BYTES + VALUE_ROW_BYTES) / 16; ++i) {
+    *reinterpret_cast<uint4*>(row + i / 8 * STEP * 128 + (i + threadIdx.x) % 8 * 16) = {};
+  }
+  show_to_products();
+}
 
-  Visit visit = next_visit(tile, 0, last_head);
-  int stage_offset = STAGES_OFFSET;
-  copy_keys<TILE>(p, tile, tile.first, memory, memory + OWNED_VALUES_OFFSET);
-  start_copies(visit, memory + stage_offset);
-  await_copies();
-  const bool is_spoilt = holds_spoilt_keys(memory);
+// Returns the next visit. Each thread brings the statistics of one row.
+DEVICE Visit supply_rows(const Params& p, Producer& producer, const TensorMap& q_map,
+                         const TensorMap& grad_out_map, Tile tile, Visit visit, int last_head) {
+  tile.h = visit.head;
+  const int row = fresh_thread_index() - THREADS;
+  Floats statistics = {};
+  if (row < STEP && visit.first + row < tile.q_len)
+      statistics = statistics_at(p, row_number(p, tile, visit.first + row));
+  const bool shows_all = shows_whole_q_tile(tile, visit.first);
+  producer.load_step(q_map, grad_out_map, visit.first, tile.h, tile.b);
+  const bool has_odd_rows = in_any_producer(row < STEP && is_odd(statistics)),
+                            is_plain = shows_all && !has_odd_rows;
+  #pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    if (row < STEP) producer.shared.statistics[producer.stage()].x[i][row] = staged_form(statistics,
+        is_plain).x[i];
+  }
+  if (has_odd_rows) clear_empty_rows(producer, row < STEP && statistics.x[2] == 0.0f);
+  const Visit next = next_visit(tile, visit.first + STEP, last_head);
+  producer.hand_over_step({visit.head, visit.first, is_plain, next.first >= tile.q_len,
+                          tile.q_len - visit.first, strip_sums(p, tile, visit.first)});
+  return next;
+}
+
+// Whether this thread's share of the tile holds a value that is not finite.
+DEVICE bool holds_spoilt_keys(const char* k_tile) {
+  unsigned found = 0;
+  #pragma unroll 2
+  for (int start = 0; start < TILE * ROW_BYTES; start += 16 * PRODUCERS) {
+    const uint4 x = *reinterpret_cast<const uint4*>(k_tile + start +
+        16 * (fresh_thread_index() - THREADS));
+    found |= spoilt_halves(x.x) | spoilt_halves(x.y) | spoilt_halves(x.z) | spoilt_halves(x.w);
+  }
+  return found;
+}
+
+DEVICE void supply_keys(const Params& p, Producer producer, const TensorMap& k_map,
+                        const TensorMap& v_map, const TensorMap& q_map,
+                        const TensorMap& grad_out_map) {
+  for (int number = blockIdx.x; number < p.blocks_of_key_gradients;
+       number = producer.draw(p.work_counter, p.blocks_of_key_gradients)) {
+    Tile tile = kv_tile_at(p, longest_first(number / p.splits, p.kv_tiles, p.kv_heads,
+                                            p.kv_group_heads));
+    const int first_member = number % p.splits * p.split_heads;
+    const int last_head = tile.h + min(first_member + p.split_heads, Q_HEADS_PER_KV) - 1;
+    tile.h += first_member;
+    Visit visit = next_visit(tile, 0, last_head);
+    const bool has_steps = visit.first < tile.q_len, is_real = tile.first < tile.kv_len;
+    // A stage is free sooner than the item's own tiles.
+    if (has_steps) visit = supply_rows(p, producer, q_map, grad_out_map, tile, visit, last_head);
+    producer.load_item(k_map, v_map, is_real, tile.first, tile.h / Q_HEADS_PER_KV, tile.b);
+    const bool is_spoilt = is_real && holds_spoilt_keys(producer.owned());
+    producer.hand_over_item({tile, number, has_steps, is_spoilt});
+    #pragma unroll 1
+    while (visit.first < tile.q_len) visit = supply_rows(p, producer, q_map, grad_out_map, tile,
+        visit, last_head);
+  }
+  producer.finish();
+}
+
+// These two are read where they are needed, since registers cannot hold them through a step.
+DEVICE Tile tile_of(const Consumer& consumer) {
+  Tile tile = consumer.item().tile;
+  tile.h = consumer.note().head;
+  return tile;
+}
+
+DEVICE Step step_of(const Consumer& consumer) {
+  Shared& shared = consumer.shared;
+  const unsigned turn = consumer.steps % 2;
+  return {consumer.staged(), consumer.staged_values(), consumer.owned(), shared.owned_values,
+         shared.statistics[consumer.stage()],
+          nullptr, shared.boards[turn], consumer.note().first, consumer.item().tile.first};
+}
+
+// The thread's first pair is of key `top` and row `left` in the step.
+DEVICE Packed<PairPatch> await_key_pairs(const Params& p, const Consumer& consumer, int top,
+                                         int left, PairPatch& dots, PairPatch& grads) {
+  const Tile tile = tile_of(consumer);
+  const Step step = step_of(consumer);
+  return await_pairs(p, tile, agreed(consumer.note().is_plain), dots, grads,
+                     [&](int down, int across) {
+    return Spot{step.first_row + left + across + tile.q_offset, step.first_key + top + down,
+           step.statistics[left + across]};
+  });
+}
+
+// Waits for a share of the gradient of q, and adds it to the sums if it `is_wanted`. The warp's
+// first block starts at row `top` of the step.
+template <int LATER, typename P>
+DEVICE void await_and_add(P& q_sums, const Note& note, int top, int left, bool is_wanted) {
+  float* const strip = note.sums + top / 16 * STRIP_FLOATS;
+  const int rows = is_wanted ? note.rows - top : 0;
+  await_patch<LATER>(q_sums);
+  add_to_sums(strip, rows, left, q_sums);
+}
+
+DEVICE void sum_keys(const Params& p, Consumer& consumer, int rank) {
   KeyPatch k_sums = {};
   ValuePatch v_sums = {};
-
-  const int rank = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  const auto visit_after = [&](Visit last) { return next_visit(fresh_tile(tile, last.head),
-      last.first + STEP, last_head); };
-  bool has_odd_rows = await_queries<STEP>(statistics_in(memory + stage_offset));
-  Visit upcoming = visit_after(visit);
-  start_copies(upcoming, memory + stage_after(stage_offset));
-  int board_offset = GRAD_DOTS_OFFSET;
+  // Spoilt keys go through mma.sync, whose loads can mend them.
+  const bool is_spoilt = agreed(consumer.item().is_spoilt);
+  // The gradient of q needs the pairs of both consumers, and each finds half of its columns.
+  // That comes a step late, so that they can drift apart: one weighs while the other multiplies.
+  using HalfPatch = Patch<1, 4, 4, 1>;
+  const auto await_board = [&](int back) { wait(consumer.shared.board_full[(consumer.steps -
+      back) % 2], (consumer.steps - back) / 2); };
+  const auto start_half = [&](HalfPatch& q_sums) {
+    await_board(1);
+    start_query_sums(q_sums, consumer.shared.boards[(consumer.steps - 1) % 2],
+                     consumer.owned() + rank * TILE * 128);
+  };
+  const bool has_steps = agreed(consumer.item().has_steps);
+  if (!has_steps) consumer.release_values();
 
   #pragma unroll 1
-  while (visit.first < tile.q_len) {
-    char* const stage = memory + stage_offset;
-    const Step step = {stage, stage + STAGED_VALUES_OFFSET, memory, memory + OWNED_VALUES_OFFSET,
-                      statistics_in(stage),
-                       nullptr, memory + board_offset, visit.first, tile.first};
-    if (has_odd_rows) clear_empty_rows(step.q_tile, step.statistics);
+  for (bool goes_on = has_steps, is_first = true; goes_on; is_first = false) {
+    consumer.await_step();
+    const Step step = step_of(consumer);
     PairPatch dots, grads;
-    start_dots<HEAD_DIM, TILE, STEP>(dots, step.k_tile + rank * 64 * 128, step.q_tile);
-    start_dots<V_HEAD_DIM, TILE, STEP>(grads, step.v_tile + rank * 64 * 128, step.grad_out_tile);
-
-    tile.h = visit.head;
-    const bool is_plain = !has_odd_rows && shows_whole_q_tile(tile, step.first_row);
-    visit = upcoming;
-    upcoming = visit_after(visit);
-    stage_offset = stage_after(stage_offset);
-    board_offset = board_after(board_offset);
+    start_dots<HEAD_DIM>(dots, step.k_tile + rank * 64 * 128, step.q_tile);
+    start_dots<V_HEAD_DIM>(grads, step.v_tile + rank * 64 * 128, step.grad_out_tile);
+    goes_on = !agreed(consumer.note().is_last);
     const unsigned thread = fresh_thread_index();
     const int top = dots.top(thread) + thread % 32 / 4, left = thread % 4 * 2;
-    const Packed<PairPatch> packed = await_pairs(p, tile, step, top, left, is_plain, dots, grads);
-    start_key_sums(v_sums, packed.weights, step.grad_out_tile);
-    store_pairs<TILE>(step.grad_dots, dots.top(thread), 0, packed.grad_dots);
-    has_odd_rows = await_queries<STEP>(statistics_in(memory + stage_offset));
+    const Packed<PairPatch> packed = await_key_pairs(p, consumer, top, left, dots, grads);
+    if (!goes_on) consumer.release_values();
 
-    // Each warpgroup takes half of the step's columns.
-    Patch<1, 4, 4, 1> q_sums;
-    start_query_sums<TILE>(q_sums, step.grad_dots, step.k_tile + rank * TILE * 128, false);
-    start_key_sums(k_sums, packed.grad_dots, step.q_tile);
-    start_copies(upcoming, memory + stage_after(stage_offset));
-    await_patch<1>(q_sums);
-    const int first_row = step.first_row + q_sums.top(fresh_thread_index());
-    if (!is_spoilt) add_to_sums(p, fresh_tile(tile, tile.h), first_row, 64 * rank, q_sums);
+    HalfPatch q_sums;
+    start_half(q_sums);  // which an item's first step throws away
+    start_pair_sums(v_sums, packed.weights, step.grad_out_tile);
+    store_pairs(step.grad_dots, PairPatch::top(fresh_thread_index()), 0, packed.grad_dots);
+    await_and_add<1>(q_sums, consumer.note(1), HalfPatch::top(fresh_thread_index()), 64 * rank,
+                     !is_first && !is_spoilt);
+    // Only now, since it also says that this warp is done with the other board.
+    arrive_as_warp(consumer.shared.board_full[consumer.steps % 2]);
+    start_pair_sums(k_sums, packed.grad_dots, step.q_tile);
     await_patch<0>(v_sums);
     await_patch<0>(k_sums);
-    if (is_spoilt) add_step_to_sums(p, fresh_tile(tile, tile.h), step, true);
+    if (is_spoilt) {
+      await_board(0);
+      add_step_to_sums(p, tile_of(consumer), step_of(consumer), true);
+    }
+    consumer.release_step();
+  }
+  if (has_steps) {
+    HalfPatch q_sums;
+    start_half(q_sums);
+    await_and_add<0>(q_sums, consumer.note(1), HalfPatch::top(fresh_thread_index()), 64 * rank,
+                     !is_spoilt);
   }
 
-  tile = fresh_tile(tile, tile.h);
+  const Tile tile = consumer.item().tile;
+  const int number = consumer.item().number;
+  consumer.release_item();
   if (p.splits == 1) store_keys(p, tile, k_sums, v_sums);
-  else for_each_split_sum(p, blockIdx.x, k_sums, v_sums, [](float& stored, float held) {
-      stored = held; });
+  else for_each_split_sum(p, number, k_sums, v_sums, [](float& stored, float held) { stored = held;
+                          });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS + PRODUCERS, 1)
+key_gradients(const __grid_constant__ Params p, const __grid_constant__ TensorMap k_map,
+              const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap q_map,
+              const __grid_constant__ TensorMap grad_out_map) {
+  take_roles([&](Producer producer) { supply_keys(p, producer, k_map, v_map, q_map, grad_out_map);
+             },
+             [&](Consumer consumer, int rank) { while (consumer.await_item())
+                 sum_keys(p, consumer, rank); });
 }

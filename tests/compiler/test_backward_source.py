@@ -74,6 +74,8 @@ def wide(*values):
         wide("general", "sm_80", halves(512), False),
         wide("wgmma", "sm_90", halves(64), True),
         wide("wgmma", "sm_90", halves(256), False),
+        wide("wgmma", "sm_90", halves(256), True),
+        wide("wgmma", "sm_90", UNPAGED["listed tokens"] | halves(64), False),
         wide("wgmma", "sm_90", halves(80, dropout=0.1), False),
         wide("mma", "sm_80", halves(128, q_heads_per_kv=4), True),
         wide("mma", "sm_86", halves(256), False),

@@ -28,6 +28,7 @@ from attngen.spec import Spec, value_dim
 _GRADIENT_REGISTERS, _FRAGMENT_REGISTERS = 144, 192
 _PAIR_OPERATIONS = 20
 _STATISTICS_BYTES, _STAGED_STATISTICS_BYTES = 16, 12
+# For the barriers of the wgmma passes, and for what their producer tells the consumers.
 _BOOKKEEPING_BYTES = 512
 PRODUCER_THREADS = 128
 # What the driver keeps of a multiprocessor's shared memory for each block.
@@ -142,8 +143,9 @@ class CudaWgmmaBackward(CudaMmaBackward):
             + _BOOKKEEPING_BYTES
         )
         require_fit(arch, tiling.threads + PRODUCER_THREADS, shared_bytes)
-        down = tile // 16
-        rows, values = (Patch(1, ceil_div(x, 16), down, 1) for x in (spec.head_dim, value_dim(spec)))
+        down, dims = tile // 16, (spec.head_dim, value_dim(spec))
+        rows, values = (Patch(1, ceil_div(dim, 16), down, 1) for dim in dims)
+        # Two warpgroups share the columns of wide keys.
         keys, values = (Patch(1, 8, down, 1),) * 2 if is_wide else (rows, values)
         patches = dict(
             KeyPatch=keys,
