@@ -1202,11 +1202,13 @@ DEVICE void for_each_split_sum(const Params& p, long long part, KeyPatch& k_sums
                                ValuePatch& v_sums, Use use) {
   float* stored = p.split_sums + part * 128 * THREADS + threadIdx.x;
   #pragma unroll
-  for (int i = 0; i < sizeof(k_sums) / sizeof(float); ++i, stored += THREADS)
-      use(*stored, reinterpret_cast<float*>(k_sums.x)[i]);
+  for (int i = 0; i < sizeof(k_sums) / sizeof(float); ++i, stored += THREADS) {
+    use(*stored, reinterpret_cast<float*>(k_sums.x)[i]);
+  }
   #pragma unroll
-  for (int i = 0; i < sizeof(v_sums) / sizeof(float); ++i, stored += THREADS)
-      use(*stored, reinterpret_cast<float*>(v_sums.x)[i]);
+  for (int i = 0; i < sizeof(v_sums) / sizeof(float); ++i, stored += THREADS) {
+    use(*stored, reinterpret_cast<float*>(v_sums.x)[i]);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -1311,7 +1313,7 @@ key_gradients(const __grid_constant__ Params p) {
   #pragma unroll
   for (Streak& streak : streaks_of_grad_bias) extend(p.grad_bias, streak, -1, 0.0f);
   tile = fresh_tile(tile, tile.h);
+  const auto store = [](float& stored, float held) { stored = held; };
   if (p.splits == 1) store_keys(p, tile, k_sums, v_sums);
-  else for_each_split_sum(p, blockIdx.x, k_sums, v_sums, [](float& stored, float held) {
-      stored = held; });
+  else for_each_split_sum(p, blockIdx.x, k_sums, v_sums, store);
 }

@@ -1180,11 +1180,13 @@ DEVICE void for_each_split_sum(const Params& p, long long part, KeyPatch& k_sums
                                ValuePatch& v_sums, Use use) {
   float* stored = p.split_sums + part * 128 * THREADS + threadIdx.x;
   #pragma unroll
-  for (int i = 0; i < sizeof(k_sums) / sizeof(float); ++i, stored += THREADS)
-      use(*stored, reinterpret_cast<float*>(k_sums.x)[i]);
+  for (int i = 0; i < sizeof(k_sums) / sizeof(float); ++i, stored += THREADS) {
+    use(*stored, reinterpret_cast<float*>(k_sums.x)[i]);
+  }
   #pragma unroll
-  for (int i = 0; i < sizeof(v_sums) / sizeof(float); ++i, stored += THREADS)
-      use(*stored, reinterpret_cast<float*>(v_sums.x)[i]);
+  for (int i = 0; i < sizeof(v_sums) / sizeof(float); ++i, stored += THREADS) {
+    use(*stored, reinterpret_cast<float*>(v_sums.x)[i]);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -1217,16 +1219,17 @@ DEVICE Visit supply_rows(const Params& p, Producer& producer, const TensorMap& q
   tile.h = visit.head;
   const int row = fresh_thread_index() - THREADS;
   Floats statistics = {};
-  if (row < STEP && visit.first + row < tile.q_len)
-      statistics = statistics_at(p, row_number(p, tile, visit.first + row));
+  if (row < STEP && visit.first + row < tile.q_len) {
+    statistics = statistics_at(p, row_number(p, tile, visit.first + row));
+  }
   const bool shows_all = shows_whole_q_tile(tile, visit.first);
   producer.load_step(q_map, grad_out_map, visit.first, tile.h, tile.b);
-  const bool has_odd_rows = in_any_producer(row < STEP && is_odd(statistics)),
-                            is_plain = shows_all && !has_odd_rows;
+  const bool has_odd_rows = in_any_producer(row < STEP && is_odd(statistics));
+  const bool is_plain = shows_all && !has_odd_rows;
+  Statistics& staged = producer.shared.statistics[producer.stage()];
   #pragma unroll
   for (int i = 0; i < 3; ++i) {
-    if (row < STEP) producer.shared.statistics[producer.stage()].x[i][row] = staged_form(statistics,
-        is_plain).x[i];
+    if (row < STEP) staged.x[i][row] = staged_form(statistics, is_plain).x[i];
   }
   if (has_odd_rows) clear_empty_rows(producer, row < STEP && statistics.x[2] == 0.0f);
   const Visit next = next_visit(tile, visit.first + STEP, last_head);
@@ -1265,8 +1268,9 @@ DEVICE void supply_keys(const Params& p, Producer producer, const TensorMap& k_m
     const bool is_spoilt = is_real && holds_spoilt_keys(producer.owned());
     producer.hand_over_item({tile, number, has_steps, is_spoilt});
     #pragma unroll 1
-    while (visit.first < tile.q_len) visit = supply_rows(p, producer, q_map, grad_out_map, tile,
-        visit, last_head);
+    while (visit.first < tile.q_len) {
+      visit = supply_rows(p, producer, q_map, grad_out_map, tile, visit, last_head);
+    }
   }
   producer.finish();
 }
@@ -1282,8 +1286,8 @@ DEVICE Step step_of(const Consumer& consumer) {
   Shared& shared = consumer.shared;
   const unsigned turn = consumer.steps % 2;
   return {consumer.staged(), consumer.staged_values(), consumer.owned(), shared.owned_values,
-         shared.statistics[consumer.stage()],
-          nullptr, shared.boards[turn], consumer.note().first, consumer.item().tile.first};
+          shared.statistics[consumer.stage()], nullptr, shared.boards[turn],
+          consumer.note().first, consumer.item().tile.first};
 }
 
 // The thread's first pair is of key `top` and row `left` in the step.
@@ -1291,11 +1295,11 @@ DEVICE Packed<PairPatch> await_key_pairs(const Params& p, const Consumer& consum
                                          int left, PairPatch& dots, PairPatch& grads) {
   const Tile tile = tile_of(consumer);
   const Step step = step_of(consumer);
-  return await_pairs(p, tile, agreed(consumer.note().is_plain), dots, grads,
-                     [&](int down, int across) {
-    return Spot{step.first_row + left + across + tile.q_offset, step.first_key + top + down,
-           step.statistics[left + across]};
-  });
+  const auto spot_at = [&](int down, int across) {
+    const int q_idx = step.first_row + left + across + tile.q_offset;
+    return Spot{q_idx, step.first_key + top + down, step.statistics[left + across]};
+  };
+  return await_pairs(p, tile, agreed(consumer.note().is_plain), dots, grads, spot_at);
 }
 
 // Waits for a share of the gradient of q, and adds it to the sums if it `is_wanted`. The warp's
@@ -1316,8 +1320,9 @@ DEVICE void sum_keys(const Params& p, Consumer& consumer, int rank) {
   // The gradient of q needs the pairs of both consumers, and each finds half of its columns.
   // That comes a step late, so that they can drift apart: one weighs while the other multiplies.
   using HalfPatch = Patch<1, 4, 4, 1>;
-  const auto await_board = [&](int back) { wait(consumer.shared.board_full[(consumer.steps -
-      back) % 2], (consumer.steps - back) / 2); };
+  const auto await_board = [&](int back) {
+    wait(consumer.shared.board_full[(consumer.steps - back) % 2], (consumer.steps - back) / 2);
+  };
   const auto start_half = [&](HalfPatch& q_sums) {
     await_board(1);
     start_query_sums(q_sums, consumer.shared.boards[(consumer.steps - 1) % 2],
@@ -1366,17 +1371,20 @@ DEVICE void sum_keys(const Params& p, Consumer& consumer, int rank) {
   const Tile tile = consumer.item().tile;
   const int number = consumer.item().number;
   consumer.release_item();
+  const auto store = [](float& stored, float held) { stored = held; };
   if (p.splits == 1) store_keys(p, tile, k_sums, v_sums);
-  else for_each_split_sum(p, number, k_sums, v_sums, [](float& stored, float held) { stored = held;
-                          });
+  else for_each_split_sum(p, number, k_sums, v_sums, store);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS + PRODUCERS, 1)
 key_gradients(const __grid_constant__ Params p, const __grid_constant__ TensorMap k_map,
               const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap q_map,
               const __grid_constant__ TensorMap grad_out_map) {
-  take_roles([&](Producer producer) { supply_keys(p, producer, k_map, v_map, q_map, grad_out_map);
-             },
-             [&](Consumer consumer, int rank) { while (consumer.await_item())
-                 sum_keys(p, consumer, rank); });
+  const auto produce = [&](Producer producer) {
+    supply_keys(p, producer, k_map, v_map, q_map, grad_out_map);
+  };
+  const auto consume = [&](Consumer consumer, int rank) {
+    while (consumer.await_item()) sum_keys(p, consumer, rank);
+  };
+  take_roles(produce, consume);
 }

@@ -8,6 +8,7 @@ from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Pass, product
 from attngen.program import Record
 from attngen.program.arch import Arch
+from attngen.program.formula import Formula
 
 Bindings = tuple[list[list[Record]], dict[str, str]]
 
@@ -27,6 +28,7 @@ def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindi
 def _tensor_map(array: Record, rows: int) -> Record:
     """Axes run from the innermost out, as cuTensorMapEncodeTiled takes them."""
     shape, names = array["shape"], row_strides(array["name"])
+    axes: list[tuple[Formula, Formula]]
     if "strides" in array:
         axes = [(shape[array["strides"].index(name)], name) for name in names[::-1]]
     else:
