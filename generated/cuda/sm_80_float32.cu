@@ -19,7 +19,7 @@
 //   q_tiles = ceil_div(q_len, 64)
 //   tile_count = batch * heads * q_tiles
 //   most_splits = max(min(ceil_div(kv_len, 512), 32), 1)
-//   blocks = min(tile_count * most_splits, 3 * multiprocessors)
+//   blocks = min(tile_count * most_splits, 2 * multiprocessors)
 //   partial_rows = if(most_splits <= 1, 0, min(batch * heads * q_len * most_splits, 256 * blocks))
 //   job_count = batch
 //   schedule_count = min(blocks, 1)
@@ -604,42 +604,53 @@ struct Parts {
 };
 
 DEVICE void mma_tf32(float* sum, const unsigned* a, const unsigned* b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// sum (16 x 8) += a (16 x 8) b (8 x 8). Tensor cores round toward zero, and a long sum would drift
-// if they kept it.
-DEVICE void add_product(float* sum, const Parts<4>& a, const Parts<2>& b) {
-  float product[4] = {};
-  mma_tf32(product, a.small, b.large);
-  mma_tf32(product, a.large, b.small);
-  mma_tf32(product, a.large, b.large);
+// sum (16 x 8 N) += a (16 x 8) b (8 x 8 N). Tensor cores round toward zero, and a long sum would
+// drift if they kept it. Each instruction waits for the last on its block, so N blocks take turns.
+template <int N>
+DEVICE void add_product(float* sum, const Parts<4>& a, const Parts<2 * N>& b) {
+  float product[4 * N] = {};
   #pragma unroll
-  for (int i = 0; i < 4; ++i) sum[i] += product[i];
+  for (int term = 0; term < 3; ++term) {
+    #pragma unroll
+    for (int n = 0; n < N; ++n) {
+      mma_tf32(&product[4 * n], term == 0 ? a.small : a.large,
+               (term == 1 ? b.small : b.large) + 2 * n);
+    }
+  }
+  #pragma unroll
+  for (int i = 0; i < 4 * N; ++i) sum[i] += product[i];
 }
 
 DEVICE void add_dot_products(Scores& s, unsigned q_strip, unsigned k_tile) {
   const unsigned lane = threadIdx.x % 32, q_block = swizzled(lane % 16, lane / 16);
   const unsigned k_block = swizzled(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  constexpr int N = TILE_KV % 32 ? 2 : 4;
   #pragma unroll 4
   for (unsigned step = 0; step < HEAD_DIM / 8; ++step) {
-    unsigned q[4], k[4];
+    unsigned q[4], k[N / 2][4];
     load_block(q, q_strip + block_offset<TILE_Q>(q_block, 0, step));
     const Parts<4> q_parts(q);
     #pragma unroll
-    for (int key = 0; key < TILE_KV; key += 16) {
-      load_block(k, k_tile + block_offset<TILE_KV>(k_block, key, step));
-      add_product(&s[key / 2], q_parts, &k[0]);
-      add_product(&s[key / 2 + 4], q_parts, &k[2]);
+    for (int key = 0; key < TILE_KV; key += 8 * N) {
+      #pragma unroll
+      for (int i = 0; i < N / 2; ++i) load_block(k[i],
+                                                 k_tile +
+                                                 block_offset<TILE_KV>(k_block, key + 16 * i,
+          step));
+      add_product<N>(&s[key / 2], q_parts, &k[0][0]);
     }
   }
 }
 
 // A lane holds the weights of two neighbouring keys, so it takes the values of those two as well.
 DEVICE void add_values(Output& o, const Scores& s, const char* v_tile) {
+  constexpr int N = V_HEAD_DIM % 16 ? 1 : V_HEAD_DIM % 32 ? 2 : 4;
   const unsigned lane = fresh_thread_index() % 32;
   const unsigned even = swizzled(2 * (lane % 4), lane / 16) + lane / 4 % 4 * 4,
                         odd = even ^ (128 + 16);
@@ -650,12 +661,14 @@ DEVICE void add_values(Output& o, const Scores& s, const char* v_tile) {
                                  __float_as_uint(w[1]), __float_as_uint(w[3])};
     const Parts<4> weight_parts(weights);
     #pragma unroll
-    for (int step = 0; step < V_HEAD_DIM / 8; ++step) {
-      const auto value = [&](unsigned place) {
-        return *reinterpret_cast<const unsigned*>(v_tile + block_offset<TILE_KV>(place, key, step));
-      };
-      const unsigned v[2] = {value(even), value(odd)};
-      add_product(&o[4 * step], weight_parts, v);
+    for (int step = 0; step < V_HEAD_DIM / 8; step += N) {
+      unsigned v[2 * N];
+      #pragma unroll
+      for (int i = 0; i < 2 * N; ++i) {
+        v[i] = *reinterpret_cast<const unsigned*>(v_tile +
+            block_offset<TILE_KV>(i % 2 ? odd : even, key, step + i / 2));
+      }
+      add_product<N>(&o[4 * step], weight_parts, v);
     }
   }
 }
@@ -753,7 +766,7 @@ DEVICE void attend(const Params& p, Shared& shared) {
   store_strip(p, tile, strip, first_row, o);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);

@@ -992,6 +992,13 @@ struct Producer {
     if (has_keys) load_v(own_v);
   }
 
+  // Those of its first tile, for which the item would otherwise wait.
+  DEVICE void prefetch_pages(const Item& item) {
+    const int entry = min(int((item.first_key + threadIdx.x % 32 * TILE_KV / 32) / p.page_size),
+                          p.page_table_size1 - 1);
+    asm volatile("prefetch.global.L1 [%0];" :: "l"(p.page_table + item.whole.b * p.page_table_stride0 + entry * p.page_table_stride1));
+  }
+
   // Short items are drawn up to four at a time, and a warp works out each.
   DEVICE void run() {
     const int most_drawn_keys = p.tickets[1];
@@ -1002,6 +1009,7 @@ struct Producer {
         const Job job = job_at(p, ticket, rank);
         const Item item = job.sequence < 0 ? Item{} : item_of(p, job, ticket);
         if (threadIdx.x % 32 == 0) shared.drawn[threadIdx.x / 32] = item;
+        if (item.first_key < item.end_key) prefetch_pages(item);
       }
       meet();
       const Item* last = &shared.drawn[count - 1];
@@ -1037,14 +1045,44 @@ struct Consumer {
   const int rank;
   unsigned k_uses = 0, v_uses = 0;
 
+  // One warpgroup holds all the rows of a small item. They take such items in turns, so that one
+  // starts the next while the other finishes the last.
+  bool is_alone = false;
+  unsigned small_items = 0;
+
+  // Which half of the rows it takes. A small item's second half is empty, and is left no keys.
+  DEVICE int take_part(const Item& item, Tile& tile) {
+    is_alone = item.heads * item.strips <= 4;
+    const int part = is_alone ? (rank + small_items++) % 2 : rank;
+    if (is_alone && part == 1) {
+      #pragma unroll 1
+      for (int key = next_tile(tile, item.first_key); key < tile.kv_len;
+           key = next_tile(tile, key + TILE_KV)) ++k_uses;
+      v_uses = k_uses;
+      tile.kv_len = 0;
+    }
+    return part;
+  }
+
+  // Alone, it arrives for both.
+  DEVICE void release_tile(Barrier& free) {
+    if (threadIdx.x % 32 <= is_alone) arrive(free);
+  }
+
+  // A wait tells only odd phases from even, so a skipped use of K's buffer must be over first.
+  // Tiles land in order, so once this one has, all the skipped ones have too.
+  DEVICE void catch_up() {
+    wait(shared.k_free[k_uses % STAGES], k_uses / STAGES - 1);
+  }
+
   // Warpgroups take turns to start their products, so that one's softmax runs beside another's.
   DEVICE void await_turn() {
-    if (CONSUMERS > 1) asm volatile("bar.sync %0, 256;" :: "r"(1 + rank) : "memory");
+    if (!is_alone) asm volatile("bar.sync %0, 256;" :: "r"(1 + rank) : "memory");
   }
 
   DEVICE void pass_turn() {
     const int next = rank + 1 < CONSUMERS ? rank + 1 : 0;
-    if (CONSUMERS > 1) asm volatile("bar.arrive %0, 256;" :: "r"(1 + next) : "memory");
+    if (!is_alone) asm volatile("bar.arrive %0, 256;" :: "r"(1 + next) : "memory");
   }
 
   DEVICE void release(Barrier& free) {
@@ -1081,7 +1119,7 @@ struct Consumer {
 
   DEVICE void finish_output(Output& o) {
     await_product<0>(o);
-    release(shared.v_free[v_uses++ % STAGES]);
+    release_tile(shared.v_free[v_uses++ % STAGES]);
   }
 
   // Waits for the scores of the tile at `kv_first` and makes weights of them. Returns the next tile.
@@ -1090,7 +1128,7 @@ struct Consumer {
     const int upcoming = next_tile(tile, kv_first + TILE_KV);
     const bool shows_all = shows_every_pair(tile, kv_first);
     await_product<LATER_PRODUCTS>(s);
-    release(shared.k_free[k_uses++ % STAGES]);
+    release_tile(shared.k_free[k_uses++ % STAGES]);
     if (upcoming >= tile.kv_len) release(q_free);
     score_and_mask(p, strip, kv_first, shows_all, s);
     softmax_step(p, strip, s);
@@ -1104,21 +1142,23 @@ struct Consumer {
   DEVICE void attend(const Item& item, char* q_tile, Barrier& q_free) {
     Tile tile = item.whole;
     check_tile(p, tile, item.turn, item.turns);
-    const int own_strip = __shfl_sync(ALL_LANES, threadIdx.x / 32 - 4, 0);
+    tile.kv_len = item.end_key;
+    const int part = take_part(item, tile);
+    const int own_strip = 4 * part + __shfl_sync(ALL_LANES, threadIdx.x / 32 % 4, 0);
     const int member = own_strip / item.strips, first_row = own_strip % item.strips * 16;
     tile.h += min(member, item.heads - 1);
-    tile.kv_len = item.end_key;
-    const unsigned long long q = describe(q_tile + 64 * rank * 128, 0);
+    const unsigned long long q = describe(q_tile + 64 * part * 128, 0);
     Strip strip = start_strip(tile, first_row);
     Output o = {};
     int kv_first = next_tile(tile, item.first_key);
 
     if (kv_first < tile.kv_len) {
-      rotate_rows<TILE_Q, 128>(q_tile, 64 * rank, 64, threadIdx.x % 128,
+      rotate_rows<TILE_Q, 128>(q_tile, 64 * part, 64, threadIdx.x % 128,
                                [&](int row) { return q_position(tile, row % (16 * item.strips)); });
       asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" :: "r"(4 + rank) : "memory");
       Scores s;
       Weights weights;
+      catch_up();
       await_k();
       start_scores(s, q);
       kv_first = weigh<0>(tile, strip, kv_first, s, q_free);
