@@ -628,7 +628,7 @@ DEVICE void add_product(float* sum, const Parts<4>& a, const Parts<2 * N>& b) {
 }
 
 DEVICE void add_dot_products(Scores& s, unsigned q_strip, unsigned k_tile) {
-  const unsigned lane = threadIdx.x % 32, q_block = swizzled(lane % 16, lane / 16);
+  const unsigned lane = fresh_thread_index() % 32, q_block = swizzled(lane % 16, lane / 16);
   const unsigned k_block = swizzled(lane % 8 + lane / 16 * 8, lane / 8 % 2);
   constexpr int N = TILE_KV % 32 ? 2 : 4;
   #pragma unroll 4
@@ -656,6 +656,7 @@ DEVICE void add_values(Output& o, const Scores& s, const char* v_tile) {
                         odd = even ^ (128 + 16);
   #pragma unroll
   for (int key = 0; key < TILE_KV; key += 8) {
+    __syncwarp();  // or else ptxas hoists so many loads that it spills
     const float* w = &s[key / 2];
     const unsigned weights[4] = {__float_as_uint(w[0]), __float_as_uint(w[2]),
                                  __float_as_uint(w[1]), __float_as_uint(w[3])};

@@ -996,7 +996,8 @@ struct Producer {
   DEVICE void prefetch_pages(const Item& item) {
     const int entry = min(int((item.first_key + threadIdx.x % 32 * TILE_KV / 32) / p.page_size),
                           p.page_table_size1 - 1);
-    asm volatile("prefetch.global.L1 [%0];" :: "l"(p.page_table + item.whole.b * p.page_table_stride0 + entry * p.page_table_stride1));
+    const int offset = item.whole.b * p.page_table_stride0 + entry * p.page_table_stride1;
+    asm volatile("prefetch.global.L1 [%0];" :: "l"(p.page_table + offset));
   }
 
   // Short items are drawn up to four at a time, and a warp works out each.
