@@ -343,40 +343,53 @@ const BLOCK_BYTES = 34u;
 // ggml's q8_0: a float16 step, and 32 signed bytes that count steps.
 const BLOCK_WORDS = 8u;
 
-fn decoded(word: u32, unit: f32) -> vec4f {
-  return bytes_plus_1024(word ^ 0x80808080u) * unit - 1152.0 * unit;
-}
+fn decoded(word: u32) -> vec4f { return signed_fields(word, 0u, 8u); }
 
-// As the low bits of halves, which is quicker than converting integers.
-fn bytes_plus_1024(word: u32) -> vec4f {
-  let even = unpack2x16float((word & 0x00ff00ffu) | 0x64006400u);
-  return vec4f(even, unpack2x16float(((word >> 8u) & 0x00ff00ffu) | 0x64006400u)).xzyw;
+// The integer at `low_bit` of each byte. It is left where it lies, in the fraction of a float whose
+// exponent makes it count ones. That is exact, and quicker than converting.
+fn signed_fields(word: u32, low_bit: u32, width: u32) -> vec4f {
+  let at = vec4u(0u, 8u, 0u, 8u) + low_bit;
+  // Always 150. NVIDIA's instructions take one constant, so a second would part `&` from `^`.
+  let exponent = 150u + (u32(p.kv_len) >> 31u);
+  let zero = ((exponent - at) << vec4u(23u)) | (vec4u(1u << (width - 1u)) << at);
+  let fields = vec4u(vec2u(word), vec2u(word >> 16u)) & (vec4u((1u << width) - 1u) << at);
+  return bitcast<vec4f>(fields ^ zero) - bitcast<vec4f>(zero);
 }
 
 fn place_of(tile: Tile, key: i32) -> vec3i { return vec3i(tile.b, tile.kv_head, key); }
 
+// `head` is a block's first byte, which may be in either half of a word.
+fn step_in(word: u32, head: u32) -> f32 {
+  return unpack2x16float(select(word >> 16u, word, (head & 2u) == 0u)).x;
+}
+
+// Four of a block's bytes. Since they follow its step, they start 2 or 4 bytes into `earlier`.
+fn bytes_in(earlier: u32, later: u32, head: u32) -> u32 {
+  return select(later, (earlier >> 16u) | (later << 16u), (head & 2u) == 0u);
+}
+
+fn k_row_start(place: vec3i) -> u32 {
+  return u32(dot(place, vec3i(p.k_batch_stride, p.k_head_stride, p.k_row_stride)));
+}
+
 fn load_k(tile: Tile, key: i32, quad: i32) -> vec4f {
   let place = place_of(tile, key);
-  let start = u32(dot(place, vec3i(p.k_batch_stride, p.k_head_stride, p.k_row_stride)));
-  // Blocks start at any even byte.
+  let start = k_row_start(place);
   let head = start + u32(quad) / 8u * BLOCK_BYTES;
-  let unit = unpack2x16float(k[head / 4u] >> (8u * (head & 2u))).x;
-  let at = head + 2u + u32(quad) % BLOCK_WORDS * 4u;
-  let raw0 = k[at / 4u];
-  let raw1 = k[(at + 2u) / 4u];
-  let word0 = select(raw0, (raw0 >> 16u) | (raw1 << 16u), (at & 2u) != 0u);
-  return decoded(word0, unit);
+  let at = head / 4u + u32(quad) % BLOCK_WORDS;
+  let word = bytes_in(k[at], k[at + 1u], head);
+  return decoded(word) * (step_in(k[head / 4u], head));
+}
+
+fn v_row_start(place: vec3i) -> u32 {
+  return u32(dot(place, vec3i(p.v_batch_stride, p.v_head_stride, p.v_row_stride)));
 }
 
 fn load_v(tile: Tile, key: i32, quad: i32) -> vec4f {
   let place = place_of(tile, key);
-  let start = u32(dot(place, vec3i(p.v_batch_stride, p.v_head_stride, p.v_row_stride)));
-  // Blocks start at any even byte.
+  let start = v_row_start(place);
   let head = start + u32(quad) / 8u * BLOCK_BYTES;
-  let unit = unpack2x16float(v[head / 4u] >> (8u * (head & 2u))).x;
-  let at = head + 2u + u32(quad) % BLOCK_WORDS * 4u;
-  let raw0 = v[at / 4u];
-  let raw1 = v[(at + 2u) / 4u];
-  let word0 = select(raw0, (raw0 >> 16u) | (raw1 << 16u), (at & 2u) != 0u);
-  return decoded(word0, unit);
+  let at = head / 4u + u32(quad) % BLOCK_WORDS;
+  let word = bytes_in(v[at], v[at + 1u], head);
+  return decoded(word) * (step_in(v[head / 4u], head));
 }

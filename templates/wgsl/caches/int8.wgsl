@@ -1,4 +1,6 @@
-fn decoded(x: Stored) -> vec4f { return bytes_plus_1024(x ^ 0x80808080u) - 1152.0; }
+const UNIT = 1.0;
+
+fn decoded(x: Stored) -> vec4f { return signed_fields(x, 0u, 8u); }
 
 fn encoded(x: vec4f) -> vec4u {
   let whole = vec4i(round(clamp(x, vec4f(-128.0), vec4f(127.0))));

@@ -1,8 +1,8 @@
 // ggml's q4_0: a float16 step, and 16 bytes. Byte j holds elements j and j + 16, as steps plus 8.
 const BLOCK_WORDS = 4u;
 
-fn decoded(word: u32, unit: f32) -> vec4f {
-  return bytes_plus_1024(word & 0x0f0f0f0fu) * unit - 1032.0 * unit;
+fn decoded(word: u32, low_bit: u32) -> vec4f {
+  return signed_fields(word ^ 0x88888888u, low_bit, 4u);
 }
 
 fn block_step(extreme: f32) -> f32 { return extreme * -0.125; }

@@ -1,9 +1,7 @@
 // ggml's q8_0: a float16 step, and 32 signed bytes that count steps.
 const BLOCK_WORDS = 8u;
 
-fn decoded(word: u32, unit: f32) -> vec4f {
-  return bytes_plus_1024(word ^ 0x80808080u) * unit - 1152.0 * unit;
-}
+fn decoded(word: u32, low_bit: u32) -> vec4f { return signed_fields(word, 0u, 8u); }
 
 fn block_step(extreme: f32) -> f32 { return precise_divide(abs(extreme), 127.0); }
 

@@ -1,5 +1,6 @@
 """WGSL for a few queries: teams of threads that each stream their own keys from memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
@@ -13,7 +14,7 @@ from attngen.compiler.families.splitting import (
 )
 from attngen.compiler.families.teams import Teams
 from attngen.compiler.families.wgsl.teams import WgslTeams
-from attngen.program.arch import Arch
+from attngen.program.arch import REGISTER_BUDGET, Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, cache_type, value_dim
 
@@ -36,24 +37,29 @@ class WgslDecode(WgslTeams):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         teams = decode_teams(spec, tiling, self.reach(arch), longest_step=4, budget=arch.registers)
+        runs = _reads_runs(spec, teams)
+        if runs and teams.registers > REGISTER_BUDGET // 2:
+            # The next step's runs are held too, and those of four keys would spill.
+            teams = replace(teams, step_keys=math.gcd(teams.step_keys, 2))
         threads, uses_memory = tiling.threads, self.exchange(teams) == "memory"
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * uses_memory
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)
         plan = self.team_plan(spec, arch, tiling, teams, shared_bytes)
         split = team_split(spec, tiling, teams, _FILLING_WORKGROUPS)
-        return replace(plan, split=split, details=plan.details | {"runs": _reads_runs(spec, teams)})
+        return replace(plan, split=split, details=plan.details | {"runs": runs})
 
 
 def _reads_runs(spec: Spec, teams: Teams) -> bool:
-    """Whether a lane's quads of an 8-bit or 4-bit row are neighbours, which share their loads."""
+    """Whether lanes can keep their shares of 8-bit or 4-bit rows as words until they use them."""
     kind, sides = (
         cache_type(spec),
         ((spec.head_dim, teams.k_patches), (value_dim(spec), teams.v_patches)),
     )
     if kind.itemsize > 1 or spec.v_in_k or (spec.rope and spec.rope.rotate == "qk"):
         return False
-    # A run must lie within one half of a block.
-    return all(dim == 4 * n * teams.lanes and (kind.block == 1 or 4 % n == 0) for dim, n in sides)
+    # A run is whole words of one block, and a word of 4-bit elements holds two quads.
+    lengths = (2, 4, 8) if kind.block_bytes < kind.block else (1, 2, 4, 8)
+    return all(dim == 4 * n * teams.lanes and (kind.block == 1 or n in lengths) for dim, n in sides)
 
 
 class WgslSubgroupDecode(WgslDecode):
