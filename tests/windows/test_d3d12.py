@@ -8,6 +8,7 @@ import pytest
 import attngen as ag
 from attngen.api.backward import by_array, describe_backward
 from attngen.oracle.backward_tolerance import expect_gradients
+from attngen.oracle.caches import quantized
 from tests.support import gallery
 from tests.support.backends import assert_close, normal, qkv
 from tests.support.small_devices import small_device, use
@@ -48,6 +49,15 @@ def test_a_chunk_among_decodes_with_a_16_bit_bias(passes):
     options |= dict(page_table=np.tile(np.arange(30), (3, 1)), bias=normal(480, dtype="float16"))
     assert_close(ag.attention(q, k, v, **options, **PORTABLE), q, k, v, **options)
     assert passes >= {"schedule", "attention", "stream_attention", "merge"}
+
+
+@pytest.mark.parametrize("kv_dtype", ["q4_0", "int8"])
+def test_decoding_that_loads_a_step_early(passes, kv_dtype):
+    q, k, v = qkv(2, 2, 3, 32, keys=(2, 1, 300))
+    k, v = (quantized(x, kv_dtype) for x in (k, v))
+    options = dict(kv_dtype=kv_dtype, k_scale=0.5, kv_lens=[300, 9], window=(200, 0))
+    assert_close(ag.attention(q, k, v, **options, **PORTABLE), q, k, v, **options)
+    assert passes >= {"attention", "merge"}
 
 
 def test_a_power_that_decides_which_tiles_are_visited(passes):
