@@ -25,6 +25,7 @@ HAS_GPU = bool(os.environ.get("ATTNGEN_TEST_CUDA"))
 WIDE = [
     "built_in/dropout*",
     "built_in/more_head_sizes/*",
+    "built_in/splits_*",
     "caches/[abls]*",
     "caches/every_byte/*/float16",
     "caches/variant/[!q]*",

@@ -82,6 +82,13 @@ def more_tiles_than_the_device_runs_at_once(subject: Subject) -> None:
     assert_sample(kernel, q_len=450, kv_len=520, batch=batch, kv_heads=3)
 
 
+@case(keys=[6500, 17000])
+def splits_are_joined_in_groups(subject: Subject, keys: int) -> None:
+    """13 splits leave a group of one, and 32 are the most that a schedule makes."""
+    kernel = subject.compile(q_heads_per_kv=2, takes=("lse",))
+    assert_sample(kernel, q_len=3 if subject.is_software else 21, kv_len=keys, batch=1, kv_heads=1)
+
+
 @case(dtype=["float32", "bfloat16"], dims=[(128, 128), (320, 256), (264, 384), (512, 512)])
 def few_rows_on_many_keys(subject: Subject, dtype: str, dims: tuple[int, int]) -> None:
     """Keys are split, and heads share tiles. The gaps hide NaN."""
