@@ -20,8 +20,6 @@ from attngen.spec import Spec, is_packed, value_dim
 _ROWS, _THREADS = 64, 256
 # Barriers, and each warp's share of the work.
 _SMALL_BYTES = 1024
-# With fewer, mma.sync keeps up with memory, and pads less.
-_LEAST_LATENT_HEADS = 32
 
 
 class CudaWideWgmma(Family):
@@ -89,7 +87,7 @@ class CudaWideWgmmaDecode(CudaWideWgmma):
     k_rotations = ("inline", "prepass")
 
     def _is_default(self, spec: Spec, wanted: Schedule) -> bool:
-        return spec.q_heads_per_kv >= _LEAST_LATENT_HEADS if spec.v_in_k else _is_wide(spec)
+        return spec.v_in_k or _is_wide(spec)
 
 
 def _is_wide(spec: Spec) -> bool:
