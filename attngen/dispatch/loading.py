@@ -92,7 +92,7 @@ class Repertoire:
     def loaded(self) -> "Repertoire":
         """Loads every program that some shape would get, so that none waits later."""
         untuned = self._defaults
-        needed = (*untuned.prefills, untuned.decode) if untuned else (self._wanted,)
+        needed = (*untuned.prefills, *untuned.decodes) if untuned else (self._wanted,)
         self.launchers |= self._load(needed, (*self.winners.values(),))
         self.winners = {bucket: s for bucket, s in self.winners.items() if s in self.launchers}
         return self
@@ -119,7 +119,7 @@ class Repertoire:
                 return self.launchers[winner]
         schedule = untuned.for_shape(shape) if untuned else self._wanted
         if (launcher := self.launchers.get(schedule)) is None:
-            # The prefill kernels compile all at once, so that no other length will wait.
-            together = untuned.prefills if untuned and schedule in untuned.prefills else (schedule,)
-            self.launchers |= self._load(together)
+            # Those of a kind compile all at once, so that no other length will wait.
+            kind = untuned and (untuned.decodes if schedule.decode else untuned.prefills)
+            self.launchers |= self._load(kind or (schedule,))
         return launcher or self.launchers[schedule]

@@ -21,6 +21,8 @@ from attngen.spec import Spec, value_dim
 from attngen.spec.gradients import BackwardForm
 
 Winners = Mapping[Bucket, Schedule]
+# Up to this many, a decoding block spends longer on its start and its end than on its keys.
+_SHORT_KEYS = 256
 
 
 def has_room_to_decode(spec: Spec, shape: Shape) -> bool:
@@ -47,7 +49,8 @@ class Defaults:
                 fits_as_well = fits_cells(spec, chosen[1]) or not fits_cells(spec, first)
                 if fits_as_well and chosen not in plans.values():
                     plans[schedule] = chosen
-        self.prefills, self.decode = tuple(plans), replace(wanted, decode=True)
+        self.prefills, self.decodes = tuple(plans), _decodes(spec, arch, wanted)
+        self._one_wave = multiprocessors * spec.q_heads_per_kv
         self._costs = [family.cost(spec, plan, multiprocessors) for family, plan in plans.values()]
         # A shape has mean lengths, and the formula takes the totals of packed sequences.
         lengths: dict[str, Formula] = {
@@ -59,9 +62,20 @@ class Defaults:
 
     def for_shape(self, shape: Shape) -> Schedule:
         if self._suits_decoding((shape,)):
-            return self.decode
+            is_short = shape.kv_len <= _SHORT_KEYS and shape.batch * shape.heads > self._one_wave
+            return self.decodes[-1 if is_short else 0]
         costs = [cost(shape) for cost in self._costs]
         return self.prefills[costs.index(min(costs))]
+
+
+def _decodes(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Schedule, ...]:
+    """The default, and then any for many short streams of keys."""
+    default = replace(wanted, decode=True)
+    with contextlib.suppress(Error):
+        if small := choose(spec, arch, default)[0].for_short_streams(spec):
+            choose(spec, arch, small := replace(small, k_rotation=wanted.k_rotation))
+            return default, small
+    return (default,)
 
 
 @lru_cache(maxsize=256)

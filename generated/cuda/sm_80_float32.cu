@@ -301,6 +301,7 @@ constexpr int STRIPS = TILE_Q / 16;
 constexpr int SHARING_HEADS = Q_HEADS_PER_KV;  // that visit the same key tiles
 constexpr int LEAST_SPLIT_KEYS = 512;
 constexpr int MOST_SPLITS = 32;
+static_assert(MOST_SPLITS <= 6 * 6);  // the join has two levels
 constexpr int CACHED_KEYS = 32768;  // that stay in L2
 constexpr int SCHEDULE_THREADS = 512;
 
@@ -494,30 +495,11 @@ struct Partial {
   float2 values[V_HEAD_DIM / 2];
 };
 
-// Leaves a strip's share of the keys in memory. The last warp to do so gets the sum of all the
-// shares, always in the same order, and true.
-DEVICE bool join_splits(const Params& p, const Item& item, int member, int first_row, Strip& strip,
-                        Output& o) {
+// Sets a strip to the sum of some splits' shares. `partials` are those of the lane's first row.
+DEVICE void add_shares(const Params& p, const Partial* partials, int rows, int splits, int first,
+                       int end, int step,
+                       Strip& strip, Output& o) {
   const int lane = threadIdx.x % 32;
-  const int first = item.first_partial + (member * item.rows + first_row) * item.splits;
-  const int rows = item.whole.rows - first_row - lane / 4;
-  Partial* partials = reinterpret_cast<Partial*>(p.partials) + first + lane / 4 * item.splits;
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    if (8 * r >= rows) continue;
-    Partial& own = partials[8 * r * item.splits + item.split];
-    own.states[lane % 4] = {strip.top[r], strip.sum[r]};
-    #pragma unroll
-    for (int i = 0; i < V_HEAD_DIM / 2; i += 4) own.values[i + lane % 4] = {o[i + 2 * r],
-        o[i + 2 * r + 1]};
-  }
-  __threadfence();
-  __syncwarp();
-  // The counter wraps back to zero.
-  const int earlier = lane == 0 ? atomicInc((unsigned*)p.arrivals + first, item.splits - 1) : 0;
-  if (__shfl_sync(ALL_LANES, earlier, 0) < item.splits - 1) return false;
-  __threadfence();
-
   #pragma unroll
   for (int i = 0; i < V_HEAD_DIM / 2; ++i) o[i] = 0.0f;
   #pragma unroll
@@ -527,11 +509,11 @@ DEVICE bool join_splits(const Params& p, const Item& item, int member, int first
   }
   const float gain = pending_scale(p) * LOG2_E;
   #pragma unroll 1
-  for (int split = 0; split < item.splits; ++split) {
+  for (int split = first; split < end; split += step) {
     #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (8 * r >= rows) continue;
-      const Partial& other = partials[8 * r * item.splits + split];
+      const Partial& other = partials[8 * r * splits + split];
       const float2 state = __ldcg(&other.states[lane % 4]);
       const float top = fmaxf(strip.top[r], state.x);
       const float kept = strip.top[r] == top ? 1.0f : fast_exp2((strip.top[r] - top) * gain);
@@ -545,6 +527,39 @@ DEVICE bool join_splits(const Params& p, const Item& item, int member, int first
         o[i + 2 * r + 1] = kept * o[i + 2 * r + 1] + weight * value.y;
       }
     }
+  }
+}
+
+// Leaves a strip's share of the keys in memory. The last warp to do so gets the sum of all the
+// shares, always in the same order, and true. Each share takes a trip to L2, so many are first
+// joined in groups.
+DEVICE bool join_splits(const Params& p, const Item& item, int member, int first_row, Strip& strip,
+                        Output& o) {
+  const int lane = threadIdx.x % 32, splits = item.splits, fan_in = splits <= 10 ? splits : 6;
+  const int first = item.first_partial + (member * item.rows + first_row) * splits;
+  const int rows = item.whole.rows - first_row - lane / 4;
+  Partial* partials = reinterpret_cast<Partial*>(p.partials) + first + lane / 4 * splits;
+  #pragma unroll 1
+  for (int split = item.split, step = 1; step < splits; step *= fan_in) {
+    #pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (8 * r >= rows) continue;
+      Partial& own = partials[8 * r * splits + split];
+      own.states[lane % 4] = {strip.top[r], strip.sum[r]};
+      #pragma unroll
+      for (int i = 0; i < V_HEAD_DIM / 2; i += 4) own.values[i + lane % 4] = {o[i + 2 * r],
+          o[i + 2 * r + 1]};
+    }
+    __threadfence();
+    __syncwarp();
+    // A group's sum takes the place of its first share. Its counter wraps back to zero.
+    split -= split % (step * fan_in);
+    const int end = min(split + step * fan_in, splits), others = (end - 1 - split) / step;
+    const int earlier = lane == 0 ? atomicInc((unsigned*)p.arrivals + first + split + (step > 1),
+                                              others) : 0;
+    if (__shfl_sync(ALL_LANES, earlier, 0) < others) return false;
+    __threadfence();
+    add_shares(p, partials, rows, splits, split, end, step, strip, o);
   }
   return true;
 }

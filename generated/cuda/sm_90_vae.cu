@@ -169,15 +169,78 @@ DEVICE int next_tile(const Tile& tile, int kv_first) {
   return min(earliest_key(tile, kv_first), tile.kv_len);
 }
 
-DEVICE Element narrow(float x) {
-#if __CUDA_ARCH__ >= 800
-  Element bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
-#else
-  const unsigned bits = __float_as_uint(x);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-#endif
+// ---- Softmax on a strip of 16 rows ----
+//
+// Value i of a lane's fragment is row lane / 4 + 8 * (i / 2 % 2) and column
+// 8 * (i / 4) + 2 * (lane % 4) + i % 2. So each lane has two rows, which it shares with its quad.
+
+constexpr int STRIP_KEYS = 32;
+using Scores = float[STRIP_KEYS / 2];
+using Weights = unsigned[STRIP_KEYS / 4];
+using Output = float[PART_DIM / 2];
+
+// A row's maximum may lag by this many powers of two, which spares most rescaling of the output.
+constexpr float LAG = 8.0f;
+
+struct Strip {
+  Row rows[2];
+  float top[2];      // the maximum that the weights are relative to
+  float sum[2];      // this lane's share of the weights
+  float rescale[2];  // what the last step asks of the output
+};
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE unsigned pack(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The part of a score that is left for the exponent's multiply-add to apply.
+DEVICE float pending_scale(const Params& p) { return p.scale > 0.0f ? p.scale : 1.0f; }
+
+// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
+DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
+  const float gain = pending_scale(p) * LOG2_E;
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    float even = s[2 * r], odd = s[2 * r + 1];
+    #pragma unroll
+    for (int i = 2 * r + 4; i < STRIP_KEYS / 2; i += 4) {
+      even = fmaxf(even, s[i]);
+      odd = fmaxf(odd, s[i + 1]);
+    }
+    float top = fmaxf(even, odd);
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+    const float drop = (strip.top[r] - top) * gain;
+    const bool raised = drop < -LAG;
+    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
+    strip.top[r] = raised ? top : strip.top[r];
+  }
+  #pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
+    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
+    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
+    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
+    float sum = strip.sum[r] * strip.rescale[r];
+    #pragma unroll
+    for (int i = 2 * r; i < STRIP_KEYS / 2; i += 4) {
+      s[i] = fast_exp2(fmaf(s[i], slope, shift));
+      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
+      sum += s[i] + s[i + 1];
+    }
+    strip.sum[r] = sum;
+  }
+}
+
+DEVICE void rescale_output(const Strip& strip, Output& o) {
+  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
+    #pragma unroll
+    for (int i = 0; i < PART_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
+  }
 }
 
 // ---- Splitting the keys ----
@@ -282,49 +345,66 @@ DEVICE Partial* partials_of(const Params& p, const Share& share, int row) {
 }
 
 // Joins `count` results of each row, at most MOST, into the row's `slot`, or else into the output.
+// A warp takes a row.
 template <int MOST, typename Source>
 DEVICE void join(const Params& p, const Share& share, Source source, int count, int slot,
                  bool is_final) {
-  const int rows = is_final ? share.tile.rows * share.heads : share.rows;
+  constexpr int QUADS = V_QUADS / 32, AT_ONCE = MOST < 8 ? MOST : 8;
+  const int rows = is_final ? share.tile.rows * share.heads : share.rows, lane = threadIdx.x % 32;
   #pragma unroll 1
-  for (int item = threadIdx.x; item < rows * V_QUADS; item += THREADS) {
-    const int row = unsigned(item) / V_QUADS, quad = unsigned(item) % V_QUADS;
-    float top = MINUS_INFINITY, sum = 0.0f, value[4] = {};
-    if (row < share.rows) {
+  for (int row = threadIdx.x / 32; row < rows; row += THREADS / 32) {
+    float top = MINUS_INFINITY, sum = 0.0f, value[QUADS][4] = {};
+    #pragma unroll 1
+    for (int first = 0; first < count && row < share.rows; first += AT_ONCE) {
       // All loads start before the first is used.
-      const Partial* partials = source(row);
-      float2 states[MOST];
-      float4 values[MOST];
+      const Partial* partials = source(row) + first;
+      float2 states[AT_ONCE];
+      float4 values[AT_ONCE][QUADS];
       #pragma unroll
-      for (int i = 0; i < MOST; ++i) {
-        states[i] = i < count ? *reinterpret_cast<const float2*>(partials + i) :
+      for (int i = 0; i < AT_ONCE; ++i) {
+        states[i] = first + i < count ? *reinterpret_cast<const float2*>(partials + i) :
                     float2{MINUS_INFINITY};
-        values[i] = i < count ? partials[i].values[quad] : float4{};
+        #pragma unroll
+        for (int j = 0; j < QUADS; ++j) values[i][j] = first + i < count ?
+            partials[i].values[32 * j + lane] : float4{};
       }
+      const float earlier = top;
       #pragma unroll
-      for (int i = 0; i < MOST; ++i) top = fmaxf(top, states[i].x);
+      for (int i = 0; i < AT_ONCE; ++i) top = fmaxf(top, states[i].x);
+      const auto weight_of = [&](float own) { return own == top ? 1.0f :
+                             fast_exp2((own - top) * LOG2_E); };
+      sum *= weight_of(earlier);
       #pragma unroll
-      for (int i = 0; i < MOST; ++i) {
-        const float weight = states[i].x == top ? 1.0f : fast_exp2((states[i].x - top) * LOG2_E);
+      for (int j = 0; j < 4 * QUADS; ++j) value[j / 4][j % 4] *= weight_of(earlier);
+      #pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const float weight = weight_of(states[i].x);
         sum += weight * states[i].y;
-        value[0] += weight * values[i].x;
-        value[1] += weight * values[i].y;
-        value[2] += weight * values[i].z;
-        value[3] += weight * values[i].w;
+        #pragma unroll
+        for (int j = 0; j < QUADS; ++j) {
+          value[j][0] += weight * values[i][j].x;
+          value[j][1] += weight * values[i][j].y;
+          value[j][2] += weight * values[i][j].z;
+          value[j][3] += weight * values[i][j].w;
+        }
       }
     }
     if (is_final) {
       const Tile head = head_of(share, row);
       const float factor = finish_row(head, query_of(share, row), sum);
-      Element* out = out_row(p, head, query_of(share, row)) + 4 * quad;
+      uint2* out = reinterpret_cast<uint2*>(out_row(p, head, query_of(share, row)));
       #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (4 * quad + i < V_HEAD_DIM) out[i] = narrow(factor == 0.0f ? 0.0f : value[i] * factor);
+      for (int j = 0; j < QUADS; ++j) {
+        const uint2 quad = {pack(value[j][0] * factor, value[j][1] * factor),
+                           pack(value[j][2] * factor, value[j][3] * factor)};
+        out[32 * j + lane] = factor == 0.0f ? uint2{} : quad;
       }
     } else {
       Partial& joined = partials_of(p, share, row)[slot];
-      joined.values[quad] = {value[0], value[1], value[2], value[3]};
-      if (quad == 0) *reinterpret_cast<float2*>(&joined.top) = {top, sum};
+      #pragma unroll
+      for (int j = 0; j < QUADS; ++j) joined.values[32 * j + lane] = {value[j][0], value[j][1],
+          value[j][2], value[j][3]};
+      if (lane == 0) *reinterpret_cast<float2*>(&joined.top) = {top, sum};
     }
   }
 }
@@ -358,80 +438,6 @@ DEVICE void join_parts(const Params& p, const Share& share, const char* memory) 
     count = (count + FAN_IN - 1) / FAN_IN;
     const auto stored = [&](int row) { return partials_of(p, share, row) + first; };
     join<FAN_IN>(p, share, stored, members, level + group, count == 1);
-  }
-}
-
-// ---- Softmax on a strip of 16 rows ----
-//
-// Value i of a lane's fragment is row lane / 4 + 8 * (i / 2 % 2) and column
-// 8 * (i / 4) + 2 * (lane % 4) + i % 2. So each lane has two rows, which it shares with its quad.
-
-constexpr int STRIP_KEYS = 32;
-using Scores = float[STRIP_KEYS / 2];
-using Weights = unsigned[STRIP_KEYS / 4];
-using Output = float[PART_DIM / 2];
-
-// A row's maximum may lag by this many powers of two, which spares most rescaling of the output.
-constexpr float LAG = 8.0f;
-
-struct Strip {
-  Row rows[2];
-  float top[2];      // the maximum that the weights are relative to
-  float sum[2];      // this lane's share of the weights
-  float rescale[2];  // what the last step asks of the output
-};
-
-DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-DEVICE unsigned pack(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-// The part of a score that is left for the exponent's multiply-add to apply.
-DEVICE float pending_scale(const Params& p) { return p.scale > 0.0f ? p.scale : 1.0f; }
-
-// Turns scores into weights in place, and brings the strip's maxima and sums up to date.
-DEVICE void softmax_step(const Params& p, Strip& strip, Scores& s) {
-  const float gain = pending_scale(p) * LOG2_E;
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float even = s[2 * r], odd = s[2 * r + 1];
-    #pragma unroll
-    for (int i = 2 * r + 4; i < STRIP_KEYS / 2; i += 4) {
-      even = fmaxf(even, s[i]);
-      odd = fmaxf(odd, s[i + 1]);
-    }
-    float top = fmaxf(even, odd);
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-    const float drop = (strip.top[r] - top) * gain;
-    const bool raised = drop < -LAG;
-    strip.rescale[r] = raised ? fast_exp2(drop) : 1.0f;
-    strip.top[r] = raised ? top : strip.top[r];
-  }
-  #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    // Rounding top * gain could overflow the weights of huge scores. A power of two cannot.
-    const float exact_gain = __uint_as_float(__float_as_uint(gain) & 0x7f800000u);
-    const float slope = fabsf(strip.top[r] * gain) < 0x1p24f ? gain : exact_gain;
-    const float shift = strip.top[r] == MINUS_INFINITY ? 0.0f : -strip.top[r] * slope;
-    float sum = strip.sum[r] * strip.rescale[r];
-    #pragma unroll
-    for (int i = 2 * r; i < STRIP_KEYS / 2; i += 4) {
-      s[i] = fast_exp2(fmaf(s[i], slope, shift));
-      s[i + 1] = fast_exp2(fmaf(s[i + 1], slope, shift));
-      sum += s[i] + s[i + 1];
-    }
-    strip.sum[r] = sum;
-  }
-}
-
-DEVICE void rescale_output(const Strip& strip, Output& o) {
-  if (__any_sync(ALL_LANES, strip.rescale[0] != 1.0f || strip.rescale[1] != 1.0f)) {
-    #pragma unroll
-    for (int i = 0; i < PART_DIM / 2; ++i) o[i] *= strip.rescale[i / 2 % 2];
   }
 }
 

@@ -4,7 +4,7 @@ import pytest
 
 import attngen as ag
 from attngen.program.arch import PRESETS
-from tests.support.backends import assert_verified, require
+from tests.support.backends import assert_sample, assert_verified, require
 
 SPECS = {
     "d64": dict(head_dim=64, dtype="float16"),
@@ -20,3 +20,11 @@ SPECS = {
 def test_a_presets_default_schedules(arch, fields):
     require("cuda", PRESETS[arch].features)
     assert_verified(ag.compile(ag.Spec(**fields), arch=arch))
+
+
+@pytest.mark.parametrize("fields", list(SPECS.values())[:4], ids=list(SPECS)[:4])
+def test_many_short_sequences_are_decoded(fields):
+    require("cuda", ["mma"])
+    kernel = ag.compile(ag.Spec(**fields), target="cuda")
+    for q_len, kv_len in ((1, 40), (11, 250)):
+        assert_sample(kernel, q_len=q_len, kv_len=kv_len, batch=50, kv_heads=3)

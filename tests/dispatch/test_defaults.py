@@ -35,8 +35,8 @@ def test_short_sequences_get_a_small_block_each(arch):
     assert [x.tile_q for x in chosen[:2]] == [16, 64]
     assert (chosen[2].family, chosen[2].decode) in [(None, None), ("wgmma", None)]
     assert chosen[3].tile_q == 16
-    assert defaults.for_shape(Shape(2, 8, 1, 12)).decode
-    assert defaults.for_shape(Shape(500, 8, 1, 900)).decode
+    decodes = [defaults.for_shape(Shape(b, 8, 1, n)) for b, n in ((2, 12), (500, 900), (500, 90))]
+    assert [(x.decode, x.threads) for x in decodes] == [(True, None), (True, None), (True, 64)]
 
 
 def test_tiles_that_leave_no_room_to_stage_a_bias_still_run():

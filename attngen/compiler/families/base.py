@@ -162,6 +162,10 @@ class Family(ABC):
         """An estimate of the time, good only for choosing among the default and those."""
         return lambda shape: 0
 
+    def for_short_streams(self, spec: Spec) -> Schedule | None:
+        """A decode family's blocks of which several share a multiprocessor, if not its default."""
+        return None
+
 
 def gathers(spec: Spec, plan: Plan) -> bool:
     return bool(spec.block_size and plan.split)

@@ -20,9 +20,10 @@ _FEW_ROWS, _MANY_KEYS = 1024, 512
 # A schedule pays for its own pass beyond so many streams of keys: about one to a multiprocessor
 # where chunks may lie among the decodes, and a few where all sequences have equally few queries.
 _FEW_PACKED_STREAMS, _FEW_STREAMS = 128, 512
-_ONE_WAVE = 128
 # Beyond one for each sequence. A mean of few queries may hide a chunk as long as this.
 _MOST_HIDDEN_QUERIES = 64
+# Fewer leave most of even the smallest tile empty.
+_LEAST_SHORT_QUERIES, _SMALLEST_TILE = 4, 16
 # Most tiles would hold some smaller block of key_blocks, so its keys are gathered instead.
 _LEAST_TILED_BLOCK = (64, 32)
 
@@ -50,15 +51,19 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
         suits = ["max", suits, ["min", ["<=", rows, _FEW_ROWS], ["<=", _MANY_KEYS, keys]]]
     has_blocks = prefill and {"mma", "wgmma"} & set(prefill.features) and not prefill.ragged
     if has_blocks and any(short_schedules(spec)):
-        suits = ["min", suits, _outdoes_small_blocks(keys, group)]
+        suits = ["min", suits, _outdoes_small_blocks(queries, keys, group)]
     if prefill and prefill.stream:
         suits = ["min", suits, ["<=", ["*", "batch", ["-", queries, 1]], _MOST_HIDDEN_QUERIES]]
     return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]
 
 
-def _outdoes_small_blocks(keys: Formula, group: int) -> Formula:
-    """Short sequences have no keys to split, and a multiprocessor decodes one at a time."""
-    return ["max", ["<=", SHORT + 1, keys], ["<=", ["*", "batch", "heads"], _ONE_WAVE * group]]
+def _outdoes_small_blocks(queries: Formula, keys: Formula, group: int) -> Formula:
+    """Many whole short sequences have no keys to split."""
+    # With fewer queries, decoding wins by its wider steps, or by sharing keys among heads.
+    has_few: Formula = ["<=", queries, _LEAST_SHORT_QUERIES - 1]
+    most_keys: Formula = ["if", has_few, _SMALLEST_TILE * (group == 1), SHORT]
+    is_long: Formula = ["<=", ["+", most_keys, 1], keys]
+    return ["max", is_long, ["<=", ["*", "batch", "heads"], _FEW_STREAMS * group]]
 
 
 def _prefill_plan(spec: Spec, arch: Arch) -> Plan | None:

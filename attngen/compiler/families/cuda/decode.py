@@ -63,6 +63,11 @@ class CudaMmaDecode(Family):
             if wanted.tile_kv or _stage_bytes(spec, tile_kv) <= _STAGE_BYTES:
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
 
+    def for_short_streams(self, spec: Spec) -> Schedule | None:
+        if cache_mma.is_needed(spec) or spec.block_size:
+            return None
+        return Schedule(decode=True, family=self.name, tile_kv=32, threads=64, stages=2)
+
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         if cache_mma.is_needed(spec):
             return cache_mma.plan(spec, arch, tiling, decodes=True)
