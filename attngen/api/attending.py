@@ -18,6 +18,7 @@ from attngen.calls.call import Call
 from attngen.calls.precision import check_precision, watch_wide_tables
 from attngen.dispatch.devices import Site
 from attngen.dispatch.loading import Repertoire
+from attngen.dispatch.replay import swapped
 from attngen.dispatch.results import AttentionState
 from attngen.dispatch.run import Arguments, Chooser, Job, Operation
 from attngen.dispatch.schedules import winners_for
@@ -28,6 +29,9 @@ from attngen.spec import Spec
 from attngen.spec.operands import PER_CALL
 
 _KEYWORDS = tuple(AttentionOptions.__annotations__)
+# No keyword, but an argument of attngen.torch's: from CUDA tensors of [batch, heads, length, dim],
+# make a result of [batch, length, heads, dim].
+BY_TOKEN = "out by token"
 
 
 def describe(
@@ -93,6 +97,7 @@ class _Attention(Operation):
 
     def read(self, arguments: Arguments) -> Job:
         options = dict(arguments)
+        by_token = options.pop(BY_TOKEN, False)
         if self._has_dropout(options) and options.get("seed") is None and is_torch(options["q"]):
             raise NeedsTorch("dropout needs a seed.")
         spec, call = self._describe(options.pop("q"), options.pop("k"), options.pop("v"), options)
@@ -106,9 +111,14 @@ class _Attention(Operation):
             arrays["out"] = call.out
         if "lse" in spec.takes:
             results["lse"] = (call.lse_shape, "float32")
-        axes = axes_in(spec, call)
-        job = Job(spec, arrays, results, values, axes, is_plain(spec, call), call.was_read_back)
-        return job._replace(views=(("v", "k"),)) if spec.v_in_k and "v" in arrays else job
+        axes, plain = axes_in(spec, call), is_plain(spec, call)
+        if by_token:
+            results["out"], axes["out"] = (
+                (swapped(call.out_shape), spec.dtype),
+                swapped(axes["out"]),
+            )
+        views = (("v", "k"),) if spec.v_in_k and "v" in arrays else ()
+        return Job(spec, arrays, results, values, axes, plain, call.was_read_back, views, by_token)
 
     def _describe(self, q: Any, k: Any, v: Any, options: Arguments) -> tuple[Spec, Call]:
         return describe(q, k, v, options, lse=self._lse)

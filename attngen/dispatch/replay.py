@@ -52,6 +52,8 @@ class Job(NamedTuple):
     is_checked_each_time: bool = False
     views: tuple[tuple[str, str], ...] = ()
     """Pairs of arrays that the program takes to have one start, and the same strides."""
+    swaps_out: bool = False
+    """Whether the program sees the result `out` with its axes 1 and 2 `swapped`."""
 
 
 class Route(NamedTuple):
@@ -85,6 +87,9 @@ class Pattern:
         # Nothing here may hold on to the caller's arrays.
         self.is_plain, self._route, self._values = job.is_plain, route, job.values
         self._overrides, self._axes, self._results = memory.overrides, job.axes, job.results
+        self._device, self._library, self._wraps = route.device, route.library, route.wraps
+        self._dtypes = [(name, dtype) for name, (_, dtype) in job.results.items()]
+        self._swaps_out = job.swaps_out
         self._geometry, names = signature[1], list(signature[2])
         self._inputs = tuple(
             tuple(f"{index}.{axis}" for axis in range(len(part)))
@@ -113,18 +118,16 @@ class Pattern:
         launch, shapes, spans = replay
         if (spans or self._has_pairs) and self._clash(handles, spans):
             return None
-        device, library, _, _, supplied, wraps = self._route
-        memory, results = device.memory(library), []
+        memory, results = self._device.memory(self._library), []
         if memory.overrides != self._overrides:
             return None
-        if supplied:
-            handles.update(self._supplied)
-        for name, shape in shapes.items():
-            dtype = self._results[name][1]
-            data, handles[name] = memory.allocate(shape, dtype)
-            results.append(
-                DeviceArray(memory.view_of(data, shape, dtype), device) if wraps else data
-            )
+        if self._supplied:
+            handles |= self._supplied
+        for name, dtype in self._dtypes:
+            data, handles[name] = memory.allocate(shapes[name], dtype)
+            if self._wraps:
+                data = DeviceArray(memory.view_of(data, shapes[name], dtype), self._device)
+            results.append(data)
         launch(memory, handles)
         return results
 
@@ -220,7 +223,9 @@ class Pattern:
         for name, (shape, _) in self._results.items():
             axes = zip(self._axes[name][-len(shape) :], shape, strict=True)
             made = shapes[name] = tuple(size_of(axis, size, size) for axis, size in axes)
-            layouts.append((name, made, [["*", 1, *made[i + 1 :]] for i in range(len(made))]))
+            seen = swapped if self._swaps_out and name == "out" else tuple
+            packed = [["*", 1, *made[i + 1 :]] for i in range(len(made))]
+            layouts.append((name, seen(made), seen(packed)))
         # What stands in for an array is only as long as this batch needed.
         for name, x in self._route.supplied.items():
             guards += [["<=", sizes.get("batch", 1), size] for size in x.shape]
@@ -246,6 +251,10 @@ class Pattern:
         if "out" not in self._units:
             return {}
         return {name: ["*", last(*layout), self._units[name][0]] for name, *layout in layouts}
+
+
+def swapped(axes: Sequence[Any]) -> tuple[Any, ...]:
+    return axes[0], axes[2], axes[1], *axes[3:]
 
 
 def _apart_from_itself(

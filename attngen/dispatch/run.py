@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
-from attngen.base.arrays import DeviceArray, View, note_write
+from attngen.base.arrays import DeviceArray, View, note_write, view_of
 from attngen.dispatch.devices import Site, device_of, place
 from attngen.dispatch.foreign import has_foreign_arrays, run_on_imports
 from attngen.dispatch.replay import Chooser, Job, Pattern, Replay, Route
@@ -133,6 +133,8 @@ class Operation(ABC):
         supplied = self.supply(job, device, memory)
         made = {name: memory.empty(*layout) for name, layout in job.results.items()}
         arrays = job.arrays | supplied | made
+        if job.swaps_out:
+            arrays["out"] = view_of("out", made["out"].data.swapaxes(1, 2))
         has_work = self.has_work(arrays)
         if has_work and (launch := launcher.run(memory, job.values, arrays)) and signature:
             route = Route(

@@ -1,7 +1,7 @@
 """All that a call's checks and its plan depend on, read as quickly as it can be."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from attngen.base.arrays import DeviceArray, tangents_may_exist
@@ -16,79 +16,78 @@ Handles = dict[str, Any]
 # The settings; each array's shape and strides in turn (CuPy's count bytes); in the same order its
 # `View.handle`; and the stamps of the values that the host knows.
 Signature = tuple[tuple[Any, ...], tuple[Any, ...], Handles, tuple[int, ...]]
-# No kernel asks for more.
-_ALIGNMENT = 16
+_VALUES = SCALARS | {Rope, Schedule, Traced}
 _NESTED = frozenset({"inputs", "rope_tables"})
-_TENSOR, _CUPY, _OURS, _VALUE = "torch", "cupy", "ours", "value"
-_kinds = {DeviceArray: _OURS, **dict.fromkeys((*SCALARS, Rope, Schedule, Traced), _VALUE)}
+# Code for each kind of array `$`: its `View.handle`, which is then `@`, its settings and geometry.
+# No kernel asks for an alignment of more than 16.
+_TENSOR = "$.data_ptr()", "$.dtype, $.get_device(), @ % 16", "$.shape, $.stride()"
+_CUPY = "$.data.ptr", "$.dtype, $.data.device_id, @ % 16", "$.shape, $.strides"
+_OURS = "(v$ := $._view).handle", "v$.dtype, v$.device, not v$.known", "v$.shape, v$.strides"
+_UNFIT = "not $.is_cuda or $.is_neg() or ($.requires_grad and torch.is_grad_enabled())"
+# For the names of a call's arguments, a reader for each set of types that they have had.
+_readers: dict[tuple[Any, ...], list[Callable[[Any], Any]]] = {}
+_MOST_NAMES, _MOST_TYPES = 512, 32
 
 
-def signature_of(arguments: Mapping[str, Any]) -> Signature | None:
+def signature_of(arguments: Mapping[Any, Any]) -> Signature | None:
     """None if the call holds something that could change unseen, such as a host array."""
-    settings: list[Any] = [*arguments]
-    geometry: tuple[Any, ...] = ()
-    handles: Handles = {}
-    stamps: tuple[int, ...] = ()
+    if not _NESTED.isdisjoint(arguments):
+        arguments = _flattened(arguments)
     try:
-        for name, x in (
-            arguments.items() if _NESTED.isdisjoint(arguments) else _flattened(arguments, settings)
-        ):
-            # One function reads every kind of array, since a call for each would take longer.
-            kind = _kinds.get(type(x)) or _kind_of(type(x))
-            if kind is _VALUE:
-                settings += type(x), x
-            elif kind is _TENSOR:
-                if not x.is_cuda or x.is_neg() or (x.requires_grad and _needs_gradients()):
-                    return None
-                address = handles[name] = x.data_ptr()
-                settings += x.dtype, x.get_device(), address % _ALIGNMENT
-                geometry += x.shape, x.stride()
-            elif kind is _CUPY:
-                memory = x.data
-                address = handles[name] = memory.ptr
-                settings += x.dtype, memory.device_id, address % _ALIGNMENT
-                geometry += x.shape, x.strides
-            elif kind is _OURS:
-                view = x._view
-                handles[name] = view.handle
-                settings += view.dtype, view.device, view.known is None
-                geometry += view.shape, view.strides
-                stamps += (view.known.stamp,) if view.known else ()
-            elif name in ("mask_mod", "score_mod", "window"):
-                settings.append(frozen(x))
-            else:
-                return None
+        for read in (known := _readers.get(names := tuple(arguments), [])):
+            if (signature := read(arguments)) is not False:
+                return signature  # type: ignore[no-any-return]
     except (MayChange, RuntimeError):  # Sparse and nested tensors have no strides to read.
         return None
-    # A file may change.
-    if tangents_may_exist() or ("arch" in arguments and arguments["arch"] not in (None, *PRESETS)):
-        return None
-    if "cu_seqlens_kv" in handles:
-        settings.append(arguments.get("cu_seqlens_q") is arguments["cu_seqlens_kv"])
-    return tuple(settings), geometry, handles, stamps
+    if len(_readers) >= _MOST_NAMES:
+        _readers.clear()
+    _readers[names] = [_reader(arguments), *known][:_MOST_TYPES]
+    return signature_of(arguments)
 
 
-def _flattened(arguments: Mapping[str, Any], settings: list[Any]) -> list[tuple[str, Any]]:
-    flat: list[tuple[str, Any]] = []
-    for name, value in arguments.items():
-        if name == "inputs" and type(value) is dict:
-            flat += [(user_table_name(key), table) for key, table in value.items()]
-            settings.append(tuple(value))
-        elif name == "rope_tables" and type(value) in (tuple, list) and len(value) == 2:
-            flat += zip(("rope_cos", "rope_sin"), value, strict=True)
-        else:
-            flat.append((name, value))
-    return flat
-
-
-def _kind_of(kind: type) -> str | None:
+def _reader(arguments: Mapping[Any, Any]) -> Any:
+    """A function without loops, which take longer. It gives False for arguments of other types."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and kind in (torch.Tensor, torch.nn.Parameter):
-        _kinds[kind] = _TENSOR
-    elif cupy and kind is cupy.ndarray:
-        _kinds[kind] = _CUPY
-    return _kinds.get(kind)
+    arrays = {DeviceArray: _OURS, getattr(cupy, "ndarray", None): _CUPY}
+    arrays |= dict.fromkeys((torch.Tensor, torch.nn.Parameter) if torch else (), _TENSOR)
+    scope = {"form": object(), "torch": torch, "arches": (None, *PRESETS), "frozen": frozen}
+    variables = {name: f"x{n}" for n, name in enumerate(arguments)}
+    lines = [f"[{', '.join(variables.values())}] = arguments.values()"]
+    lines += [f"if type({x}) is not t{x}: return False" for x in variables.values()]
+    settings, geometry, handles, stamps = "form, ", "", "", "()"
+    for name, x in variables.items():
+        kind = scope[f"t{x}"] = type(arguments[name])
+        if kind in _VALUES:
+            settings += f"{x}, "
+        elif code := arrays.get(kind):
+            handle, own, layout = (part.replace("$", x).replace("@", f"h{x}") for part in code)
+            lines += [f"if {_UNFIT.replace('$', x)}: return None"] * (code is _TENSOR)
+            lines.append(f"h{x} = {handle}")
+            settings, geometry = f"{settings}{own}, ", f"{geometry}{layout}, "
+            handles += f"{name if isinstance(name, str) else name[0]!r}: h{x}, "
+            stamps += f" + ((v{x}.known.stamp,) if v{x}.known else ())" * (code is _OURS)
+        elif name in ("mask_mod", "score_mod", "window"):
+            settings += f"frozen({x}), "
+        else:
+            lines.append("return None")
+    if "cu_seqlens_q" in variables and "cu_seqlens_kv" in variables:
+        settings += f"{variables['cu_seqlens_q']} is {variables['cu_seqlens_kv']}"
+    if "arch" in variables:  # A file may change.
+        lines.append(f"if {variables['arch']} not in arches: return None")
+    lines.append("if tangents_may_exist(): return None")
+    lines.append(f"return ({settings}), ({geometry}), {{{handles}}}, {stamps}")
+    scope["tangents_may_exist"] = tangents_may_exist
+    exec("\n ".join(["def read(arguments):", *lines]), scope)
+    return scope["read"]
 
 
-def _needs_gradients() -> bool:
-    return bool(sys.modules["torch"].is_grad_enabled())
+def _flattened(arguments: Mapping[str, Any]) -> dict[Any, Any]:
+    """Each table goes under a pair that begins with its name, which no keyword can be."""
+    flat: dict[Any, Any] = {**arguments}
+    if type(inputs := flat.get("inputs")) is dict:
+        flat["inputs"] = flat["inputs", "flattened"] = None
+        for key, table in inputs.items():
+            flat[user_table_name(key), key] = table
+    if type(tables := flat.get("rope_tables", ())) in (tuple, list) and len(tables) == 2:
+        flat |= {"rope_tables": None, ("rope_cos", 0): tables[0], ("rope_sin", 1): tables[1]}
+    return flat

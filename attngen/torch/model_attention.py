@@ -79,12 +79,9 @@ def attention_forward(
         extras |= {"bias": position_bias, "dropout": dropout}
         return model_indices.attend(module, q, k, v, attention_mask, indices, **extras), None
     mask, documents = attention_mask, documents_of(q, k, attention_mask, others)
-    # One token lies alike either way, and a call that allocates for itself is quicker.
-    by_token = bool(q.shape[2] != 1)
     has_extras = dropout or not (softcap is position_bias is s_aux is sinks is documents is None)
     if type(mask) is ModelMask and not (has_extras or is_watched(q)) and mask.serves(q, k):
-        out, _ = launch(q, k, v, {**mask.keywords(), "scale": scaling}, by_token)
-        return out.transpose(1, 2), None
+        return launch(q, k, v, {**mask.keywords(), "scale": scaling}, True, transposes=True)
     if q.shape[0] != k.shape[0] and min(q.shape[0], k.shape[0]) == 1:
         # Learned queries have a batch of one.
         batch = max(q.shape[0], k.shape[0])
@@ -96,7 +93,7 @@ def attention_forward(
         "softcap": softcap or None,
         "sinks": None if for_each_row else sinks,
         "bias": position_bias,
-        "by_token": by_token,
+        "by_token": bool(q.shape[2] != 1),  # One token lies alike either way.
         "lse": for_each_row,
         "dropout": dropout,
     }

@@ -23,9 +23,9 @@ class Documents(NamedTuple):
 
 def documents_of(q: Tensor, k: Tensor, mask: Any, keywords: Mapping[str, Any]) -> Documents | None:
     """They are found once in a forward pass, and kept with its mask."""
-    offsets = [keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")]
+    offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     is_told = offsets[0] is not None or offsets[1] is not None
-    if not is_told and (q.shape[0] > 1 or q.shape[2] < 2):
+    if not is_told and (q.shape[2] < 2 or q.shape[0] > 1):
         return None
     is_described = isinstance(mask, ModelMask)
     if (positions := keywords.get("position_ids")) is None and is_described:

@@ -37,5 +37,5 @@ def checked(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, 
 def lies_by_token(query: Tensor) -> bool:
     """Whether a token's heads are neighbours in memory. The output follows, as PyTorch's does."""
     _, head_stride, token_stride, _ = query.stride()
-    # One token lies alike either way, and a call that allocates for itself is quicker.
+    # One token lies alike either way, and then needs no transposing.
     return bool(0 < head_stride < token_stride and query.shape[2] != 1)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from attngen.api.attending import ATTENTION, ATTENTION_STATE
+from attngen.api.attending import ATTENTION, ATTENTION_STATE, BY_TOKEN
 from attngen.base.arrays import needs_gradients
 from attngen.base.errors import InputError, NeedsTorch, UnsupportedError
 from attngen.calls.precision import was_read
@@ -164,25 +164,41 @@ def keywords_of(
 
 
 def launch(
-    q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], by_token: bool, lse: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keywords: dict[str, Any],
+    by_token: bool,
+    lse: bool = False,
+    transposes: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The shortest way, for a caller who has made sure that nothing `is_watched`."""
+    """The shortest way, for a caller who has made sure that nothing `is_watched`.
+
+    If it `transposes`, the output is [batch, length, heads, dim].
+    """
     arguments = {"q": q, "k": k, "v": v, **keywords}
     if not q.is_cuda:
         arguments["target"] = "wgsl"
-    if "out" not in keywords and (by_token or "target" in arguments):
-        arguments["out"] = _new_output(q, v, by_token)
+        if "out" not in keywords:
+            arguments["out"] = _new_output(q, v, by_token)
+    elif by_token:
+        arguments[BY_TOKEN] = True
     try:
         made = (ATTENTION_STATE if lse else ATTENTION).run(arguments)
     except NeedsTorch:
-        pass
+        out, log_sum = _with_gradients(q, k, v, keywords, by_token, lse)
     except UnsupportedError:
         for name, x in (("query", q), ("key", k), ("value", v)):
             needs_gradients(name, x)  # Refuses a tangent by torch's names.
         raise
     else:
-        return arguments["out"] if "out" in arguments else made[0], made[-1] if lse else None
-    return _with_gradients(q, k, v, keywords, by_token, lse)
+        out, log_sum = (
+            arguments["out"] if "out" in arguments else made[0],
+            made[-1] if lse else None,
+        )
+        if BY_TOKEN in arguments:
+            return out if transposes else out.transpose_(1, 2), log_sum
+    return out.transpose(1, 2) if transposes else out, log_sum
 
 
 def _with_gradients(

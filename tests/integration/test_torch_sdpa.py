@@ -115,6 +115,14 @@ def test_the_output_lies_in_memory_as_the_query_does(torch_device):
     assert assert_as_pytorch(q, k, v, is_causal=True).transpose(1, 2).is_contiguous()
 
 
+@pytest.mark.parametrize("dim", [64, 6])
+def test_transposed_tensors_again_and_at_new_lengths(torch_device, dim):
+    for batch, length in ((2, 40), (2, 40), (2, 41), (3, 23), (2, 0)):
+        rows = torch.randn(3, batch, length, 4, dim, device=torch_device, dtype=torch.float16)
+        out = assert_as_pytorch(*rows.transpose(2, 3), is_causal=True)
+        assert out.transpose(1, 2).is_contiguous()
+
+
 def test_nothing_to_do(torch_device):
     q, k, v = qkv(torch_device)
     assert sdpa(q[:, :, :0], k, v, is_causal=True).shape == (2, 2, 0, 16)

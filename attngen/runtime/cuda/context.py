@@ -45,7 +45,7 @@ class Context:
     ) -> None:
         """`to_push` is None if it is current already. `key` is 0 for the primary context."""
         self.ordinal, self.key, self.overrides = ordinal, key, overrides
-        self._to_push = to_push
+        self._to_push, self.is_current = to_push, to_push is None
 
     def __enter__(self) -> None:
         if self._to_push is not None:

@@ -90,6 +90,8 @@ class CudaDevice:
         with contexts.primary:
             self._faults = FaultFlag(ordinal, chip)
         self._gpu = Gpu(contexts, self._faults, Relay(contexts.primary))
+        # One library's calls on the default stream, which no graph captures, can all share one.
+        self._usual: dict[str, CudaMemory] = {}
         self.values: Mapping[str, int] = {
             "multiprocessors": properties["multiProcessorCount"],
             "fault_address": self._faults.address,
@@ -98,12 +100,16 @@ class CudaDevice:
     def memory(self, home: str, checks_faults: bool = True) -> CudaMemory:
         if self._faults.word.value and checks_faults:
             self._faults.check()
+        context, usual = self._gpu.contexts.for_this_thread(), self._usual.get(home)
+        if usual and usual.context is context and not usual.current_stream(self.ordinal):
+            return usual
         kind, other, has_ours = _libraries(home)
-        if kind is None:
-            kind = TorchMemory if torch_chose_a_stream(self.ordinal) else CupyMemory
-        memory = kind(self._gpu, has_ours)
+        chosen = kind or (TorchMemory if torch_chose_a_stream(self.ordinal) else CupyMemory)
+        memory = chosen(self._gpu, context, has_ours)
         if other:
             memory.share_with(other)
+        elif kind and not memory.stream:
+            self._usual[home] = memory
         return memory
 
     def write(self, view: View, array: Array) -> None:

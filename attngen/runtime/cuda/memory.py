@@ -16,7 +16,7 @@ from attngen.base import dtypes
 from attngen.base.arrays import Array, View, packed_strides, view_of
 from attngen.base.errors import DeviceError, InputError
 from attngen.runtime.cuda import streams
-from attngen.runtime.cuda.context import Contexts
+from attngen.runtime.cuda.context import Context, Contexts
 from attngen.runtime.cuda.faults import FaultFlag
 from attngen.runtime.cuda.streams import PER_THREAD_STREAM, Relay
 
@@ -51,9 +51,8 @@ class CudaMemory(ABC):
     home: str
     _other_stream: int | None = None
 
-    def __init__(self, gpu: Gpu, has_device_arrays: bool) -> None:
-        self._gpu = gpu
-        self.context = context = gpu.contexts.for_this_thread()
+    def __init__(self, gpu: Gpu, context: Context, has_device_arrays: bool) -> None:
+        self._gpu, self.context = gpu, context
         self.ordinal, self.overrides = context.ordinal, context.overrides
         self.stream = stream = self.current_stream(self.ordinal)
         self.is_capturing = stream != 0 and streams.is_capturing(stream, context)
@@ -234,7 +233,7 @@ class TorchMemory(CudaMemory):
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
         try:
-            tensor = _empty_tensor(self.ordinal, dtype).new_empty(shape)
+            tensor = _empty_tensor(self.ordinal, dtype).new_empty(*shape or [()])
         except RuntimeError as error:
             raise DeviceError(f"CUDA device {self.ordinal} failed: {error}") from error
         return tensor, tensor.data_ptr()
@@ -281,7 +280,7 @@ def torch_chose_a_stream(ordinal: int) -> bool:
 
 @cache
 def _empty_tensor(ordinal: int, dtype: str) -> Any:
-    """Its `new_empty` has no keywords to parse, which makes it the quickest way to allocate."""
+    """Its `new_empty` is the quickest way to allocate, given sizes that are not in a tuple."""
     torch = sys.modules["torch"]
     return torch.empty(0, dtype=getattr(torch, dtype), device=ordinal)
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -59,9 +59,8 @@ class TensorMaps:
             self._calls.append(partial(_encoder(), *arguments))
             sizes += 8 * (2 * rank - 1)
 
-    def point_at(self, handles: Mapping[str, int], extents: tuple[int, ...]) -> None:
-        """`extents` are the values of the formulas of that name."""
-        key = tuple(map(handles.__getitem__, self._arrays)) + extents
+    def point_at(self, key: tuple[int, ...]) -> None:
+        """`key` has the address of each array, and then the values of `extents`."""
         if known := self._encoded.get(key):
             self._content[:] = known
             return
@@ -70,7 +69,7 @@ class TensorMaps:
             if status := encode():
                 raise DeviceError(
                     f"No tensor maps describe {', '.join(self._arrays)}, whose sizes and byte "
-                    f"strides are {extents}: {driver.CUresult(status).name}."
+                    f"strides are {key[len(self._arrays) :]}: {driver.CUresult(status).name}."
                 )
         if len(self._encoded) >= _MOST_KEPT:
             self._encoded.clear()
