@@ -87,9 +87,7 @@ class Pattern:
         # Nothing here may hold on to the caller's arrays.
         self.is_plain, self._route, self._values = job.is_plain, route, job.values
         self._overrides, self._axes, self._results = memory.overrides, job.axes, job.results
-        self._device, self._library, self._wraps = route.device, route.library, route.wraps
         self._dtypes = [(name, dtype) for name, (_, dtype) in job.results.items()]
-        self._swaps_out = job.swaps_out
         self._geometry, names = signature[1], list(signature[2])
         self._inputs = tuple(
             tuple(f"{index}.{axis}" for axis in range(len(part)))
@@ -112,21 +110,22 @@ class Pattern:
         self._apart = [(a, b) for a, b in pairs if a in updates or b in updates]
         self._written = [name for name in names if name in written]
         self._views, self._has_pairs = job.views, bool(job.views or self._apart)
+        self._swaps_out = job.swaps_out
 
     def launch(self, replay: Replay, handles: Handles) -> list[Any] | None:
         """The results that it made, or None if these arrays need the long way."""
-        launch, shapes, spans = replay
+        (launch, shapes, spans), route = replay, self._route
         if (spans or self._has_pairs) and self._clash(handles, spans):
             return None
-        memory, results = self._device.memory(self._library), []
+        memory, results = route.device.memory(route.library), []
         if memory.overrides != self._overrides:
             return None
         if self._supplied:
             handles |= self._supplied
         for name, dtype in self._dtypes:
             data, handles[name] = memory.allocate(shapes[name], dtype)
-            if self._wraps:
-                data = DeviceArray(memory.view_of(data, shapes[name], dtype), self._device)
+            if route.wraps:
+                data = DeviceArray(memory.view_of(data, shapes[name], dtype), route.device)
             results.append(data)
         launch(memory, handles)
         return results
