@@ -230,7 +230,8 @@ class Pattern:
             guards += [["<=", sizes.get("batch", 1), size] for size in x.shape]
             layouts.append((name, x.shape, x.strides))
         choose, launcher, given = self._route.choose, self._route.launcher, self._values | sizes
-        guards.append([lambda *x: choose(*x) is launcher, *(given.get(x, 0) for x in PAIR_AXES)])
+        pairs = [given.get(x, 0) for x in PAIR_AXES]
+        guards.append([lambda b, h, q, kv: choose(b, h, q, kv) is launcher, *pairs])
         sheet = launcher.sheet(given, layouts, self._overrides)
         sheet.guards[:0] = guards
         wanted = launcher.executable.wants(sheet.definitions)

@@ -13,7 +13,6 @@ from attngen.program import Record
 from attngen.runtime.cuda.context import checked
 
 _BYTES, _ALIGNMENT = 128, 64
-_MOST_KEPT = 1024
 
 
 @cache
@@ -31,11 +30,10 @@ class TensorMaps:
     def __init__(self, bindings: Sequence[Record]) -> None:
         self._arrays = [binding["array"] for binding in bindings]
         self.extents = tuple(x for b in bindings for x in (*b["sizes"], *b["byte_strides"]))
-        self._encoded: dict[tuple[int, ...], bytes] = {}
+        self._key: tuple[int, ...] = ()
         room = (ctypes.c_char * (_BYTES * len(bindings) + _ALIGNMENT))()
         start = -ctypes.addressof(room) % _ALIGNMENT
         self.addresses = [ctypes.addressof(room) + start + _BYTES * n for n in range(len(bindings))]
-        self._content = memoryview(room).cast("B")[start : start + _BYTES * len(bindings)]
         # All that differs between calls: the arrays' addresses, and then their extents.
         words = (ctypes.c_uint64 * (len(bindings) + len(self.extents)))()
         self._pack = partial(struct.Struct(f"{len(words)}Q").pack_into, words, 0)
@@ -61,9 +59,9 @@ class TensorMaps:
 
     def point_at(self, key: tuple[int, ...]) -> None:
         """`key` has the address of each array, and then the values of `extents`."""
-        if known := self._encoded.get(key):
-            self._content[:] = known
+        if key == self._key:
             return
+        self._key = ()
         self._pack(*key)
         for encode in self._calls:
             if status := encode():
@@ -71,6 +69,4 @@ class TensorMaps:
                     f"No tensor maps describe {', '.join(self._arrays)}, whose sizes and byte "
                     f"strides are {key[len(self._arrays) :]}: {driver.CUresult(status).name}."
                 )
-        if len(self._encoded) >= _MOST_KEPT:
-            self._encoded.clear()
-        self._encoded[key] = self._content.tobytes()
+        self._key = key
