@@ -52,6 +52,8 @@ class Job(NamedTuple):
     is_checked_each_time: bool = False
     views: tuple[tuple[str, str], ...] = ()
     """Pairs of arrays that the program takes to have one start, and the same strides."""
+    swaps_out: bool = False
+    """Whether the program sees the result `out` with its axes 1 and 2 `swapped`."""
 
 
 class Route(NamedTuple):
@@ -85,6 +87,7 @@ class Pattern:
         # Nothing here may hold on to the caller's arrays.
         self.is_plain, self._route, self._values = job.is_plain, route, job.values
         self._overrides, self._axes, self._results = memory.overrides, job.axes, job.results
+        self._dtypes = [(name, dtype) for name, (_, dtype) in job.results.items()]
         self._geometry, names = signature[1], list(signature[2])
         self._inputs = tuple(
             tuple(f"{index}.{axis}" for axis in range(len(part)))
@@ -107,24 +110,23 @@ class Pattern:
         self._apart = [(a, b) for a, b in pairs if a in updates or b in updates]
         self._written = [name for name in names if name in written]
         self._views, self._has_pairs = job.views, bool(job.views or self._apart)
+        self._swaps_out = job.swaps_out
 
     def launch(self, replay: Replay, handles: Handles) -> list[Any] | None:
         """The results that it made, or None if these arrays need the long way."""
-        launch, shapes, spans = replay
+        (launch, shapes, spans), route = replay, self._route
         if (spans or self._has_pairs) and self._clash(handles, spans):
             return None
-        device, library, _, _, supplied, wraps = self._route
-        memory, results = device.memory(library), []
+        memory, results = route.device.memory(route.library), []
         if memory.overrides != self._overrides:
             return None
-        if supplied:
-            handles.update(self._supplied)
-        for name, shape in shapes.items():
-            dtype = self._results[name][1]
-            data, handles[name] = memory.allocate(shape, dtype)
-            results.append(
-                DeviceArray(memory.view_of(data, shape, dtype), device) if wraps else data
-            )
+        if self._supplied:
+            handles |= self._supplied
+        for name, dtype in self._dtypes:
+            data, handles[name] = memory.allocate(shapes[name], dtype)
+            if route.wraps:
+                data = DeviceArray(memory.view_of(data, shapes[name], dtype), route.device)
+            results.append(data)
         launch(memory, handles)
         return results
 
@@ -220,13 +222,16 @@ class Pattern:
         for name, (shape, _) in self._results.items():
             axes = zip(self._axes[name][-len(shape) :], shape, strict=True)
             made = shapes[name] = tuple(size_of(axis, size, size) for axis, size in axes)
-            layouts.append((name, made, [["*", 1, *made[i + 1 :]] for i in range(len(made))]))
+            seen = swapped if self._swaps_out and name == "out" else tuple
+            packed = [["*", 1, *made[i + 1 :]] for i in range(len(made))]
+            layouts.append((name, seen(made), seen(packed)))
         # What stands in for an array is only as long as this batch needed.
         for name, x in self._route.supplied.items():
             guards += [["<=", sizes.get("batch", 1), size] for size in x.shape]
             layouts.append((name, x.shape, x.strides))
         choose, launcher, given = self._route.choose, self._route.launcher, self._values | sizes
-        guards.append([lambda *x: choose(*x) is launcher, *(given.get(x, 0) for x in PAIR_AXES)])
+        pairs = [given.get(x, 0) for x in PAIR_AXES]
+        guards.append([lambda b, h, q, kv: choose(b, h, q, kv) is launcher, *pairs])
         sheet = launcher.sheet(given, layouts, self._overrides)
         sheet.guards[:0] = guards
         wanted = launcher.executable.wants(sheet.definitions)
@@ -246,6 +251,10 @@ class Pattern:
         if "out" not in self._units:
             return {}
         return {name: ["*", last(*layout), self._units[name][0]] for name, *layout in layouts}
+
+
+def swapped(axes: Sequence[Any]) -> tuple[Any, ...]:
+    return axes[0], axes[2], axes[1], *axes[3:]
 
 
 def _apart_from_itself(

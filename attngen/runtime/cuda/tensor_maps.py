@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from attngen.program import Record
 from attngen.runtime.cuda.context import checked
 
 _BYTES, _ALIGNMENT = 128, 64
-_MOST_KEPT = 1024
 
 
 @cache
@@ -31,11 +30,10 @@ class TensorMaps:
     def __init__(self, bindings: Sequence[Record]) -> None:
         self._arrays = [binding["array"] for binding in bindings]
         self.extents = tuple(x for b in bindings for x in (*b["sizes"], *b["byte_strides"]))
-        self._encoded: dict[tuple[int, ...], bytes] = {}
+        self._key: tuple[int, ...] = ()
         room = (ctypes.c_char * (_BYTES * len(bindings) + _ALIGNMENT))()
         start = -ctypes.addressof(room) % _ALIGNMENT
         self.addresses = [ctypes.addressof(room) + start + _BYTES * n for n in range(len(bindings))]
-        self._content = memoryview(room).cast("B")[start : start + _BYTES * len(bindings)]
         # All that differs between calls: the arrays' addresses, and then their extents.
         words = (ctypes.c_uint64 * (len(bindings) + len(self.extents)))()
         self._pack = partial(struct.Struct(f"{len(words)}Q").pack_into, words, 0)
@@ -59,19 +57,16 @@ class TensorMaps:
             self._calls.append(partial(_encoder(), *arguments))
             sizes += 8 * (2 * rank - 1)
 
-    def point_at(self, handles: Mapping[str, int], extents: tuple[int, ...]) -> None:
-        """`extents` are the values of the formulas of that name."""
-        key = tuple(map(handles.__getitem__, self._arrays)) + extents
-        if known := self._encoded.get(key):
-            self._content[:] = known
+    def point_at(self, key: tuple[int, ...]) -> None:
+        """`key` has the address of each array, and then the values of `extents`."""
+        if key == self._key:
             return
+        self._key = ()
         self._pack(*key)
         for encode in self._calls:
             if status := encode():
                 raise DeviceError(
                     f"No tensor maps describe {', '.join(self._arrays)}, whose sizes and byte "
-                    f"strides are {extents}: {driver.CUresult(status).name}."
+                    f"strides are {key[len(self._arrays) :]}: {driver.CUresult(status).name}."
                 )
-        if len(self._encoded) >= _MOST_KEPT:
-            self._encoded.clear()
-        self._encoded[key] = self._content.tobytes()
+        self._key = key
