@@ -16,7 +16,6 @@ from attngen.expr.node import (
     KV_IDX,
     Q_IDX,
     SCORE,
-    ZERO,
     Node,
     apply,
     chain,
@@ -33,13 +32,7 @@ from attngen.expr.ranges import ANY_INT, Range, integer_ranges
 from attngen.expr.solve import solve_for_key
 from attngen.expr.table_bounds import Cell, is_large, table_bounds
 from attngen.spec import Spec, traced_functions
-from attngen.spec.operands import (
-    MAX_LENGTH,
-    OPERANDS,
-    Operand,
-    user_table,
-    user_table_name,
-)
+from attngen.spec.operands import MAX_LENGTH, OPERANDS, Operand, user_table_name
 from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS, band, direct_indices_of, reach_of
 
 DOT, SCALE = var("dot", "float"), var("scale", "float")
@@ -145,7 +138,9 @@ def features_of(spec: Spec) -> frozenset[str]:
 def _tables(spec: Spec) -> dict[str, Operand]:
     takes = {*spec.takes, *("sinks",) * spec.sinks, *("seed",) * bool(spec.dropout)}
     ours = [x for x in OPERANDS.values() if x.keyword in takes]
-    users = [user_table(name, x.dtype, x.rank) for name, x in spec.inputs.items()]
+    users = [
+        Operand(user_table_name(name), x.dtype, ("",) * x.rank) for name, x in spec.inputs.items()
+    ]
     # The large ones come first: when bindings run out, the last ones are copied into one.
     tables = sorted((x for x in ours if x.strided), key=lambda x: (-x.rank, x.dtype != "float32"))
     tables += sorted(users, key=lambda x: -x.rank) + [x for x in ours if not x.strided]
@@ -216,4 +211,4 @@ def _element(table: Operand, indices: list[Node]) -> Node:
     offsets = [index * var(table.stride(axis)) for axis, index in enumerate(indices)]
     # Terms that change least are summed first, so that their sum can leave the inner loop.
     offsets.sort(key=lambda offset: ("kv_idx" in offset.reads, "q_idx" in offset.reads))
-    return table.load(chain("add", offsets) if offsets else ZERO)
+    return table.load(chain("add", offsets))

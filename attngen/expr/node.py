@@ -4,6 +4,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from typing import Any, Literal, TypeAlias
 
 Type = Literal["bool", "int", "float"]
@@ -223,7 +224,4 @@ def terms(node: Node, op: str) -> list[Node]:
 
 def chain(op: str, nodes: Iterable[Node]) -> Node:
     """The inverse of `terms`, for an `op` that has a neutral element."""
-    result = _NEUTRAL[op]
-    for node in nodes:
-        result = apply(op, result, node)
-    return result
+    return reduce(_binary(op), nodes, _NEUTRAL[op])

@@ -123,10 +123,6 @@ def axes_of(name: str, takes: Container[str], layout: str = "bhsd") -> Axes:
     return (first, heads, length, width) if layout == "bhsd" else (first, length, heads, width)
 
 
-def user_table(name: str, dtype: str, rank: int) -> Operand:
-    return Operand(user_table_name(name), dtype, ("",) * rank)
-
-
 def user_table_name(name: str) -> str:
     """The prefix keeps users' names clear of ours and of both languages' reserved words."""
     return f"in_{name}"

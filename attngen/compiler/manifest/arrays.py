@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from attngen.compiler.lowering import lower
-from attngen.compiler.manifest.parts import kv_heads
+from attngen.compiler.manifest.parts import array_record, kv_heads
 from attngen.program import Record
 from attngen.program.formula import Formula
 from attngen.spec import Spec, cache_type, is_paged, value_dim
@@ -33,12 +33,16 @@ def rows_array(spec: Spec, name: str, role: str, alignment: int) -> Record:
     """An array of heads' rows, such as q."""
     strides = dict(zip(axes_of(name, spec.takes), [*row_strides(name), 1], strict=True))
     axes = axes_of(name, spec.takes, spec.layout)
-    record: Record = {"name": name, "role": role, "dtype": spec.dtype}
-    record["shape"] = shape_of(spec, axes)
+    record = array_record(name, role, spec.dtype, shape_of(spec, axes))
     if name in CACHES:
         kind, (*outer, dim) = cache_type(spec), record["shape"]
         record |= {"dtype": kind.array_dtype, "shape": [*outer, kind.width(dim)]}
     return record | {"strides": [strides[axis] for axis in axes], "alignment": alignment}
+
+
+def vector_array(spec: Spec, name: str, role: str) -> Record:
+    """One float for each row or head, such as lse."""
+    return array_record(name, role, "float32", shape_of(spec, axes_of(name, spec.takes)))
 
 
 def scale_scalars(spec: Spec) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The parts from which manifests are put together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from attngen.program import Record
@@ -7,6 +8,7 @@ from attngen.program.formula import Formula
 from attngen.spec import Spec, is_packed
 
 SMALL_PASS_THREADS = 128
+QUERIES_END: Formula = ["if", "align_end", "kv_len", ["+", "q_shift", "q_len"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +51,12 @@ class Slicing:
     conditions: tuple[tuple[Formula, str], ...] = ()
 
 
-def scratch(name: str, *shape: Formula, role: str = "scratch", dtype: str = "int32") -> Record:
+def array_record(name: str, role: str, dtype: str, shape: Iterable[Formula]) -> Record:
     return {"name": name, "role": role, "dtype": dtype, "shape": list(shape)}
+
+
+def scratch(name: str, *shape: Formula, role: str = "scratch", dtype: str = "int32") -> Record:
+    return array_record(name, role, dtype, shape)
 
 
 def product(*factors: Formula) -> Formula:
@@ -64,6 +70,13 @@ def array_batch(spec: Spec) -> Formula:
 
 def kv_heads(spec: Spec) -> Formula:
     return "heads" if spec.q_heads_per_kv == 1 else ["//", "heads", spec.q_heads_per_kv]
+
+
+def tile_count(spec: Spec, length: str, tile: int) -> Formula:
+    # Packed sequences start anywhere, so each may need one tile more. So may the padding.
+    return (
+        ["+", ["//", length, tile], "batch", 1] if is_packed(spec) else ["ceil_div", length, tile]
+    )
 
 
 def results(spec: Spec) -> tuple[str, ...]:

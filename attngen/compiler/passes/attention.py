@@ -9,7 +9,7 @@ from attngen.compiler.passes.mixed import with_streams
 from attngen.compiler.passes.ragged import scheduled
 from attngen.compiler.passes.summary import summary_passes
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_packed
+from attngen.spec import Spec
 from attngen.spec.rope import switch_position
 
 # A block's keys. In WGSL each thread pays for a copy of the constants, so it gets more.
@@ -34,13 +34,6 @@ def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
         return [*summary, *switch, *prepass, *last]
     decode = cuda_decode if target == "cuda" else wgsl_decode
     return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]
-
-
-def shared_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
-    # Packed sequences start anywhere, so each may need one tile more. So may the padding.
-    if is_packed(spec):
-        return {"q_tiles": ["+", ["//", "q_len", plan.tile_q], "batch", 1]}
-    return {"q_tiles": ["ceil_div", "q_len", plan.tile_q]}
 
 
 def key_array(plan: Plan) -> str:
@@ -89,14 +82,8 @@ def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
     # WGSL writes four elements at a time.
     width = 4 * ceil_div(spec.head_dim, 4)
     strides = row_strides("rotated_k")
-    rotated = {
-        "name": "rotated_k",
-        "role": "scratch",
-        "dtype": spec.dtype,
-        "shape": [array_batch(spec), kv_heads(spec), "kv_len", width],
-        "strides": [*strides, 1],
-        "alignment": 16,
-    }
+    shape = array_batch(spec), kv_heads(spec), "kv_len", width
+    rotated = scratch("rotated_k", *shape, dtype=spec.dtype)
     return Pass(
         entry="rotate_keys",
         count="rotation_count",
@@ -109,5 +96,5 @@ def _key_rotation(spec: Spec, block_keys: int, flag: tuple[str, ...]) -> Pass:
         },
         reads=("k", *flag),
         writes=("rotated_k",),
-        scratch=(rotated,),
+        scratch=(rotated | {"strides": [*strides, 1], "alignment": 16},),
     )

@@ -4,11 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from attngen.compiler.families.base import Plan, ceil_div
-from attngen.compiler.manifest.parts import Pass, Slicing, array_batch, kv_heads, product, scratch
+from attngen.compiler.manifest.parts import (
+    Pass,
+    Slicing,
+    array_batch,
+    kv_heads,
+    product,
+    scratch,
+    tile_count,
+)
 from attngen.compiler.passes.slices import most_seen
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
-from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec import Spec, value_dim
 from attngen.spec.rope import switch_position
 
 _SIDES = {"q": "q", "k": "kv"}
@@ -34,12 +42,7 @@ def rotated_arrays(spec: Spec) -> str:
 def backward_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
     sizes: dict[str, Formula] = {}
     for side, heads in (("q", "heads"), ("kv", kv_heads(spec))):
-        # Packed sequences start anywhere, so each may need one tile more. So may the padding.
-        sizes[f"{side}_tiles"] = (
-            ["+", ["//", f"{side}_len", plan.tile_kv], "batch", 1]
-            if is_packed(spec)
-            else ["ceil_div", f"{side}_len", plan.tile_kv]
-        )
+        sizes[f"{side}_tiles"] = tile_count(spec, f"{side}_len", plan.tile_kv)
         sizes[f"{side}_blocks"] = product(array_batch(spec), heads, f"{side}_tiles")
     return sizes
 

@@ -8,6 +8,7 @@ from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.bindings import pooled_tables
 from attngen.compiler.manifest.boxes import Box, Reach, reaches_into
 from attngen.compiler.manifest.parts import (
+    QUERIES_END,
     SMALL_PASS_THREADS,
     Pass,
     Slicing,
@@ -15,8 +16,8 @@ from attngen.compiler.manifest.parts import (
     product,
     results,
     scratch,
+    tile_count,
 )
-from attngen.compiler.passes.attention import shared_sizes
 from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
 from attngen.compiler.passes.key_blocks import LISTS, listed_keys
 from attngen.compiler.passes.summary import row_words
@@ -60,7 +61,7 @@ def attention_slicing(
         tile_keys=plan.tile_kv,
         spare_keys=plan.tile_kv * ("cu_seqlens_kv" in spec.takes),
     )
-    whole: dict[str, Formula] = {"q_end": ["if", "align_end", "kv_len", ["+", "q_shift", "q_len"]]}
+    whole: dict[str, Formula] = {"q_end": QUERIES_END}
     each: dict[str, Formula] = {}
     if "rotate_keys" in entries:
         box = replace(box, reaches=[*box.reaches, _rotated_keys(spec, box)])
@@ -68,7 +69,7 @@ def attention_slicing(
         whole["partial_bytes"] = PARTIAL_BYTES
         each["partial_bytes"] = ["min", PARTIAL_BYTES, "room_bytes"]
     if "choose_rope_list" in entries:
-        tiles = product(array_batch(spec), shared_sizes(spec, plan)["q_tiles"])
+        tiles = product(array_batch(spec), tile_count(spec, "q_len", plan.tile_q))
         each["switch_count"] = ["if", ["==", "slice", 0], tiles, 0]
     if "mark_key_blocks" in entries:
         each["mark_count"] = ["if", ["==", "slice", 0], LISTS, 0]
@@ -148,7 +149,7 @@ def _pair_work(spec: Spec) -> int:
 
 def _padded_rows(spec: Spec, plan: Plan) -> Formula:
     """Of one head. A tile takes as long whether or not it is full."""
-    rows = product(shared_sizes(spec, plan)["q_tiles"], plan.tile_q)
+    rows = product(tile_count(spec, "q_len", plan.tile_q), plan.tile_q)
     if plan.mix:
         # Emptier tiles are streamed.
         return ["min", rows, ["*", "q_len", ceil_div(plan.tile_q, plan.mix.few_queries)]]

@@ -20,8 +20,8 @@ from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS, Pass, array_batch
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
 from attngen.compiler.programs.assembly import assemble
-from attngen.compiler.source.caches import cache_code
 from attngen.compiler.source.rope import rope_code
+from attngen.compiler.source.variant import cache_code
 from attngen.program import Program, Record
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
@@ -52,10 +52,7 @@ def build_append_program(
         require_computable_scales(cache_type(spec).name)
         if missing := [name for name in written if name not in spec.takes]:
             raise InputError(f"compute_scales writes to {missing[0]}. Add it to the spec's takes.")
-    rope = None
-    if spec.rope is not None:
-        from_tables = "rope_tables" in spec.takes
-        rope = rope_code(spec.rope, spec.head_dim, from_tables=from_tables, longest_run=run)
+    if rope := rope_code(spec, run):
         run = rope.run
     if arch.target == "cuda":
         # A thread that rotates moves two runs.

@@ -1,18 +1,19 @@
 """The program of an attention kernel."""
 
 from attngen.compiler.families import choose, schedule_of
-from attngen.compiler.families.base import Plan
+from attngen.compiler.families.base import Family, Plan
 from attngen.compiler.families.decoding import suits_decoding
 from attngen.compiler.manifest.arrays import (
     call_sizes,
     rows_array,
     scale_scalars,
-    shape_of,
     table_arrays,
+    vector_array,
 )
 from attngen.compiler.manifest.build import build_manifest
+from attngen.compiler.manifest.parts import tile_count
 from attngen.compiler.manifest.reports import fault_scalars, reported_faults
-from attngen.compiler.passes.attention import passes_of, shared_sizes
+from attngen.compiler.passes.attention import passes_of
 from attngen.compiler.passes.key_blocks import listed_keys
 from attngen.compiler.passes.slices import attention_slicing
 from attngen.compiler.programs.assembly import assemble
@@ -23,7 +24,7 @@ from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule, chosen_fields
 from attngen.spec import Spec, default_scale, is_packed, spec_record
-from attngen.spec.operands import MAX_LENGTH, axes_of
+from attngen.spec.operands import MAX_LENGTH
 
 
 def build_program(
@@ -36,17 +37,7 @@ def build_program(
     offsets: bool = False,
 ) -> Program:
     family, plan = choose(spec, arch, wanted)
-    description: Record = {
-        "spec": spec_record(spec),
-        "schedule": chosen_fields(schedule_of(family, plan)),
-        "requires": {
-            "features": list(plan.features),
-            "shared_bytes": plan.shared_bytes,
-            "subgroup_size": plan.subgroup_size,
-            **({"matrix_size": plan.matrix_size} if plan.matrix_size else {}),
-            **({"matrix_type": plan.matrix_type} if plan.matrix_type != "f16" else {}),
-        },
-    }
+    description = description_of(spec, family, plan)
     if family.decodes:
         description["suits"] = suits_decoding(spec, arch)
     arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)
@@ -58,7 +49,7 @@ def build_program(
         scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1}
         | scale_scalars(spec)
         | fault_scalars(reported),
-        derived=shared_sizes(spec, plan),
+        derived={"q_tiles": tile_count(spec, "q_len", plan.tile_q)},
         conditions=call_conditions(spec),
         arrays=arrays,
         passes=passes,
@@ -82,6 +73,20 @@ def build_program(
     )
 
 
+def description_of(spec: Spec, family: Family, plan: Plan) -> Record:
+    return {
+        "spec": spec_record(spec),
+        "schedule": chosen_fields(schedule_of(family, plan)),
+        "requires": {
+            "features": list(plan.features),
+            "shared_bytes": plan.shared_bytes,
+            "subgroup_size": plan.subgroup_size,
+            **({"matrix_size": plan.matrix_size} if plan.matrix_size else {}),
+            **({"matrix_type": plan.matrix_type} if plan.matrix_type != "f16" else {}),
+        },
+    }
+
+
 def _known_of_tiles(spec: Spec, *, sliced: bool) -> dict[str, str]:
     facts = (
         ("tile.array_batch", "tile.b", not is_packed(spec)),
@@ -96,8 +101,7 @@ def _arrays(spec: Spec, plan: Plan) -> list[Record]:
     roles = dict.fromkeys("qk" if spec.v_in_k else "qkv", "input") | {"out": "output"}
     arrays = [rows_array(spec, name, role, plan.alignments[name]) for name, role in roles.items()]
     if "lse" in spec.takes:
-        shape = shape_of(spec, axes_of("lse", spec.takes))
-        arrays.append({"name": "lse", "role": "output", "dtype": "float32", "shape": shape})
+        arrays.append(vector_array(spec, "lse", "output"))
     return [*arrays, *table_arrays(spec)]
 
 

@@ -3,26 +3,24 @@
 from collections.abc import Iterable
 
 from attngen.base.errors import UnsupportedError
-from attngen.compiler.families import BACKWARD_FAMILIES, choose, schedule_of
+from attngen.compiler.families import BACKWARD_FAMILIES, choose
 from attngen.compiler.families.base import Plan
 from attngen.compiler.families.cuda.backward import CudaMmaBackward
-from attngen.compiler.manifest.arrays import call_sizes, rows_array, shape_of, table_arrays
+from attngen.compiler.manifest.arrays import call_sizes, rows_array, table_arrays, vector_array
 from attngen.compiler.manifest.build import build_manifest
-from attngen.compiler.manifest.parts import product
+from attngen.compiler.manifest.parts import QUERIES_END, array_record, product
 from attngen.compiler.passes import backward as passes
 from attngen.compiler.passes.backward_mma import may_have_huge_scores, tensor_core_stages
 from attngen.compiler.passes.key_blocks import marking
 from attngen.compiler.programs.assembly import assemble
-from attngen.compiler.programs.attention import call_conditions
+from attngen.compiler.programs.attention import call_conditions, description_of
 from attngen.compiler.source.backward import backward_code
 from attngen.compiler.source.header import backward_title_lines
 from attngen.program import Program, Record
 from attngen.program.arch import Arch
-from attngen.program.formula import Formula
-from attngen.program.schedule import Schedule, chosen_fields
-from attngen.spec import Spec, default_scale, is_packed, spec_record
+from attngen.program.schedule import Schedule
+from attngen.spec import Spec, default_scale, is_packed
 from attngen.spec.gradients import differentiated, table_gradients
-from attngen.spec.operands import axes_of
 
 _MOST_ELEMENTS = 2**31 - 2**10
 
@@ -58,7 +56,7 @@ def build_backward_program(
     derived, conditions = passes.backward_sizes(spec, plan), call_conditions(spec)
     for table in tables.values():
         shape, elements = [*map(table.size, range(table.rank))], f"elements_of_{table.name}"
-        arrays.append({"name": table.name, "role": "output", "dtype": "float32", "shape": shape})
+        arrays.append(array_record(table.name, "output", "float32", shape))
         sizes += shape
         derived |= {table.stride(axis): product(*shape[axis + 1 :]) for axis in range(table.rank)}
         derived[elements] = product(*shape)
@@ -66,20 +64,11 @@ def build_backward_program(
             (["<=", elements, _MOST_ELEMENTS], f"{table.name} must have under 2**31 elements")
         )
     if is_wgsl := arch.target == "wgsl":
-        q_end: Formula = ["if", "align_end", "kv_len", ["+", "q_shift", "q_len"]]
-        derived["q_end"] = q_end
+        derived["q_end"] = QUERIES_END
         conditions.append(passes.watchdog_condition(spec, plan))
     manifest = build_manifest(
         arch,
-        {
-            "spec": spec_record(spec),
-            "schedule": chosen_fields(schedule_of(family, plan)),
-            "requires": dict(
-                features=list(plan.features),
-                shared_bytes=plan.shared_bytes,
-                subgroup_size=plan.subgroup_size,
-            ),
-        },
+        description_of(spec, family, plan),
         sizes=sizes,
         scalars={"scale": default_scale(spec), "q_shift": 0, "align_end": 1},
         derived=derived,
@@ -109,18 +98,14 @@ def build_backward_program(
 
 
 def _arrays(spec: Spec, plan: Plan, *, sinks: bool) -> list[Record]:
-    def vector(name: str, role: str) -> Record:
-        shape = shape_of(spec, axes_of(name, spec.takes))
-        return {"name": name, "role": role, "dtype": "float32", "shape": shape}
-
     def rows(role: str, *names: str) -> list[Record]:
         return [rows_array(spec, x, role, plan.alignments[x.removeprefix("grad_")]) for x in names]
 
     return [
         *rows("input", "q", "k", "v", "out", "grad_out"),
-        vector("lse", "input"),
-        *[vector("grad_lse", "input")] * ("lse" in spec.takes),
+        vector_array(spec, "lse", "input"),
+        *[vector_array(spec, "grad_lse", "input")] * ("lse" in spec.takes),
         *table_arrays(spec),
         *rows("output", "grad_q", "grad_k", "grad_v"),
-        *[vector("grad_sinks", "output")] * sinks,
+        *[vector_array(spec, "grad_sinks", "output")] * sinks,
     ]

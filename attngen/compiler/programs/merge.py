@@ -2,7 +2,7 @@
 
 from attngen.compiler.manifest.boxes import ROOM_BYTES
 from attngen.compiler.manifest.build import build_manifest
-from attngen.compiler.manifest.parts import SMALL_PASS_THREADS, Pass, Slicing
+from attngen.compiler.manifest.parts import SMALL_PASS_THREADS, Pass, Slicing, array_record
 from attngen.compiler.programs.assembly import assemble
 from attngen.program import Program
 from attngen.program.arch import Arch
@@ -35,19 +35,11 @@ def build_merge_program(
 ) -> Program:
     """The arguments are the types of the three outputs. A thread takes two elements."""
     types = {"a": a, "b": b, "out": out}
-    arrays = [
-        {
-            "name": name,
-            "role": "output" if part == "out" else "input",
-            "dtype": dtype,
-            "shape": [size],
-        }
-        for part in types
-        for name, dtype, size in (
-            (part, types[part], "elements"),
-            (f"{part}_lse", "float32", "rows"),
-        )
-    ]
+    arrays = []
+    for part, dtype in types.items():
+        role = "output" if part == "out" else "input"
+        arrays.append(array_record(part, role, dtype, ["elements"]))
+        arrays.append(array_record(f"{part}_lse", role, "float32", ["rows"]))
     manifest = build_manifest(
         arch,
         {"requires": dict(features=[], shared_bytes=0, subgroup_size=0)},

@@ -8,21 +8,16 @@ from attngen.compiler.key_marks import MARKS
 from attngen.compiler.lowering import DOT, SCALE, lower
 from attngen.compiler.passes.backward import rotated_arrays
 from attngen.compiler.source.rope import rope_code
-from attngen.compiler.source.variant import dropout_code, sequence_lengths, terms_of
+from attngen.compiler.source.variant import SEQUENCE, sequence_lengths, shared_code, terms_of
 from attngen.expr import bounds
 from attngen.expr.derivative import NO_SLOPE, UNIT_SLOPE, derivative
-from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, Node, make, var, walk
+from attngen.expr.node import KV_IDX, Q_IDX, Node, make, var, walk
 from attngen.expr.printer import Printer
-from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec import Spec
 from attngen.spec.operands import Operand
-from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS
 
 _GRAD_SCORE = var("grad_score", "float")
-_NAMES = {
-    BATCH: "tile.b",
-    HEAD: "tile.h",
-    VALID_KEYS: "tile.kv_len",
-    ROW_OFFSET: "tile.q_offset",
+_NAMES = SEQUENCE | {
     DOT: "dot_product",
     **{x: x.value for x in (Q_IDX, KV_IDX, _GRAD_SCORE)},
     **{x: x.value for x in (bounds.Q_FIRST, bounds.Q_LAST, bounds.KV_FIRST, bounds.KV_LAST)},
@@ -33,22 +28,11 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
     """`gradients` has that of each table that gets one, by the table's name."""
     lowered, printer = lower(spec), Printer(target)
     score, anywhere = lowered.score or DOT * SCALE, lowered.bounds.anywhere
-    rope = spec.rope and rope_code(
-        spec.rope, spec.head_dim, from_tables="rope_tables" in spec.takes, longest_run=1
-    )
     hoisted = dict(_NAMES)
     row = terms_of(printer, "row", Q_IDX, lowered, hoisted)
     column = terms_of(printer, "column", KV_IDX, lowered, hoisted)
     return SimpleNamespace(
-        dtype=spec.dtype,
-        head_dim=spec.head_dim,
-        v_head_dim=value_dim(spec),
-        q_heads_per_kv=spec.q_heads_per_kv,
-        packed=is_packed(spec),
-        sinks=spec.sinks,
-        dropout=dropout_code(spec),
-        takes=spec.takes,
-        block_size=spec.block_size,
+        **shared_code(spec, lowered, printer),
         tables=[*lowered.tables.values(), *[MARKS] * bool(spec.block_size)],
         lengths=sequence_lengths(printer, spec, lowered)[:3],
         visible=printer.print([lowered.mask], _NAMES),
@@ -63,16 +47,13 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
         score_alone=printer.print([score], hoisted),
         hoisted_score=printer.print([score, derivative(score, DOT)], hoisted),
         everywhere=printer.print([lowered.bounds.everywhere], _NAMES),
-        mask_reads_head="h" in lowered.mask.reads,
-        plain_score=lowered.score is None,
         # For each lookup into the table in turn: the element's place, and the pair's share of it.
         lookups={
             gradient.name: printer.print(_shares(score, lowered.tables.get(name), gradient), _NAMES)
             for name, gradient in gradients.items()
         },
-        rope=rope,
+        rope=rope_code(spec, longest_run=1),
         rotated=rotated_arrays(spec),
-        helpers=printer.helpers,
     )
 
 

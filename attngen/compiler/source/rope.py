@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attngen.spec.rope import Rope, frequency_lists, magnitude, rotated_width, switch_position
+from attngen.spec import Spec
+from attngen.spec.rope import frequency_lists, magnitude, rotated_width, switch_position
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,16 @@ class RopeCode:
         return [(step >> 32, _literal(step % 2**32 / 2**32)) for step in self.steps]
 
 
-def rope_code(rope: Rope, head_dim: int, *, from_tables: bool, longest_run: int) -> RopeCode:
-    pairs = rotated_width(rope, head_dim) // 2
-    frequencies = np.concatenate(frequency_lists(rope, head_dim))
+def rope_code(spec: Spec, longest_run: int) -> RopeCode | None:
+    if (rope := spec.rope) is None:
+        return None
+    pairs, from_tables = rotated_width(rope, spec.head_dim) // 2, "rope_tables" in spec.takes
+    frequencies = np.concatenate(frequency_lists(rope, spec.head_dim))
     return RopeCode(
         interleaved=rope.style == "interleaved",
         offset=rope.dim_offset,
         pairs=pairs,
-        run=math.gcd(longest_run, rope.dim_offset, pairs, head_dim),
+        run=math.gcd(longest_run, rope.dim_offset, pairs, spec.head_dim),
         magnitude=_literal(magnitude(rope)),
         steps=[] if from_tables else [round(f / math.tau * 2**64) % 2**64 for f in frequencies],
         switch_position=switch_position(rope),

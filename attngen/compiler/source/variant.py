@@ -15,8 +15,7 @@ from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
 from attngen.compiler.passes.decode import FAN_IN
-from attngen.compiler.source.caches import cache_code
-from attngen.compiler.source.rope import RopeCode, rope_code
+from attngen.compiler.source.rope import rope_code
 from attngen.compiler.source.summary import summary_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
@@ -36,15 +35,12 @@ from attngen.expr.node import (
 )
 from attngen.expr.printer import TYPE_NAMES, Code, Printer
 from attngen.expr.solve import is_limit
-from attngen.spec import Spec, is_packed, value_dim
+from attngen.spec import Spec, cache_type, converts_cache, is_packed, value_dim
 from attngen.spec.operands import LENGTH_ARRAYS, MAX_LENGTH
 from attngen.spec.pairs import ROW_OFFSET, VALID_KEYS
 
-_TILE = {
-    BATCH: "tile.b",
-    HEAD: "tile.h",
-    VALID_KEYS: "tile.kv_len",
-    ROW_OFFSET: "tile.q_offset",
+SEQUENCE = {BATCH: "tile.b", HEAD: "tile.h", VALID_KEYS: "tile.kv_len", ROW_OFFSET: "tile.q_offset"}
+_TILE = SEQUENCE | {
     bounds.Q_FIRST: "tile.q_first",
     bounds.Q_LAST: "tile.q_last",
     bounds.KV_FIRST: "kv_first",
@@ -69,17 +65,9 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     column = terms_of(printer, "column", KV_IDX, lowered, names)
     tile_bounds = lowered.bounds
     return SimpleNamespace(
-        dtype=spec.dtype,
+        **shared_code(spec, lowered, printer),
         cache=cache_code(spec),
         v_in_k=spec.v_in_k,
-        head_dim=spec.head_dim,
-        v_head_dim=value_dim(spec),
-        q_heads_per_kv=spec.q_heads_per_kv,
-        packed=is_packed(spec),
-        sinks=spec.sinks,
-        dropout=dropout_code(spec),
-        takes=spec.takes,
-        block_size=spec.block_size,
         gathers=gathers(spec, plan),
         tables=[*lowered.tables.values(), *[MARKS] * bool(spec.block_size and not plan.split)],
         # The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees.
@@ -93,7 +81,6 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         )
         if plan.bias_bytes
         else None,
-        plain_score=lowered.score is None,
         score_hides=lowered.score_hides,
         has_gaps=lowered.has_gaps,
         # Whether a pair needs an entry past the end of a table.
@@ -107,7 +94,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         else printer.print([tile_bounds.somewhere], _TILE),
         everywhere=printer.print([tile_bounds.everywhere], _TILE | {bounds.KV_LAST: _KV_LAST}),
         summary=summary_code(spec, plan, printer, _TILE),
-        rope=_rope(spec, plan),
+        rope=rope_code(spec, plan.alignments["q"] // dtypes.itemsize(spec.dtype)),
         keys=passes.key_array(plan),
         # The WGSL functions that give the attention pass a quad.
         loaders={
@@ -115,27 +102,38 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
             "k": "rotate_k" if plan.k_rotation == "inline" else f"load_{passes.key_array(plan)}",
             "v": "load_v",
         },
-        mask_reads_head="h" in lowered.mask.reads,
         prepass_keys=passes.PREPASS_KEYS[target],
-        helpers=printer.helpers,
         small_pass_threads=SMALL_PASS_THREADS,
         fan_in=FAN_IN,
         max_length=MAX_LENGTH,
     )
 
 
-def dropout_code(spec: Spec) -> dict[str, object] | None:
-    """A pair is kept if its 32-bit draw reaches the threshold."""
+def shared_code(spec: Spec, lowered: Lowered, printer: Printer) -> dict[str, object]:
+    """What forward and backward templates read alike."""
+    # A pair is kept if its 32-bit draw reaches the threshold.
     factor, threshold = f"{1 / (1 - spec.dropout)!r}f", math.ceil(spec.dropout * 2**32)
-    return dict(factor=factor, threshold=threshold) if spec.dropout else None
+    return dict(
+        dtype=spec.dtype,
+        head_dim=spec.head_dim,
+        v_head_dim=value_dim(spec),
+        q_heads_per_kv=spec.q_heads_per_kv,
+        packed=is_packed(spec),
+        sinks=spec.sinks,
+        dropout=dict(factor=factor, threshold=threshold) if spec.dropout else None,
+        takes=spec.takes,
+        block_size=spec.block_size,
+        plain_score=lowered.score is None,
+        mask_reads_head="h" in lowered.mask.reads,
+        helpers=printer.helpers,
+    )
 
 
-def _rope(spec: Spec, plan: Plan) -> RopeCode | None:
-    if spec.rope is None:
-        return None
-    run = plan.alignments["q"] // dtypes.itemsize(spec.dtype)
-    from_tables = "rope_tables" in spec.takes
-    return rope_code(spec.rope, spec.head_dim, from_tables=from_tables, longest_run=run)
+def cache_code(spec: Spec) -> SimpleNamespace | None:
+    """None for plain rows of the queries' type."""
+    # Those of a scale's array that count the batch or page, the head and the row.
+    axes = (0, 1, 2) if spec.layout == "bhsd" else (0, 2, 1)
+    return SimpleNamespace(kind=cache_type(spec), scale_axes=axes) if converts_cache(spec) else None
 
 
 def terms_of(
