@@ -1,6 +1,6 @@
 """A compiled kernel, and one form of its backward pass."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack
@@ -123,18 +123,17 @@ def pinned_kernel(
     return Kernel(spec, site, schedule)
 
 
-def backward_kernels(kernel: Kernel, form: BackwardForm, wanted: Schedule) -> list[BackwardKernel]:
-    """That of `wanted` first, then each stored winner that a call could get in its place."""
-    winners = winners_for(kernel.spec, kernel._site, wanted, form).values()
-    kernels = [BackwardKernel(kernel, form, schedule) for schedule in (wanted, *winners)]
-    return list({x.schedule: x for x in kernels}.values())
+def kernels_to_check(
+    kernel: Kernel, backward: BackwardForm | None, wanted: Schedule
+) -> Sequence[Kernel | BackwardKernel]:
+    """`kernel` or its `wanted` backward pass, then each that a call could get in its place."""
+    if backward:
+        winners = winners_for(kernel.spec, kernel._site, wanted, backward).values()
+        kernels = [BackwardKernel(kernel, backward, schedule) for schedule in (wanted, *winners)]
+        return list({x.schedule: x for x in kernels}.values())
+    others = [s for s in kernel._repertoire.launchers if s != kernel._wanted and s.family]
+    return [kernel, *(Kernel(kernel.spec, kernel._site, schedule) for schedule in others)]
 
 
 def device_of_kernel(kernel: Kernel) -> Device:
     return kernel._site.device
-
-
-def pinned_alternatives(kernel: Kernel) -> list[Kernel]:
-    """One for each stored winner or alternative default, which runs it at every shape."""
-    others = [s for s in kernel._repertoire.launchers if s != kernel._wanted and s.family]
-    return [Kernel(kernel.spec, kernel._site, schedule) for schedule in others]

@@ -9,18 +9,11 @@ from typing import Any
 import numpy as np
 
 from attngen.api.compiling import compilable
-from attngen.api.kernel import (
-    BackwardKernel,
-    Kernel,
-    backward_kernels,
-    device_of_kernel,
-    pinned_alternatives,
-)
+from attngen.api.kernel import BackwardKernel, Kernel, device_of_kernel, kernels_to_check
 from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.arrays import Array
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.calls.attention import read_call_for
 from attngen.calls.backward import read_form
 from attngen.oracle.backward_samples import backward_call, suited_to, upstream_for
 from attngen.oracle.backward_tolerance import expect_gradients
@@ -100,9 +93,8 @@ def verify(
         raise InputError(
             f"verify takes what attngen.compile returns; found {checks.shown(kernel)}."
         )
-    if form := read_form(kernel.spec, kernel.target, backward, wrt, deterministic):
-        return verify_each(backward_kernels(kernel, form, Schedule()), inputs)
-    return verify_each([kernel, *pinned_alternatives(kernel)], inputs)
+    form = read_form(kernel.spec, kernel.target, backward, wrt, deterministic)
+    return verify_each(kernels_to_check(kernel, form, Schedule()), inputs)
 
 
 def verify_each(
@@ -139,35 +131,25 @@ def _run_checks(kernel: Kernel | BackwardKernel, inputs: Mapping[str, Any] | Non
         check = partial(_check_gradients, kernel)
     else:
         check = partial(check_sample, kernel)
+    draw = partial(make_sample, kernel.spec, inputs=inputs, lengthens=True)
     results = []
     for seed, (fill, rows, keys) in enumerate(cases):
         q_len, kv_len = (min(length, longest_sample(kernel.spec)) for length in (rows, keys))
-        sample = make_sample(
-            kernel.spec,
-            q_len=q_len,
-            kv_len=kv_len,
-            fill=fill,
-            inputs=inputs,
-            seed=seed,
-            lengthens=True,
-        )
+        sample = draw(q_len=q_len, kv_len=kv_len, fill=fill, seed=seed)
         results.append(check(sample, f"{fill}, {q_len} queries, {kv_len} keys"))
     functions = traced_functions(kernel.spec).values()
     if any(function.node.reads & {"b", "h"} for function in functions):
         kv_heads = sample_kv_heads(kernel.spec, -(-16 // kernel.spec.q_heads_per_kv))
         most = longest_sample(kernel.spec, 3)
-        shape = dict[str, Any](
-            batch=3, kv_heads=kv_heads, q_len=min(17, most), kv_len=min(40, most)
-        )
-        sample = make_sample(kernel.spec, **shape, inputs=inputs, lengthens=True)
+        sample = draw(batch=3, kv_heads=kv_heads, q_len=min(17, most), kv_len=min(40, most))
         # A function may be written for fewer heads, and overflow with these.
         with contextlib.suppress(UnsupportedError):
             results.append(check(sample, "normal, many heads"))
     return results
 
 
-def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool = True) -> Check:
-    call = read_call_for(kernel.spec, sample.q, sample.k, sample.v, sample.options)
+def check_sample(kernel: Kernel, sample: Sample, name: str = "") -> Check:
+    call = sample.call_for(kernel.spec)
 
     def launch() -> list[Array]:
         # The output starts as NaN, so that an element which is never written shows.
@@ -179,7 +161,7 @@ def check_sample(kernel: Kernel, sample: Sample, name: str = "", *, tight: bool 
 
     first, second = launch(), launch()
     repeatable = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
-    return Check(name, expect(kernel.spec, call, tight=tight).share_used(*first), repeatable)
+    return Check(name, expect(kernel.spec, call, tight=True).share_used(*first), repeatable)
 
 
 def _check_gradients(kernel: BackwardKernel, sample: Sample, name: str) -> Check:

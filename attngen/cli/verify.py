@@ -1,7 +1,6 @@
 """The command that checks a kernel, or every family."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,14 @@ import click
 
 from attngen.api import attention as api
 from attngen.api import verify as verification
-from attngen.api.kernel import BackwardKernel, Kernel, backward_kernels, pinned_alternatives
+from attngen.api.kernel import kernels_to_check
 from attngen.base import files
 from attngen.base.errors import InputError
 from attngen.calls.backward import read_form
 from attngen.cli import EXIT_CHECK_FAILED
 from attngen.cli.array_files import read_tables
 from attngen.cli.flags import backward_flags, inputs_flag, json_flag, kernel_flags
-from attngen.cli.request import Request, backward_options, read_flags
+from attngen.cli.request import backward_options, read_flags
 
 _SUITE_FLAGS = ("only", "draws", "jobs")
 
@@ -65,19 +64,14 @@ def _verify_all(as_json: bool, flags: dict[str, Any]) -> None:
         raise SystemExit(EXIT_CHECK_FAILED)
 
 
-def _kernels(request: Request, options: dict[str, Any]) -> Sequence[Kernel | BackwardKernel]:
-    """The flags of a schedule are for the kernel that is checked."""
-    spec, placement = request.spec, request.placement
-    kernel = api.compile(spec, **placement | ({"schedule": None} if options["backward"] else {}))
-    if form := read_form(spec, kernel.target, **options):
-        return backward_kernels(kernel, form, placement["schedule"])
-    return [kernel, *pinned_alternatives(kernel)]
-
-
 def _verify_kernel(inputs: Path | None, as_json: bool, flags: dict[str, Any]) -> None:
     request = read_flags(flags)
-    tables = read_tables(inputs, request.spec)
-    kernels = _kernels(request, backward_options(flags))
+    spec, placement = request.spec, request.placement
+    tables, options = read_tables(inputs, spec), backward_options(flags)
+    # The flags of a schedule are for the kernel that is checked.
+    kernel = api.compile(spec, **placement | ({"schedule": None} if options["backward"] else {}))
+    form = read_form(spec, kernel.target, **options)
+    kernels = kernels_to_check(kernel, form, placement["schedule"])
     click.echo(repr(kernels[0]), err=True)
     report = verification.verify_each(kernels, tables)
     if as_json:

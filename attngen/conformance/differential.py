@@ -13,8 +13,6 @@ from attngen.api.verify import Check
 from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import InputError, UnsupportedError
 from attngen.calls.against_spec import check_values
-from attngen.calls.attention import read_call_for
-from attngen.calls.call import Call
 from attngen.compiler.families import choose, schedule_of
 from attngen.conformance.asserts import assert_that
 from attngen.conformance.drawn_calls import draw_call
@@ -63,7 +61,7 @@ def draw(subject: Subject, seed: int) -> Draw:
 def _suits(spec: Spec, sample: Sample) -> bool:
     """At these sizes, a random function's integers may overflow, or its tables or slopes end."""
     try:
-        check_values(spec, _call(spec, sample))
+        check_values(spec, sample.call_for(spec))
     except UnsupportedError:
         return False
     except InputError as error:
@@ -90,7 +88,7 @@ def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
         # The program is compiled once. But a kernel replays a launch for DeviceArrays of shapes
         # that it has seen, since none has strides of its own except those that are framed here.
         kernel = api.compile(spec, target=subject.target, arch=drawn.arch, schedule=drawn.schedule)
-        call = _call(spec, sample)
+        call = sample.call_for(spec)
         blank = np.full(call.out_shape, np.nan, sample.q.dtype)
         qkv, out = [sample.q, sample.k, sample.v], subject.to_device(blank)
         lse = _launch(kernel, qkv, sample.options, out)
@@ -104,10 +102,6 @@ def check_draw(subject: Subject, drawn: Draw, seed: int) -> Iterator[Check]:
 
         same = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
         yield Check(label, expect(spec, call, tight=True).share_used(*first), same)
-
-
-def _call(spec: Spec, sample: Sample) -> Call:
-    return read_call_for(spec, sample.q, sample.k, sample.v, sample.options)
 
 
 def _launch(kernel: Kernel, qkv: list[Any], options: dict[str, Any], out: Any) -> list[Array]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from attngen.base import dtypes
 from attngen.base.arrays import Array
-from attngen.calls.attention import read_call_for
 from attngen.calls.backward import BackwardCall, read_backward
 from attngen.oracle.samples import Sample
 from attngen.spec import Spec
@@ -32,9 +31,8 @@ def upstream_for(spec: Spec, out: Array, lse: Array) -> dict[str, Array]:
 def backward_call(
     spec: Spec, sample: Sample, upstream: dict[str, Array], wrt: Iterable[str]
 ) -> BackwardCall:
-    call = read_call_for(spec, sample.q, sample.k, sample.v, sample.options)
     given = sample.options | upstream | dict(q=sample.q, k=sample.k, v=sample.v)
-    return read_backward(spec, call, given, wrt)
+    return read_backward(spec, sample.call_for(spec), given, wrt)
 
 
 def suited_to(form: BackwardForm, sample: Sample) -> Sample:

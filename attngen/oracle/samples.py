@@ -10,8 +10,11 @@ import numpy as np
 from attngen.base import checks, dtypes
 from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import InputError
+from attngen.calls.attention import read_call_for
+from attngen.calls.call import Call
 from attngen.expr.node import walk
 from attngen.oracle.caches import quantized, token_scales
+from attngen.program.schedule import Shape
 from attngen.spec import (
     Input,
     Spec,
@@ -44,6 +47,9 @@ class Sample:
     v: Any
     """None if the values lie in k."""
     options: dict[str, Any]
+
+    def call_for(self, spec: Spec) -> Call:
+        return read_call_for(spec, self.q, self.k, self.v, self.options)
 
 
 def map_arrays(function: Callable[[Array], Any], value: Any) -> Any:
@@ -120,6 +126,12 @@ def make_sample(
         options["page_table"] = np.where(np.arange(0, kv_len, page_size) < lens, table, -1)
     arrays = _stored(spec, q, "q"), _stored(spec, k, "kv"), _stored(spec, v, "kv")
     return in_cache(cached, Sample(*arrays, options), seed)
+
+
+def whole_sample(spec: Spec, shape: Shape, **options: Any) -> Sample:
+    """With no sequence cut short, as kernels are timed. `options` are those of `make_sample`."""
+    options |= dict(batch=shape.batch, q_len=shape.q_len, kv_len=shape.kv_len)
+    return make_sample(spec, kv_heads=shape.heads // spec.q_heads_per_kv, ragged=False, **options)
 
 
 def with_plain_cache(spec: Spec) -> Spec:

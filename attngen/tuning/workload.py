@@ -13,12 +13,11 @@ from attngen.api.placing import resident
 from attngen.base import checks
 from attngen.base.arrays import Array, DeviceArray
 from attngen.base.errors import InputError, UnsupportedError
-from attngen.calls.attention import read_call_for
 from attngen.dispatch.devices import Site
 from attngen.oracle import attention as oracle
 from attngen.oracle.backward_samples import backward_call, suited_to
 from attngen.oracle.backward_tolerance import GradientSpotCheck
-from attngen.oracle.samples import Sample, make_sample, map_arrays, normal
+from attngen.oracle.samples import Sample, map_arrays, normal, whole_sample
 from attngen.oracle.tolerance import SpotCheck, spots
 from attngen.program.schedule import Schedule, Shape
 from attngen.runtime.device import Device
@@ -43,15 +42,20 @@ def read_shape(spec: Spec, shape: object) -> Shape:
 class Workload(ABC):
     """One call's arrays, for any kernel of the spec."""
 
+    _key_products: int
+    _value_products: int
+
     def __init__(self, spec: Spec, device: Device, sample: Sample) -> None:
         self._spec, self._device, self._sample = spec, device, sample
-        self._call = read_call_for(spec, sample.q, sample.k, sample.v, sample.options)
+        self._call = sample.call_for(spec)
         self._arrays, self._options = self._placed(((sample.q, sample.k, sample.v), sample.options))
 
     @property
     def flops(self) -> int:
         """Two for each column of each matrix product, for each visible pair."""
-        return 2 * self._columns * oracle.visible_pairs(self._spec, self._call)
+        spec = self._spec
+        columns = self._key_products * spec.head_dim + self._value_products * value_dim(spec)
+        return 2 * columns * oracle.visible_pairs(spec, self._call)
 
     def seconds(self, kernel: Any, repeats: int) -> float:
         call = self._timed_call(kernel)
@@ -70,10 +74,6 @@ class Workload(ABC):
     def _placed(self, arrays: Any) -> Any:
         return map_arrays(partial(resident, device=self._device), arrays)
 
-    @property
-    @abstractmethod
-    def _columns(self) -> int: ...
-
     @cached_property
     @abstractmethod
     def _spot_check(self) -> SpotCheck | GradientSpotCheck: ...
@@ -86,9 +86,7 @@ class Workload(ABC):
 
 
 class _Forward(Workload):
-    @property
-    def _columns(self) -> int:
-        return self._spec.head_dim + value_dim(self._spec)
+    _key_products = _value_products = 1
 
     @cached_property
     def _spot_check(self) -> SpotCheck:
@@ -109,6 +107,8 @@ class _Forward(Workload):
 class _Backward(Workload):
     """Every row is timed. For the check only a few have a gradient, so the oracle needs no more."""
 
+    _key_products, _value_products = 3, 2
+
     def __init__(self, spec: Spec, site: Site, sample: Sample, form: BackwardForm) -> None:
         super().__init__(spec, site.device, suited_to(form, sample))
         state = Kernel(spec, site, Schedule()).state(*self._arrays, **self._options)
@@ -127,10 +127,6 @@ class _Backward(Workload):
         if upstream.shape == self._call.lse_shape:
             return upstream.reshape(-1, self._call.heads, self._call.q_len)
         return oracle.as_bhsd(upstream, self._call.layout)
-
-    @property
-    def _columns(self) -> int:
-        return 3 * self._spec.head_dim + 2 * value_dim(self._spec)
 
     @cached_property
     def _spot_check(self) -> GradientSpotCheck:
@@ -160,17 +156,8 @@ def workload_for(
 
 def _sample(spec: Spec, shape: Shape, inputs: Mapping[str, Any] | None) -> Sample:
     try:
-        return make_sample(
-            spec,
-            batch=shape.batch,
-            kv_heads=shape.heads // spec.q_heads_per_kv,
-            q_len=shape.q_len,
-            kv_len=shape.kv_len,
-            ragged=False,
-            inputs=inputs,
-            # A larger page would move the call into another bucket.
-            page_size=min(_PAGE_SIZE, shape.kv_len),
-        )
+        # A larger page would move the call into another bucket.
+        return whole_sample(spec, shape, inputs=inputs, page_size=min(_PAGE_SIZE, shape.kv_len))
     except (MemoryError, OverflowError) as error:
         raise UnsupportedError(
             f"The arrays of {shape} do not fit in this machine's memory. Choose a smaller shape."

@@ -13,7 +13,14 @@ import numpy as np
 
 from attngen.base.arrays import Array
 from attngen.hosts.page.sample_call import HostCall, host_call
-from attngen.oracle.samples import Sample, in_cache, longest_sample, make_sample, with_plain_cache
+from attngen.oracle.samples import (
+    Sample,
+    in_cache,
+    longest_sample,
+    make_sample,
+    whole_sample,
+    with_plain_cache,
+)
 from attngen.oracle.tile_map import KINDS, tile_map
 from attngen.oracle.tolerance import expect
 from attngen.program import Record
@@ -77,16 +84,7 @@ def mask_picture(spec: Spec, manifest: Record, inputs: Tables, shape: Shape) -> 
 
 
 def _whole_sample(spec: Spec, inputs: Tables, shape: Shape) -> Sample:
-    sample = make_sample(
-        with_plain_cache(spec),
-        batch=shape.batch,
-        kv_heads=shape.heads // spec.q_heads_per_kv,
-        q_len=shape.q_len,
-        kv_len=shape.kv_len,
-        ragged=False,
-        inputs=inputs,
-        page_size=_PAGE_SIZE,
-    )
+    sample = whole_sample(with_plain_cache(spec), shape, inputs=inputs, page_size=_PAGE_SIZE)
     return in_cache(spec, _repeating(sample, rows=False))
 
 

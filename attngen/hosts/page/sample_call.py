@@ -8,7 +8,6 @@ import numpy as np
 from attngen.base import dtypes
 from attngen.base.arrays import Array, host_view, to_host
 from attngen.calls.against_spec import check_call, check_values
-from attngen.calls.attention import read_call_for
 from attngen.calls.call import Call
 from attngen.hosts.arrays import callers_arrays
 from attngen.oracle.samples import Sample
@@ -26,7 +25,7 @@ class HostCall:
 
 
 def host_call(spec: Spec, manifest: Record, sample: Sample) -> HostCall:
-    call = read_call_for(spec, sample.q, sample.k, sample.v, sample.options)
+    call = sample.call_for(spec)
     if "q_offset" in spec.takes and isinstance(call.q_offset, int):
         # For such a spec, a host takes nothing but the array.
         call.arrays["q_offset"] = host_view(np.full(call.batch, call.q_offset, np.int32))
