@@ -85,23 +85,20 @@ def _nothing(like: Tensor) -> Tensor:
     return like.new_empty((0,), dtype=torch.float32)
 
 
-def define(name: str, more: str = "") -> Any:
-    # Exported graphs hold these schemas, so an argument may only be added at the end.
-    schema = f"(str settings, Tensor[] read, SymInt? q_offset, float? scale{more})"
-    tags = (torch.Tag.pt2_compliant_tag,)
-    torch.library.define(f"attngen::{name}", f"{schema} -> (Tensor, Tensor)", tags=tags)
-    torch.library.impl(f"attngen::{name}", ("cpu", "cuda"), _run)
-    torch.library.register_fake(f"attngen::{name}", _shapes)
+def define(
+    name: str, schema: str, run: Any = _run, shapes: Any = _shapes, devices: Any = ("cpu", "cuda")
+) -> Any:
+    torch.library.define(f"attngen::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(f"attngen::{name}", devices, run)
+    torch.library.register_fake(f"attngen::{name}", shapes)
     return getattr(torch.ops.attngen, name).default
 
 
-CALL, CALL_INTO = define("call"), define("call_into", ", Tensor(a!)[] written")
-
-
+# Exported graphs hold these schemas, so an argument may only be added at the end.
+ARGUMENTS = "str settings, Tensor[] read, SymInt? q_offset, float? scale"
+CALL = define("call", f"({ARGUMENTS}) -> (Tensor, Tensor)")
+CALL_INTO = define("call_into", f"({ARGUMENTS}, Tensor(a!)[] written) -> (Tensor, Tensor)")
 # A compiler would drop a plain clone, and save its source for the backward pass.
-torch.library.define(
-    "attngen::snapshot", "(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
+SNAPSHOT = define(
+    "snapshot", "(Tensor x) -> Tensor", torch.clone, lambda x: torch.empty_like(x), "cpu"
 )
-torch.library.impl("attngen::snapshot", "cpu", torch.clone)
-torch.library.register_fake("attngen::snapshot", lambda x: torch.empty_like(x))
-SNAPSHOT = torch.ops.attngen.snapshot.default

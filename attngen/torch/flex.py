@@ -10,7 +10,7 @@ from attngen.base.errors import InputError, UnsupportedError
 from attngen.spec import Spec
 from attngen.torch import block_lists, operands
 from attngen.torch.attending import attend_with
-from attngen.torch.functions import Mod, spec_fields
+from attngen.torch.functions import Mod, both, spec_fields
 from attngen.torch.ops import Tensor
 
 _SPEC_FIELDS = tuple(name for name in Spec.__dataclass_fields__ if name != "inputs")
@@ -59,7 +59,7 @@ def flex_attention(
             raise UnsupportedError("attngen's kernels do not return max_scores. Ask for lse alone.")
     if block_mask is not None:
         listed = block_lists.mask_of(block_mask, (batch, heads, q_len, kv_len), q.device)
-        mask_mod = _both(listed, mask_mod)
+        mask_mod = both(listed, mask_mod)
     out, lse = attend_with(
         q,
         k,
@@ -89,12 +89,6 @@ def flex_spec(
     """
     checks.known_keys("Spec field", fields, _SPEC_FIELDS)
     if block_mask is not None:
-        mask_mod = _both(block_lists.mask_for_any_call(block_mask), mask_mod)
+        mask_mod = both(block_lists.mask_for_any_call(block_mask), mask_mod)
     functions, tables = spec_fields(mask_mod, score_mod)
     return Spec(**functions, **fields), tables
-
-
-def _both(first: Mod, second: Mod | None) -> Mod:
-    if second is None:
-        return first
-    return lambda b, h, q_idx, kv_idx: first(b, h, q_idx, kv_idx) & second(b, h, q_idx, kv_idx)

@@ -76,6 +76,13 @@ def serialised(nodes: Mapping[str, Node], tables: Sequence[Any]) -> tuple[str, l
     return _as_json(tuple(_named(nodes, names).items())), [everything[n] for n in places]
 
 
+def both(first: Mod, second: Mod | None) -> Mod:
+    """The mask that shows what both of these do."""
+    if second is None:
+        return first
+    return lambda b, h, q_idx, kv_idx: first(b, h, q_idx, kv_idx) & second(b, h, q_idx, kv_idx)
+
+
 def as_tensors(tables: Sequence[Any], device: Any) -> list[Tensor]:
     return [x if isinstance(x, torch.Tensor) else _as_tensor(x, device) for x in tables]
 

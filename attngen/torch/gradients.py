@@ -9,7 +9,7 @@ from attngen.api.backward import by_array
 from attngen.base.errors import UnsupportedError
 from attngen.spec.operands import user_table_name
 from attngen.torch import batched_gradients, call_settings
-from attngen.torch.call_operators import arguments_of, define
+from attngen.torch.call_operators import ARGUMENTS, arguments_of, define
 from attngen.torch.ops import Tensor, drop_scratch
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "inputs", "parts")
@@ -119,16 +119,9 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
     raise UnsupportedError("attngen gives no second derivative. Use eager attention for that.")
 
 
-DIFFERENTIABLE_CALL = define("differentiable_call")
-torch.library.define(
-    "attngen::gradients",
-    "(str settings, Tensor[] read, SymInt? q_offset, float? scale, Tensor out, Tensor lse, "
-    "Tensor grad_out, Tensor? grad_lse, int[] wanted) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_GRADIENTS = torch.ops.attngen.gradients.default
-torch.library.impl("attngen::gradients", ("cpu", "cuda"), _gradients)
-torch.library.register_fake("attngen::gradients", _shapes)
+DIFFERENTIABLE_CALL = define("differentiable_call", f"({ARGUMENTS}) -> (Tensor, Tensor)")
+_UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, int[] wanted"
+_GRADIENTS = define("gradients", f"({ARGUMENTS}, {_UPSTREAM}) -> Tensor[]", _gradients, _shapes)
 batched_gradients.register(_GRADIENTS)
 torch.library.register_autograd("attngen::gradients", _refuse_second_derivative)
 torch.library.register_autograd("attngen::differentiable_call", _backward, setup_context=_keep)

@@ -16,10 +16,8 @@ from attngen.torch import model_pages
 def admit(name: str) -> None:
     """Does nothing where transformers has laid these out otherwise."""
     setup = getattr(continuous_batching, "initialization", None)
-    manager, cache = (
-        continuous_batching.ContinuousBatchingManager,
-        continuous_batching.PagedAttentionCache,
-    )
+    manager = continuous_batching.ContinuousBatchingManager
+    cache = continuous_batching.PagedAttentionCache
     hooks: list[tuple[Any, str, Callable[..., Any]]] = [
         (manager, "switch_to_cb_friendly_attn", _keep_attention),
         (setup, "is_flash_attention_requested", _needs_no_mask),

@@ -1,6 +1,7 @@
 """The arguments that flash-attn's functions share, and their results."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from attngen.api.attention import attention, attention_state
 from attngen.base import checks
 from attngen.base.errors import InputError
 from attngen.torch.calls import through_operator
-from attngen.torch.functions import Mod, traced
+from attngen.torch.functions import Mod, both, traced
 from attngen.torch.ops import Tensor, keywords_of
 
 Keywords = dict[str, Any]
@@ -78,7 +79,7 @@ def functions(
     if slopes is not None:
         score_mod = _after(keywords["score_mod"], tables["slopes"], score_mod)
     if leftpad is not None:
-        mask_mod = _within(leftpad, mask_mod)
+        mask_mod = both(partial(_past_padding, leftpad=leftpad), mask_mod)
     found = keywords_of(*traced(mask_mod, score_mod, q.device), from_end=True)
     return {name: found[name] for name in ("mask_mod", "score_mod", "inputs", "q_offset")}
 
@@ -112,16 +113,8 @@ def _past_padding(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, leftpad: Any) -> A
 
 
 def _after(alibi: Mod, slopes: Tensor, score_mod: Mod | None) -> Mod:
-    def both(score: Any, *indices: Any) -> Any:
+    def combined(score: Any, *indices: Any) -> Any:
         score = alibi(score, *indices, slopes=slopes)
         return score if score_mod is None else score_mod(score, *indices)
 
-    return both
-
-
-def _within(leftpad: Tensor, mask_mod: Mod | None) -> Mod:
-    def both(*indices: Any) -> Any:
-        shown = _past_padding(*indices, leftpad=leftpad)
-        return shown if mask_mod is None else shown & mask_mod(*indices)
-
-    return both
+    return combined
