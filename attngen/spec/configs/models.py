@@ -27,7 +27,7 @@ class Model:
     defaults: Mapping[str, Any]
     is_local: Callable[[Settings, int], bool] = traits.never
     view: Callable[[Settings, int], Settings] = traits.unchanged
-    fields: Callable[[Settings, int], Fields] = traits.no_fields
+    fields: Callable[[Settings, int], Fields] = field(default_factory=traits.fixed)
     rotation: Rotation | None = field(default_factory=Rotation)
     local_type: str = SLIDING
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -94,7 +94,7 @@ _GPT_OSS_YARN = dict(
     rope_type="yarn", factor=32, truncate=False, original_max_position_embeddings=4096
 )
 _GPT_NAMES = dict(n_layer="num_hidden_layers", n_head="num_attention_heads")
-_SIGLIP = Model(_sizes(12, 768, 12), fields=traits.encoder_fields, rotation=None)
+_SIGLIP = Model(_sizes(12, 768, 12), fields=traits.fixed(causal=False), rotation=None)
 _VIT = _SIGLIP.but(head_dim=None)
 _BERT = replace(_SIGLIP.but(is_decoder=False), fields=traits.bert_fields)
 _LLAMA = _llama((32, 4096, 32), (None,), 1e4, 2048)
@@ -113,7 +113,7 @@ _QWEN3_NEXT = Model(
     _sizes(48, 2048, 16, layer_types=None, full_attention_interval=4)
     | _grouped(2, 256)
     | _rope(1e4, 32768, partial_rotary_factor=0.25),
-    traits.qwen_linear_layers,
+    traits.all_but_last_of("full_attention_interval"),
     local_type=LINEAR,
 )
 _QWEN3_5 = replace(_QWEN3_NEXT, rotation=Rotation(sections=(11, 11, 10), alternates=True))
@@ -210,7 +210,7 @@ MODELS = {
         _GEMMA
         | _rope(1e6, 131072, rope_local_base_freq=1e4)
         | dict(sliding_window_pattern=6, use_bidirectional_attention=False),
-        traits.all_but_last_of_group,
+        traits.all_but_last_of("sliding_window_pattern"),
         fields=traits.gemma3_fields,
         rotation=Rotation(base_keys={FULL: "rope_theta", SLIDING: "rope_local_base_freq"}),
     ),
@@ -225,7 +225,7 @@ MODELS = {
         | _rope(15e4, 131072, rope_parameters=_GPT_OSS_YARN)
         | _window(128),
         traits.even_layers,
-        fields=traits.gpt_oss_fields,
+        fields=traits.fixed(sinks=True),
     ),
     "deepseek_v2": _DEEPSEEK.but(**_sizes(32, 4096, 32), max_position_embeddings=2048),
     "deepseek_v3": replace(_DEEPSEEK.but(rope_interleave=True), view=traits.deepseek_view),
@@ -239,7 +239,7 @@ MODELS = {
     "olmo2": _LLAMA,
     "olmo3": Model(
         _LLAMA.but(rope_theta=5e5, _sliding_theta=5e5, **_window(4096)).defaults,
-        traits.three_of_four,
+        traits.all_but_last_of(4),
         rotation=Rotation(
             base_keys={FULL: "rope_theta", SLIDING: "_sliding_theta"}, fixed={"truncate": True}
         ),
@@ -249,7 +249,7 @@ MODELS = {
     "cohere": _COHERE,
     "cohere2": replace(
         _COHERE.but(rope_theta=1e4, **_window(4096, sliding_window_pattern=4)),
-        is_local=traits.all_but_last_of_group,
+        is_local=traits.all_but_last_of("sliding_window_pattern"),
         rotation=replace(_INTERLEAVED, skips=FULL),
     ),
     "smollm3": Model(
@@ -311,7 +311,7 @@ MODELS = {
         | _rope(None, 8192, global_rope_theta=16e4, local_rope_theta=1e4),
         traits.all_but_first_of_group,
         traits.modernbert_view,
-        fields=traits.encoder_fields,
+        fields=traits.fixed(causal=False),
         rotation=Rotation(
             base_keys={FULL: "global_rope_theta", SLIDING: "local_rope_theta"},
             scaled=(FULL, SLIDING),

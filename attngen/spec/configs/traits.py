@@ -1,5 +1,6 @@
 """The rules by which single families depart from Llama. `models` assigns them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,11 @@ def qwen_even_lower_layers(config: Settings, layer: int) -> bool:
     return if_window(config, layer) and is_even and layer < config.count("max_window_layers", 0)
 
 
-def all_but_last_of_group(config: Settings, layer: int) -> bool:
-    return (layer + 1) % config.count("sliding_window_pattern") != 0
+def all_but_last_of(size: int | str) -> Callable[[Settings, int], bool]:
+    """In each group of `size` layers. A name stands for that key of the config."""
+    return lambda config, layer: (
+        (layer + 1) % (config.count(size) if isinstance(size, str) else size) != 0
+    )
 
 
 def all_but_first_of_group(config: Settings, layer: int) -> bool:
@@ -60,14 +64,6 @@ def llama4_chunked(config: Settings, layer: int) -> bool:
 def smollm3_windowed(config: Settings, layer: int) -> bool:
     is_used = config.flag("use_sliding_window") and if_window(config, layer)
     return is_used and not _rotates(config, layer)
-
-
-def three_of_four(config: Settings, layer: int) -> bool:
-    return layer % 4 != 3
-
-
-def qwen_linear_layers(config: Settings, layer: int) -> bool:
-    return (layer + 1) % config.count("full_attention_interval") != 0
 
 
 def lfm2_convolutions(config: Settings, layer: int) -> bool:
@@ -170,8 +166,8 @@ def mpt_view(config: Settings, layer: int) -> Settings:
 # Spec fields that replace the usual ones.
 
 
-def no_fields(config: Settings, layer: int) -> Fields:
-    return {}
+def fixed(**fields: Any) -> Callable[[Settings, int], Fields]:
+    return lambda config, layer: fields
 
 
 def gemma_fields(config: Settings, layer: int) -> Fields:
@@ -231,10 +227,6 @@ def gpt2_fields(config: Settings, layer: int) -> Fields:
     return {"scale": (head_dim**-0.5 if is_scaled else 1) / (layer + 1)}
 
 
-def gpt_oss_fields(config: Settings, layer: int) -> Fields:
-    return {"sinks": True}
-
-
 def deepseek_fields(config: Settings, layer: int) -> Fields:
     return {"v_head_dim": config.count("v_head_dim")}
 
@@ -273,10 +265,6 @@ def t5_fields(config: Settings, layer: int) -> Fields:
         max_distance=config.count("relative_attention_max_distance"),
     )
     return fields | {"score_mod": bias, "inputs": {"relative_bias": Input("float32", 2)}}
-
-
-def encoder_fields(config: Settings, layer: int) -> Fields:
-    return {"causal": False}
 
 
 def bloom_fields(config: Settings, layer: int) -> Fields:
