@@ -181,11 +181,8 @@ class Backward(Operation):
         spec, call = self._describe(arguments, options)
         check_precision(spec, call, may_wait_for)
         backward = read_backward(spec, call, arguments, _wrt(arguments))
-        arrays, values, axes = (
-            arrays_of(backward),
-            attention_values(spec, call),
-            axes_in(spec, call),
-        )
+        arrays = arrays_of(backward)
+        values, axes = attention_values(spec, call), axes_in(spec, call)
         axes |= {name: axes_of(name, spec.takes, spec.layout) for name in _UPSTREAM}
         tables, results = table_gradients(spec, backward.shapes), {}
         for name, shape in backward.shapes.items():

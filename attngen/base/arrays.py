@@ -202,13 +202,9 @@ def _torch_view(name: str, tensor: Any) -> View:
         return cuda_tensor_view(tensor)
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"{name} is on {tensor.device}. Move it to the CPU or to CUDA.")
-    if tensor.dtype == torch.bfloat16:
-        return host_view(
-            tensor.detach().view(torch.int16).numpy().view(dtypes.numpy_dtype("bfloat16"))
-        )
-    if tensor.dtype == torch.float8_e4m3fn:
-        codes = tensor.detach().view(torch.uint8).numpy()
-        return host_view(codes.view(dtypes.numpy_dtype(dtypes.FLOAT8)))
+    if bits := {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.uint8}.get(tensor.dtype):
+        codes = tensor.detach().view(bits).numpy()
+        return host_view(codes.view(dtypes.numpy_dtype(dtypes.name_of(tensor.dtype))))
     try:
         return host_view(tensor.detach().numpy())
     except TypeError as error:

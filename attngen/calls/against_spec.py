@@ -153,8 +153,8 @@ def check_values(spec: Spec, call: Call) -> None:
                 'the queries stand: q_offset=0 counts them from the first key, and q_offset="end" '
                 "aligns the last query with the last key."
             )
-        known = _variable_ranges(call)
-        known |= {f"table {name}": limits for name, limits in _table_ranges(call).items()}
+        tables = {f"table {n}": x for n, view in call.inputs.items() if (x := integer_limits(view))}
+        known = _variable_ranges(call) | tables
         if problem := _overflow(function.node, tuple(known.items())):
             raise UnsupportedError(f"For these sizes and tables, {role} {problem}")
     check_coverage(spec, call, _variable_ranges(call))
@@ -198,10 +198,6 @@ def _variable_ranges(call: Call) -> dict[str, Range]:
         q_idx = (-call.q_len, call.kv_len + (call.q_len if offsets else 0) - 1)
     sizes = {"b": call.batch, "h": call.heads, "kv_idx": call.kv_len}
     return {"q_idx": q_idx} | {name: (0, max(size - 1, 0)) for name, size in sizes.items()}
-
-
-def _table_ranges(call: Call) -> dict[str, Range]:
-    return {name: span for name, table in call.inputs.items() if (span := integer_limits(table))}
 
 
 @lru_cache(maxsize=256)

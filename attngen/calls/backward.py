@@ -63,10 +63,8 @@ def read_backward(
     given = {**given, **{user_table_name(name): given["inputs"][name] for name in call.inputs}}
     # The call's own views are narrowed, and have their broadcast axes cut to 1.
     views = {x: view_of(x, given[x]) for x in ("q", "k", "v", *differentiated(spec, wrt))}
-    shapes, dtypes = (
-        {x: getattr(view, a) for x, view in views.items()} for a in ("shape", "dtype")
-    )
-    return BackwardCall(spec, call, upstream, shapes, dtypes)
+    shapes = {name: view.shape for name, view in views.items()}
+    return BackwardCall(spec, call, upstream, shapes, {n: x.dtype for n, x in views.items()})
 
 
 def require_fixed_order(backward: BackwardCall) -> None:

@@ -1,5 +1,7 @@
 """Refuse a call whose tables, masks or pages do not cover the pairs that it computes."""
 
+import contextlib
+import weakref
 from collections.abc import Container, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -12,7 +14,6 @@ from attngen.calls.array_checks import bad_page, pages_holding
 from attngen.calls.call import Call
 from attngen.calls.key_blocks import FIRST_TOKEN, LISTED, listed_blocks, listed_lookup
 from attngen.calls.sequences import Sequence, known_arrays, sequences
-from attngen.calls.shared_tables import is_shared, note_shared
 from attngen.expr.bounds import tile_bounds
 from attngen.expr.evaluate import evaluate
 from attngen.expr.lookups import DirectIndex, possibly
@@ -34,6 +35,9 @@ from attngen.spec.pairs import (
 # Beyond this many pairs, bounds on two halves are quicker than looking at each.
 _MOST_PAIRS = 2**14
 _COUNTED = {"b": "sequences", "h": "query heads", "q_idx": "query positions", "kv_idx": "keys"}
+# One call cannot show whether a table as long as its tokens has an entry for each of them, or is
+# shared and that long by chance. An earlier call with another number of tokens can.
+_shared: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
 
 
 def check_coverage(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
@@ -46,7 +50,8 @@ def check_coverage(spec: Spec, call: Call, ranges: Mapping[str, Range]) -> None:
         if "page_table" in call.arrays:
             _check_pages(spec, call)
         for table, size in shared:
-            note_shared(table, size)
+            with contextlib.suppress(TypeError):  # A list takes no weak reference.
+                _shared[id(table), size] = table
 
 
 def _check_claims(spec: Spec, ranges: Mapping[str, Range]) -> None:
@@ -167,7 +172,7 @@ def _check_not_by_token(spec: Spec, call: Call) -> list[tuple[object, int]]:
             longest = max(longest, int(np.max(known_arrays(call).get("kv_lens", [0]))))
         if size <= longest:
             continue
-        if not is_shared(table, size):
+        if table is None or _shared.get((id(table), size)) is not table:
             raise InputError(
                 f"{name} has an axis of {size}, as if it had an entry for each packed token, but "
                 "indices restart at 0 in each sequence. Give it a batch axis, or read it as "

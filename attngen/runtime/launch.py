@@ -80,10 +80,8 @@ class Launcher:
         self, given: Mapping[str, Formula], layouts: Sequence[Layout], overrides: Overrides
     ) -> Sheet:
         """Every name of the manifest. Sizes, shapes and strides may be formulas themselves."""
-        sheet, manifest = (
-            Sheet({**self._defaults, **dict(overrides), **given}),
-            self.program.manifest,
-        )
+        sheet = Sheet({**self._defaults, **dict(overrides), **given})
+        manifest = self.program.manifest
         for name, shape, strides in layouts:
             # A table that the functions never read is no array of the program.
             if entry := self._arrays.get(name):
@@ -137,10 +135,8 @@ def _add_layout(sheet: Sheet, entry: Record, shape: Sequence[Any], strides: Sequ
         rules = [["==", x, ["*", 1, *shape[i + 1 :]]] for i, x in enumerate(strides)]
     elif alignment := entry.get("alignment"):
         # Rows that are written may not repeat.
-        least, multiple = (
-            int(entry["role"] != "input"),
-            alignment // dtypes.itemsize(entry["dtype"]),
-        )
+        least = int(entry["role"] != "input")
+        multiple = alignment // dtypes.itemsize(entry["dtype"])
         rules = [["if", ["%", x, multiple], 0, ["<=", least, x]] for x in strides[:-1]]
         rules.append(["==", strides[-1], 1])
         sheet.definitions |= dict(zip(names[:-1], steps, strict=False))

@@ -67,10 +67,8 @@ def chunks(size: int) -> Mod:
 
 def sink_window(*, sink_tokens: int, left: int) -> Mod:
     """Causal: the first `sink_tokens` keys, and keys at most `left` before the query."""
-    sink_tokens, left = (
-        checks.integer("sink_tokens", sink_tokens, 0),
-        checks.integer("left", left, 0),
-    )
+    sink_tokens = checks.integer("sink_tokens", sink_tokens, 0)
+    left = checks.integer("left", left, 0)
     return lambda b, h, q_idx, kv_idx: (
         (kv_idx <= q_idx) & ((kv_idx < sink_tokens) | (q_idx - kv_idx <= left))
     )
