@@ -33,14 +33,11 @@ def split_of(
     step_keys: int,
     split_keys: int,
     filling_blocks: Formula,
-    gathers: bool = False,
 ) -> Split:
-    """`gathers` says that the template follows the lists of `key_blocks`."""
     tile_q, tile_kv, rows = tiling.tile_q, tiling.tile_kv, units * unit_rows
     require(tile_q <= rows, f"tile_q must be at most {rows} with these threads")
     require(tile_kv % step_keys == 0, f"tile_kv must be a multiple of {step_keys}")
     if spec.block_size:
-        require(gathers, "does not take key_blocks")
         require(spec.block_size[0] % tile_q == 0, "tile_q must divide the rows of block_size")
     head_blocks = ceil_div(spec.q_heads_per_kv, rows // tile_q)
     return Split(
@@ -97,7 +94,6 @@ def team_split(spec: Spec, tiling: Tiling, teams: Teams, filling_blocks: Formula
         step_keys=teams.step_keys,
         split_keys=1024,
         filling_blocks=filling_blocks,
-        gathers=True,
     )
 
 

@@ -51,7 +51,6 @@ def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
         step_keys=_STRIP,
         split_keys=2048,
         filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
-        gathers=True,
     )
     k_bytes, v_bytes = _tile_bytes(spec, tile_kv, cache_type(spec).itemsize)
     stage_bytes = k_bytes + v_bytes + 8 * tile_kv * converts_cache(spec)

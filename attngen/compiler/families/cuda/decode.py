@@ -85,7 +85,6 @@ class CudaMmaDecode(Family):
             split_keys=2048,
             # One stream to a multiprocessor is fastest, and nearly all of them saturate memory.
             filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
-            gathers=True,
         )
         block_rows = _STRIP * ceil_div(tile_q * split.block_heads, _STRIP)
         k_bytes, stage_bytes = tile_bytes(tile_kv, spec.head_dim), _stage_bytes(spec, tile_kv)

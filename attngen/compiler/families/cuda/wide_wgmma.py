@@ -61,7 +61,6 @@ class CudaWideWgmma(Family):
             step_keys=tile_kv,
             split_keys=2048,
             filling_blocks=["//", ["*", 19, "multiprocessors"], 20],
-            gathers=True,
         )
         q_bytes, k_bytes = tile_bytes(_ROWS, spec.head_dim), tile_bytes(tile_kv, spec.head_dim)
         stage_bytes = k_bytes + tile_bytes(tile_kv, 0 if spec.v_in_k else value_dim(spec))
