@@ -64,7 +64,8 @@ def _reader(arguments: Mapping[Any, Any]) -> Any:
             lines += [f"if {_UNFIT.replace('$', x)}: return None"] * (code is _TENSOR)
             lines.append(f"h{x} = {handle}")
             settings, geometry = f"{settings}{own}, ", f"{geometry}{layout}, "
-            handles += f"{name if isinstance(name, str) else name[0]!r}: h{x}, "
+            scope[f"n{x}"] = name if isinstance(name, str) else name[0]
+            handles += f"n{x}: h{x}, "
             stamps += f" + ((v{x}.known.stamp,) if v{x}.known else ())" * (code is _OURS)
         elif name in ("mask_mod", "score_mod", "window"):
             settings += f"frozen({x}), "

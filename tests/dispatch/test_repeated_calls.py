@@ -31,6 +31,13 @@ def resident(target, *shape):
     return [ag.to_device(x, target=target) for x in qkv(*shape)]
 
 
+def test_a_keyword_read_from_a_file_stays_text(target):
+    arrays, bias = resident(target, 1, 2, 9, 8), ag.to_device(normal(9, 9), target=target)
+    for name in (np.str_("bias"), "bias"):
+        out = ag.attention(*arrays, scale=0.7, **{name: bias})
+        assert_close(out, *arrays, scale=0.7, bias=bias)
+
+
 def test_other_arrays_of_the_same_layout(target, long_ways):
     arrays, lens = resident(target, 2, 2, 9, 8), ag.to_device([9, 9], target=target)
     kernel = ag.compile(ag.Spec(head_dim=8, takes=("kv_lens",)), target=target)

@@ -34,7 +34,8 @@ from attngen.spec.operands import SCALES
 # What a consumer needs beside its fragments: softmax state, rows' terms, loop counters.
 _OVERHEAD_REGISTERS = 28
 _MOST_STAGES = 4
-# Tiles of an 8-bit cache that are on their way, or wait to be widened.
+# Tiles of an 8-bit cache that are on their way, or wait to be widened. With more, the wait in
+# hopper_small_items could pass a phase early.
 _SLOTS = 3
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
