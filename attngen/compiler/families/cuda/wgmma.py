@@ -13,7 +13,6 @@ from attngen.compiler.families.base import (
     Ragged,
     Tiling,
     cached_keys,
-    ceil_div,
     require,
     require_fit,
 )
@@ -34,9 +33,9 @@ from attngen.spec.operands import SCALES
 # What a consumer needs beside its fragments: softmax state, rows' terms, loop counters.
 _OVERHEAD_REGISTERS = 28
 _MOST_STAGES = 4
-# Tiles of an 8-bit cache that are on their way, or wait to be widened. With more, the wait in
-# hopper_small_items could pass a phase early.
-_SLOTS = 3
+# Tiles of an 8-bit cache that are on their way, or wait to be widened.
+_FEWEST_SLOTS, _MOST_SLOTS = 3, 8
+_WIDENER_REGISTERS = 40
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
 # The scheduling pass and the joining of splits; and a key's time with them.
@@ -117,6 +116,9 @@ class CudaWgmma(Family):
             consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
         )
         producer_registers, consumer_registers = self.registers[consumers]
+        widens = converts_cache(spec)
+        if widens:
+            consumer_registers = min((512 - producer_registers - _WIDENER_REGISTERS) // consumers, 256)
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
         require(
             needed <= consumer_registers,
@@ -125,15 +127,15 @@ class CudaWgmma(Family):
         q_bytes = tile_bytes(tile_q, spec.head_dim)
         k_bytes, v_bytes = tile_bytes(tile_kv, spec.head_dim), tile_bytes(tile_kv, value_dim(spec))
         beside_q = stages * (k_bytes + v_bytes) + self.barrier_bytes
-        runs = ceil_div(_head_size(spec), 128)
-        if converts_cache(spec):
-            scales = sum(name in spec.takes for name in SCALES)
-            beside_q += tile_kv * (128 * runs * _SLOTS + 4 * scales * (stages + _SLOTS + 1))
+        beside_q += _queue_bytes(spec, tiling, _FEWEST_SLOTS)
         staged_bias = bias_bytes(spec, tiling, arch.shared_bytes - beside_q - q_bytes)
         beside_q += staged_bias
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
-        threads, shared_bytes = 128 * (consumers + 1), beside_q + q_stages * q_bytes
+        threads = 128 * (consumers + 1 + widens)
+        beside_queue = beside_q + q_stages * q_bytes - _queue_bytes(spec, tiling, _FEWEST_SLOTS)
+        slots = _slots(spec, tiling, arch.shared_bytes - beside_queue)
+        shared_bytes = beside_queue + _queue_bytes(spec, tiling, slots)
         require_fit(arch, threads, shared_bytes)
         return TensorCorePlan(
             **vars(replace(tiling, threads=threads)),
@@ -151,8 +153,9 @@ class CudaWgmma(Family):
                 q_bytes=q_bytes,
                 k_bytes=k_bytes,
                 v_bytes=v_bytes,
-                slots=_SLOTS,
-                runs=runs,
+                slots=slots,
+                slot_bytes=_slot_bytes(spec, tile_kv),
+                widener_registers=_WIDENER_REGISTERS,
                 # Memory past the keys in reach may hold NaN, which TMA would copy in.
                 clears_v_tail="kv_lens" in spec.takes
                 or is_packed(spec)
@@ -168,7 +171,7 @@ class CudaScheduledWgmma(CudaWgmma):
     accepts = WITH_DROPOUT | (CACHE_FEATURES - {"v_in_k"})
     # The producer's warps work out items and addresses, and items pass through shared memory.
     registers: ClassVar = {1: (56, 256), 2: (56, 224)}
-    barrier_bytes = 1024
+    barrier_bytes = 1280
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         is_ragged = is_packed(spec) or is_paged(spec) or converts_cache(spec)
@@ -176,7 +179,8 @@ class CudaScheduledWgmma(CudaWgmma):
             wanted.family or wanted.batch_invariant or is_ragged,
             "is the default only for packed, paged and batch-invariant calls, and 8-bit caches",
         )
-        tile_q = max(wanted.threads // 2 - 64, 1) if wanted.threads else 128
+        suppliers = 1 + converts_cache(spec)
+        tile_q = max(wanted.threads // 2 - 64 * suppliers, 1) if wanted.threads else 128
         for tile_kv in (128, 96, 64, 48, 32):
             if wanted.tile_kv or _is_roomy(spec, tile_kv):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
@@ -216,6 +220,22 @@ def _head_size(spec: Spec) -> int:
     return max(spec.head_dim, value_dim(spec))
 
 
+def _slot_bytes(spec: Spec, tile_kv: int) -> int:
+    return tile_bytes(tile_kv, _head_size(spec) // 2)
+
+
+def _queue_bytes(spec: Spec, tiling: Tiling, slots: int) -> int:
+    """What an 8-bit cache adds: the slots, and a ring of scales."""
+    scales = sum(name in spec.takes for name in SCALES) * (tiling.stages + slots // 2 + 2)
+    needed = slots * _slot_bytes(spec, tiling.tile_kv) + 4 * tiling.tile_kv * scales
+    return needed * converts_cache(spec)
+
+
+def _slots(spec: Spec, tiling: Tiling, room: int) -> int:
+    fitting = (n for n in range(_MOST_SLOTS, 0, -1) if _queue_bytes(spec, tiling, n) <= room)
+    return max(next(fitting, 0), _FEWEST_SLOTS)
+
+
 def _is_custom(spec: Spec) -> bool:
     """Whether the variant needs registers of its own."""
     return lower(spec).score is not None or lower(spec).bounds.opaque
@@ -223,7 +243,8 @@ def _is_custom(spec: Spec) -> bool:
 
 def _is_roomy(spec: Spec, tile_kv: int) -> bool:
     """Whether two consumers have registers to spare."""
-    return _fragment_registers(spec, tile_kv) <= 176 - 8 * (_is_custom(spec) or spec.dropout > 0)
+    room = 176 - 12 * converts_cache(spec) - 8 * (_is_custom(spec) or spec.dropout > 0)
+    return _fragment_registers(spec, tile_kv) <= room
 
 
 def _mean_causal_keys(plan: Plan, shape: Shape, q_tiles: int) -> float:
