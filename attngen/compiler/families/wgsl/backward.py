@@ -26,6 +26,8 @@ from attngen.program.schedule import Schedule
 from attngen.spec import Spec, value_dim
 
 _THREADS = 128
+# The rows that key_gradients weighs before it adds them to its sums.
+_STAGES = 4
 # Four-element vectors that cover the banks of workgroup memory once.
 _BANKS = 8
 _VOTE_BYTES = 32
@@ -43,8 +45,6 @@ class WgslBackward(WgslTeams):
     most_lanes = 64
     best_rows = 2
     longest_step = 4
-    stages = 4
-    """The rows that key_gradients weighs before it adds them to its sums."""
 
     def exchange(self, teams: Teams) -> str:
         return "subgroup" if self.needs else "memory"
@@ -67,7 +67,7 @@ class WgslBackward(WgslTeams):
                     tile_kv=max(threads * rows // (2 * lanes), 1),
                     threads=threads,
                     lanes=lanes,
-                    stages=self.stages,
+                    stages=_STAGES,
                 )
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
@@ -110,5 +110,3 @@ class WgslSubgroupBackward(WgslBackward):
     needs = ("subgroups",)
     best_rows = 4
     longest_step = 8
-    # With no barrier between its two uses, a driver keeps each of those rows in registers.
-    stages = 2
