@@ -13,11 +13,14 @@ from attngen.compiler.families.base import (
 )
 from attngen.compiler.families.cuda.tensor_cores import WIDEST, TensorCorePlan, tile_bytes
 from attngen.compiler.families.splitting import queries_in, split_of
+from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, is_packed, value_dim
 
 _ROWS, _THREADS = 64, 256
+# A thread's, for the output, the scores and a part of Q.
+_FRAGMENT_REGISTERS = 216
 # Barriers, and each warp's share of the work.
 _SMALL_BYTES = 1024
 
@@ -75,7 +78,11 @@ class CudaWideWgmma(Family):
             split=split,
             column_parts=2,
             details=dict(
-                q_bytes=q_bytes, k_bytes=k_bytes, stage_bytes=stage_bytes, tiles_bytes=tiles_bytes
+                q_bytes=q_bytes,
+                k_bytes=k_bytes,
+                stage_bytes=stage_bytes,
+                tiles_bytes=tiles_bytes,
+                held_steps=_held_steps(spec, tile_kv),
             ),
         )
 
@@ -87,6 +94,14 @@ class CudaWideWgmmaDecode(CudaWideWgmma):
 
     def _is_default(self, spec: Spec, wanted: Schedule) -> bool:
         return spec.v_in_k or _is_wide(spec)
+
+
+def _held_steps(spec: Spec, tile_kv: int) -> int:
+    """A variant that needs registers of its own leaves Q none."""
+    lowered = lower(spec)
+    if lowered.score is not None or lowered.bounds.opaque or spec.block_size:
+        return 0
+    return min((_FRAGMENT_REGISTERS - value_dim(spec) // 4 - tile_kv // 2) // 4, spec.head_dim // 16)
 
 
 def _is_wide(spec: Spec) -> bool:

@@ -1,6 +1,5 @@
 """WGSL for a few queries: teams of threads that each stream their own keys from memory."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
@@ -14,7 +13,7 @@ from attngen.compiler.families.splitting import (
 )
 from attngen.compiler.families.teams import Teams
 from attngen.compiler.families.wgsl.teams import WgslTeams
-from attngen.program.arch import REGISTER_BUDGET, Arch
+from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, cache_type, value_dim
 
@@ -38,9 +37,6 @@ class WgslDecode(WgslTeams):
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         teams = decode_teams(spec, tiling, self.reach(arch), longest_step=4, budget=arch.registers)
         runs = _reads_runs(spec, teams)
-        if runs and teams.registers > REGISTER_BUDGET // 2:
-            # The next step's runs are held too, and those of four keys would spill.
-            teams = replace(teams, step_keys=math.gcd(teams.step_keys, 2))
         threads, uses_memory = tiling.threads, self.exchange(teams) == "memory"
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * uses_memory
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)
@@ -59,7 +55,10 @@ def _reads_runs(spec: Spec, teams: Teams) -> bool:
         return False
     # A run is whole words of one block, and a word of 4-bit elements holds two quads.
     lengths = (2, 4, 8) if kind.block_bytes < kind.block else (1, 2, 4, 8)
-    return all(dim == 4 * n * teams.lanes and (kind.block == 1 or n in lengths) for dim, n in sides)
+    return all(
+        dim == 4 * n * teams.lanes and (kind.block == 1 or (n in lengths and dim > kind.block))
+        for dim, n in sides
+    )
 
 
 class WgslSubgroupDecode(WgslDecode):

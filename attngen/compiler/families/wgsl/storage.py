@@ -24,6 +24,8 @@ def alignments(spec: Spec) -> dict[str, int]:
 
 
 def cache_alignment(spec: Spec, dim: int) -> int:
-    """A block starts with a float16."""
+    """A block starts with a float16, and two blocks are whole words."""
     kind = cache_type(spec)
-    return 2 if kind.block_bytes else row_alignment(kind.name, dim)
+    if kind.block_bytes:
+        return 2 if dim // kind.block % 2 else 4
+    return row_alignment(kind.name, dim)
