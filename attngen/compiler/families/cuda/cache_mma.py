@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from attngen.compiler.families.base import Plan, Tiling, ceil_div, require, require_fit
-from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, tile_bytes
+from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, is_custom, tile_bytes
 from attngen.compiler.families.splitting import queries_in, split_of
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
@@ -13,6 +13,7 @@ from attngen.spec import Spec, cache_type, converts_cache, value_dim
 _WARP, _STRIP = 32, 16
 # A thread's registers of Q and output.
 _MOST_FRAGMENTS = 128
+_MOST_THREADS = 384
 _STAGE_BYTES = 64 * 1024
 _STATIC_BYTES = 1024
 
@@ -23,6 +24,10 @@ def is_needed(spec: Spec) -> bool:
 
 def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Schedule]:
     warps = _unit_warps(spec)
+    if decodes and _has_registers_to_spare(spec) and wanted.threads is wanted.tile_kv is None:
+        # Widening takes longer than loading, and a third warp to a scheduler hides its latencies.
+        tile_q = queries_in(_MOST_THREADS // _WARP * _STRIP, spec)
+        yield Schedule(tile_q=tile_q, tile_kv=_MOST_THREADS, threads=_MOST_THREADS, stages=2)
     for threads, tile_kv, stages in product((256, 128), (256, 128, 64, 32, 16), (4, 3, 2)):
         rows = (wanted.threads or threads) // (_WARP * warps) * _STRIP
         is_capped = decodes or spec.block_size
@@ -37,9 +42,10 @@ def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Sched
 def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
     require_cache(spec)
     threads, tile_kv, warps = tiling.threads, tiling.tile_kv, _unit_warps(spec)
+    most_threads = _MOST_THREADS if _has_registers_to_spare(spec) else 256
     require(
-        threads % (_WARP * warps) == 0 and threads <= 256,
-        f"threads must be a multiple of {_WARP * warps}, and at most 256",
+        threads % (_WARP * warps) == 0 and threads <= most_threads,
+        f"threads must be a multiple of {_WARP * warps}, and at most {most_threads}",
     )
     require(tile_kv <= threads, "tile_kv must not exceed threads")
     require(2 <= tiling.stages <= 8, "stages must be from 2 to 8")
@@ -94,9 +100,21 @@ def require_cache(spec: Spec) -> None:
     require(not (spec.kv_dtype and rotates_keys), f"cannot rotate keys of {kind.name}")
 
 
+def _fragments(spec: Spec) -> int:
+    return spec.head_dim // 4 + value_dim(spec) // 2
+
+
+def _has_registers_to_spare(spec: Spec) -> bool:
+    return (
+        bool(spec.kv_dtype)
+        and _fragments(spec) <= 96
+        and not is_custom(spec)
+        and not spec.block_size
+    )
+
+
 def _unit_warps(spec: Spec) -> int:
-    fragments = spec.head_dim // 4 + value_dim(spec) // 2
-    return next((n for n in (1, 2) if fragments <= n * _MOST_FRAGMENTS), 4)
+    return next((n for n in (1, 2) if _fragments(spec) <= n * _MOST_FRAGMENTS), 4)
 
 
 def _tile_bytes(spec: Spec, tile_kv: int, itemsize: int) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from attngen.compiler.families.base import Plan, Tiling, ceil_div, require
+from attngen.compiler.lowering import lower
 from attngen.spec import Spec, value_dim
 
 # The output columns that one warp's registers hold.
@@ -22,6 +23,11 @@ def require_spec(spec: Spec) -> None:
         all(dim % 8 == 0 and dim <= WIDEST for dim in (spec.head_dim, value_dim(spec))),
         f"takes only head sizes that are multiples of 8, up to {WIDEST}",
     )
+
+
+def is_custom(spec: Spec) -> bool:
+    """Whether the variant needs registers of its own."""
+    return lower(spec).score is not None or lower(spec).bounds.opaque
 
 
 def bias_bytes(spec: Spec, tiling: Tiling, room: int) -> int:

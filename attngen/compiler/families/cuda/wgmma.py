@@ -21,6 +21,7 @@ from attngen.compiler.families.cuda.mma import short_schedules
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
+    is_custom,
     require_spec,
     tile_bytes,
 )
@@ -61,7 +62,7 @@ class CudaWgmma(Family):
     k_rotations = ("prepass",)
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
-        lowered, custom = lower(spec), _is_custom(spec)
+        lowered, custom = lower(spec), is_custom(spec)
         # Small heads are bound by exponentials, and a third warpgroup hides more of them. But a
         # taller tile also wastes more along a mask's edge.
         tall = _head_size(spec) <= 96 and "q_idx" not in lowered.mask.reads
@@ -83,7 +84,7 @@ class CudaWgmma(Family):
         masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
         if any(lower(spec).mask is mask for mask in masks):
             yield Schedule(family=CudaScheduledWgmma.name)
-            if _head_size(spec) <= max(_TALL_COSTS) and not _is_custom(spec):
+            if _head_size(spec) <= max(_TALL_COSTS) and not is_custom(spec):
                 yield Schedule(tile_q=192)
 
     def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
@@ -118,7 +119,9 @@ class CudaWgmma(Family):
         producer_registers, consumer_registers = self.registers[consumers]
         widens = converts_cache(spec)
         if widens:
-            consumer_registers = min((512 - producer_registers - _WIDENER_REGISTERS) // consumers, 256)
+            consumer_registers = min(
+                (512 - producer_registers - _WIDENER_REGISTERS) // consumers, 256
+            )
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
         require(
             needed <= consumer_registers,
@@ -236,14 +239,9 @@ def _slots(spec: Spec, tiling: Tiling, room: int) -> int:
     return max(next(fitting, 0), _FEWEST_SLOTS)
 
 
-def _is_custom(spec: Spec) -> bool:
-    """Whether the variant needs registers of its own."""
-    return lower(spec).score is not None or lower(spec).bounds.opaque
-
-
 def _is_roomy(spec: Spec, tile_kv: int) -> bool:
     """Whether two consumers have registers to spare."""
-    room = 176 - 12 * converts_cache(spec) - 8 * (_is_custom(spec) or spec.dropout > 0)
+    room = 176 - 12 * converts_cache(spec) - 8 * (is_custom(spec) or spec.dropout > 0)
     return _fragment_registers(spec, tile_kv) <= room
 
 

@@ -11,9 +11,13 @@ from attngen.compiler.families.base import (
     require,
     require_fit,
 )
-from attngen.compiler.families.cuda.tensor_cores import WIDEST, TensorCorePlan, tile_bytes
+from attngen.compiler.families.cuda.tensor_cores import (
+    WIDEST,
+    TensorCorePlan,
+    is_custom,
+    tile_bytes,
+)
 from attngen.compiler.families.splitting import queries_in, split_of
-from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, is_packed, value_dim
@@ -97,11 +101,11 @@ class CudaWideWgmmaDecode(CudaWideWgmma):
 
 
 def _held_steps(spec: Spec, tile_kv: int) -> int:
-    """A variant that needs registers of its own leaves Q none."""
-    lowered = lower(spec)
-    if lowered.score is not None or lowered.bounds.opaque or spec.block_size:
+    if is_custom(spec) or spec.block_size:
         return 0
-    return min((_FRAGMENT_REGISTERS - value_dim(spec) // 4 - tile_kv // 2) // 4, spec.head_dim // 16)
+    return min(
+        (_FRAGMENT_REGISTERS - value_dim(spec) // 4 - tile_kv // 2) // 4, spec.head_dim // 16
+    )
 
 
 def _is_wide(spec: Spec) -> bool:
