@@ -97,11 +97,11 @@ class WgslBackward(WgslTeams):
             shared_bytes += 16 * ceil_div(threads * (teams.step_keys + 1), 4)
         # The pass for the sinks has only a float for each thread.
         plan = self.team_plan(spec, arch, tiling, teams, max(shared_bytes, 4 * threads))
-        return replace(
-            plan,
-            subgroup_size=2 * plan.subgroup_size,
-            details=plan.details | dict(patches=held, staged_patches=staged, fetches=fetches),
+        takes_turns = bool(self.needs) and teams.step_keys % 2 == tiling.stages % 2 == 0
+        details = dict(
+            patches=held, staged_patches=staged, fetches=fetches, takes_turns=takes_turns
         )
+        return replace(plan, subgroup_size=2 * plan.subgroup_size, details=plan.details | details)
 
 
 class WgslSubgroupBackward(WgslBackward):
