@@ -450,6 +450,17 @@ DEVICE Partial* partials_of(const Params& p, const Share& share, int row) {
   return reinterpret_cast<Partial*>(p.partials) + array_row * p.partial_slots;
 }
 
+// Whether this block is the last of `count` to get here. The counter wraps back to zero.
+DEVICE bool arrives_last(int* counter, int count) {
+  __syncthreads();
+  unsigned earlier = 0;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+  }
+  return __syncthreads_or(threadIdx.x == 0 && earlier == count - 1);
+}
+
 // Joins `count` results of each row, at most MOST, into the row's `slot`, or else into the output.
 template <int MOST, typename Source>
 DEVICE void join(const Params& p, const Share& share, Source source, int count, int slot,
@@ -498,17 +509,6 @@ DEVICE void join(const Params& p, const Share& share, Source source, int count, 
   }
 }
 
-// Whether this block is the last of `count` to get here. The counter wraps back to zero.
-DEVICE bool arrives_last(int* counter, int count) {
-  __syncthreads();
-  unsigned earlier = 0;
-  if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
-  }
-  return __syncthreads_or(threadIdx.x == 0 && earlier == count - 1);
-}
-
 // Call after every unit's `offer`.
 DEVICE void join_parts(const Params& p, const Share& share, const char* memory) {
   __syncthreads();
@@ -522,10 +522,10 @@ DEVICE void join_parts(const Params& p, const Share& share, const char* memory) 
   for (int level = 0, count = share.splits, group = share.split / FAN_IN; count > 1;
        group /= FAN_IN) {
     const int first = level + group * FAN_IN, members = min(FAN_IN, count - group * FAN_IN);
-    if (!arrives_last(counters + first, members)) return;
     level += count;
     count = (count + FAN_IN - 1) / FAN_IN;
     const auto stored = [&](int row) { return partials_of(p, share, row) + first; };
+    if (!arrives_last(counters + first, members)) return;
     join<FAN_IN>(p, share, stored, members, level + group, count == 1);
   }
 }

@@ -345,6 +345,13 @@ DEVICE void arrive(Barrier& barrier) {
                :: "r"(shared_address(&barrier)) : "memory");
 }
 
+// Not as a branch, after which ptxas may leave the warp parted where it takes it to be whole.
+DEVICE void arrive_if(bool arrives, Barrier& barrier) {
+  asm volatile("{ .reg .pred arrives; setp.ne.b32 arrives, %1, 0;\n"
+               "@arrives mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               :: "r"(shared_address(&barrier)), "r"(int(arrives)) : "memory");
+}
+
 // Waits until the barrier's phase number `phase` is over. Phase -1 is over from the start.
 DEVICE void wait(Barrier& barrier, unsigned phase) {
   asm volatile("{ .reg .pred over;\n"
@@ -1024,7 +1031,7 @@ DEVICE bool agreed(bool holds) { return __any_sync(ALL_LANES, holds); }
 
 DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) arrive(barrier);
+  arrive_if(threadIdx.x % 32 == 0, barrier);
 }
 
 // A barrier.
@@ -1097,7 +1104,7 @@ struct Producer : Rings {
 
   DEVICE void hand_over_step(const Note& next) {
     if (leads()) note() = next;
-    arrive_as_warp(shared.step_ready[stage()]);
+    arrive(shared.step_ready[stage()]);
     ++steps;
   }
 
@@ -1122,6 +1129,9 @@ struct Consumer : Rings {
   }
 
   DEVICE void release_values() { arrive_as_warp(shared.values_free); }
+  // Every lane arrives, since compute-sanitizer takes no lane's word for what another has read.
+  // That takes time, so it is done while products run.
+  DEVICE void release_statistics() { arrive(shared.step_free[stage()]); }
   DEVICE void release_step() { arrive_as_warp(shared.step_free[steps++ % STAGES]); }
   DEVICE void release_item() { arrive_as_warp(shared.item_free[items++ % ITEMS]); }
 };
@@ -1137,8 +1147,8 @@ DEVICE void take_roles(Produce produce, Consume consume) {
     for (Barrier& barrier : shared.item_ready) init_barrier(barrier, 2);
     for (Barrier& barrier : shared.item_free) init_barrier(barrier, WARPS);
     for (Barrier& barrier : shared.step_landed) init_barrier(barrier, 2);
-    for (Barrier& barrier : shared.step_ready) init_barrier(barrier, PRODUCERS / 32);
-    for (Barrier& barrier : shared.step_free) init_barrier(barrier, WARPS);
+    for (Barrier& barrier : shared.step_ready) init_barrier(barrier, PRODUCERS);
+    for (Barrier& barrier : shared.step_free) init_barrier(barrier, THREADS + WARPS);
     for (Barrier& barrier : shared.board_full) init_barrier(barrier, WARPS);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -1353,6 +1363,7 @@ DEVICE void sum_keys(const Params& p, Consumer& consumer, int rank) {
     // Only now, since it also says that this warp is done with the other board.
     arrive_as_warp(consumer.shared.board_full[consumer.steps % 2]);
     start_pair_sums(k_sums, packed.grad_dots, step.q_tile);
+    consumer.release_statistics();
     await_patch<0>(v_sums);
     await_patch<0>(k_sums);
     if (is_spoilt) {
@@ -1384,7 +1395,10 @@ key_gradients(const __grid_constant__ Params p, const __grid_constant__ TensorMa
     supply_keys(p, producer, k_map, v_map, q_map, grad_out_map);
   };
   const auto consume = [&](Consumer consumer, int rank) {
-    while (consumer.await_item()) sum_keys(p, consumer, rank);
+    while (consumer.await_item()) {
+      sum_keys(p, consumer, rank);
+      __syncwarp();  // with one way round this loop, ptxas can tell that the warp agrees
+    }
   };
   take_roles(produce, consume);
 }

@@ -473,6 +473,13 @@ DEVICE void arrive(Barrier& barrier) {
                :: "r"(shared_address(&barrier)) : "memory");
 }
 
+// Not as a branch, after which ptxas may leave the warp parted where it takes it to be whole.
+DEVICE void arrive_if(bool arrives, Barrier& barrier) {
+  asm volatile("{ .reg .pred arrives; setp.ne.b32 arrives, %1, 0;\n"
+               "@arrives mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               :: "r"(shared_address(&barrier)), "r"(int(arrives)) : "memory");
+}
+
 // Waits until the barrier's phase number `phase` is over. Phase -1 is over from the start.
 DEVICE void wait(Barrier& barrier, unsigned phase) {
   asm volatile("{ .reg .pred over;\n"
@@ -581,6 +588,7 @@ DEVICE void await_product(float (&values)[COUNT]) {
 constexpr int CONSUMERS = 2;
 constexpr int Q_STAGES = 2;
 constexpr int STAGES = 2;
+constexpr int LANDINGS = STAGES;
 constexpr int Q_BYTES = 32768;
 constexpr int K_BYTES = 32768;
 constexpr int V_BYTES = 32768;
@@ -590,8 +598,8 @@ struct Shared {
   char k[STAGES][K_BYTES];
   char v[STAGES][V_BYTES];
   Barrier q_full[Q_STAGES], q_free[Q_STAGES];
-  Barrier k_full[STAGES], k_free[STAGES];
-  Barrier v_full[STAGES], v_free[STAGES];
+  Barrier k_full[LANDINGS], k_free[STAGES];
+  Barrier v_full[LANDINGS], v_free[STAGES];
   Barrier tail_landed;
   Work work[Q_STAGES];  // travels with Q; a negative slot ends the block
 };
@@ -699,11 +707,11 @@ struct Consumer {
   }
 
   DEVICE void release(Barrier& free) {
-    if (threadIdx.x % 32 == 0) arrive(free);
+    arrive_if(threadIdx.x % 32 == 0, free);
   }
 
   DEVICE void await_k() {
-    wait(shared.k_full[k_uses % STAGES], k_uses / STAGES);
+    wait(shared.k_full[k_uses % LANDINGS], k_uses / LANDINGS);
   }
 
   DEVICE void start_scores(Scores& s, unsigned long long q) {
@@ -719,7 +727,7 @@ struct Consumer {
   }
 
   DEVICE void start_output(Output& o, const Weights& weights) {
-    wait(shared.v_full[v_uses % STAGES], v_uses / STAGES);
+    wait(shared.v_full[v_uses % LANDINGS], v_uses / LANDINGS);
     const unsigned long long v = describe(shared.v[v_uses % STAGES], TILE_KV * 128);
     pin(o);
     begin_product();
@@ -814,9 +822,11 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
       init_barrier(shared.q_full[stage], 1);
       init_barrier(shared.q_free[stage], 4 * CONSUMERS);
     }
-    for (int stage = 0; stage < STAGES; ++stage) {
+    for (int stage = 0; stage < LANDINGS; ++stage) {
       init_barrier(shared.k_full[stage], 1);
       init_barrier(shared.v_full[stage], 1);
+    }
+    for (int stage = 0; stage < STAGES; ++stage) {
       init_barrier(shared.k_free[stage], 4 * CONSUMERS);
       init_barrier(shared.v_free[stage], 4 * CONSUMERS);
     }
@@ -828,10 +838,10 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
   // The producer's warpgroup hands most of its registers to the consumers.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
-    if (CONSUMERS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (THREADS > 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == 0) Producer{p, shared, q_map, k_map, v_map}.run();
   } else {
-    if (CONSUMERS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (THREADS > 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     Consumer{p, shared, warp / 4 - 1}.run();
   }
 }

@@ -32,7 +32,7 @@
 //   schedule_count = min(blocks, 1)
 // Launch in this order.
 //   schedule: grid (schedule_count, 1, 1), 512 threads; takes Params
-//   attention: grid (blocks, 1, 1), 384 threads, 197632 bytes of dynamic shared memory; takes
+//   attention: grid (blocks, 1, 1), 384 threads, 197888 bytes of dynamic shared memory; takes
 //     Params
 
 using Element = unsigned short;  // the bits of a bfloat16
@@ -346,9 +346,9 @@ DEVICE void check_pages(const Params& p, const Tile& tile, int turn, int turns) 
   const unsigned first_key = earliest_key(tile, 0);
   const unsigned entries = first_key < tile.kv_len ? (tile.kv_len - 1u) / p.page_size + 1 : 0;
   #pragma unroll 1
-  for (unsigned entry = first_key / p.page_size + turn * (THREADS - 128) + threadIdx.x - 128;
+  for (unsigned entry = first_key / p.page_size + turn * (2 * TILE_Q) + threadIdx.x - 128;
        entry < entries;
-       entry += turns * (THREADS - 128)) {
+       entry += turns * (2 * TILE_Q)) {
     const unsigned page = read_page_table(p, tile.b * p.page_table_stride0 +
                                           entry * p.page_table_stride1);
     if (page >= p.pages) report(p, BAD_PAGE);
@@ -806,6 +806,13 @@ DEVICE void arrive(Barrier& barrier) {
                :: "r"(shared_address(&barrier)) : "memory");
 }
 
+// Not as a branch, after which ptxas may leave the warp parted where it takes it to be whole.
+DEVICE void arrive_if(bool arrives, Barrier& barrier) {
+  asm volatile("{ .reg .pred arrives; setp.ne.b32 arrives, %1, 0;\n"
+               "@arrives mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               :: "r"(shared_address(&barrier)), "r"(int(arrives)) : "memory");
+}
+
 // Waits until the barrier's phase number `phase` is over. Phase -1 is over from the start.
 DEVICE void wait(Barrier& barrier, unsigned phase) {
   asm volatile("{ .reg .pred over;\n"
@@ -923,6 +930,7 @@ DEVICE void await_product(float (&values)[COUNT]) {
 constexpr int CONSUMERS = 2;
 constexpr int Q_STAGES = 2;
 constexpr int STAGES = 2;
+constexpr int LANDINGS = 8;  // barriers, enough for a consumer that skips tiles to tell their phases apart
 constexpr int Q_BYTES = 32768;
 constexpr int K_BYTES = 32768;
 constexpr int V_BYTES = 32768;
@@ -932,13 +940,13 @@ struct Shared {
   char k[STAGES][K_BYTES];
   char v[STAGES][V_BYTES];
   Barrier q_full[Q_STAGES], q_free[Q_STAGES];
-  Barrier k_full[STAGES], k_free[STAGES];
-  Barrier v_full[STAGES], v_free[STAGES];
+  Barrier k_full[LANDINGS], k_free[STAGES];
+  Barrier v_full[LANDINGS], v_free[STAGES];
   Item work[Q_STAGES];  // travels with Q
   Item drawn[4];
   int first_ticket;
 };
-static_assert(sizeof(Shared) <= 197632);
+static_assert(sizeof(Shared) <= 197888);
 
 struct Producer {
   const Params& p;
@@ -967,15 +975,15 @@ struct Producer {
   }
 
   DEVICE void load_k(const Element* own_row) {
-    const unsigned stage = k_uses % STAGES, phase = k_uses++ / STAGES;
-    wait(shared.k_free[stage], phase - 1);
-    gather_tile<TILE_KV, HEAD_DIM>(shared.k[stage], shared.k_full[stage], own_row);
+    const unsigned stage = k_uses % STAGES;
+    wait(shared.k_free[stage], k_uses / STAGES - 1);
+    gather_tile<TILE_KV, HEAD_DIM>(shared.k[stage], shared.k_full[k_uses++ % LANDINGS], own_row);
   }
 
   DEVICE void load_v(const Element* own_row) {
-    const unsigned stage = v_uses % STAGES, phase = v_uses++ / STAGES;
-    wait(shared.v_free[stage], phase - 1);
-    gather_tile<TILE_KV, V_HEAD_DIM>(shared.v[stage], shared.v_full[stage], own_row);
+    const unsigned stage = v_uses % STAGES;
+    wait(shared.v_free[stage], v_uses / STAGES - 1);
+    gather_tile<TILE_KV, V_HEAD_DIM>(shared.v[stage], shared.v_full[v_uses++ % LANDINGS], own_row);
   }
 
   // K runs one tile ahead of V, as the consumers use them. `near_the_end` comes before the last V.
@@ -1082,13 +1090,7 @@ struct Consumer {
 
   // Alone, it arrives for both.
   DEVICE void release_tile(Barrier& free) {
-    if (threadIdx.x % 32 <= is_alone) arrive(free);
-  }
-
-  // A wait tells only odd phases from even, so a skipped use of K's buffer must be over first.
-  // Tiles land in order, so once this one has, all the skipped ones have too.
-  DEVICE void catch_up() {
-    wait(shared.k_free[k_uses % STAGES], k_uses / STAGES - 1);
+    arrive_if(threadIdx.x % 32 <= is_alone, free);
   }
 
   // Warpgroups take turns to start their products, so that one's softmax runs beside another's.
@@ -1102,11 +1104,11 @@ struct Consumer {
   }
 
   DEVICE void release(Barrier& free) {
-    if (threadIdx.x % 32 == 0) arrive(free);
+    arrive_if(threadIdx.x % 32 == 0, free);
   }
 
   DEVICE void await_k() {
-    wait(shared.k_full[k_uses % STAGES], k_uses / STAGES);
+    wait(shared.k_full[k_uses % LANDINGS], k_uses / LANDINGS);
   }
 
   DEVICE void start_scores(Scores& s, unsigned long long q) {
@@ -1122,7 +1124,7 @@ struct Consumer {
   }
 
   DEVICE void start_output(Output& o, const Weights& weights) {
-    wait(shared.v_full[v_uses % STAGES], v_uses / STAGES);
+    wait(shared.v_full[v_uses % LANDINGS], v_uses / LANDINGS);
     const unsigned long long v = describe(shared.v[v_uses % STAGES], TILE_KV * 128);
     pin(o);
     begin_product();
@@ -1145,7 +1147,7 @@ struct Consumer {
     const bool shows_all = shows_every_pair(tile, kv_first);
     await_product<LATER_PRODUCTS>(s);
     release_tile(shared.k_free[k_uses++ % STAGES]);
-    if (upcoming >= tile.kv_len) release(q_free);
+    if (upcoming >= tile.kv_len) arrive(q_free);
     score_and_mask(p, strip, kv_first, shows_all, s);
     softmax_step(p, strip, s);
     // Waiting for the next K here also keeps ptxas from moving the wait for the other product
@@ -1174,7 +1176,6 @@ struct Consumer {
       asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" :: "r"(4 + rank) : "memory");
       Scores s;
       Weights weights;
-      catch_up();
       await_k();
       start_scores(s, q);
       kv_first = weigh<0>(tile, strip, kv_first, s, q_free);
@@ -1197,7 +1198,7 @@ struct Consumer {
       start_output(o, weights);
       finish_output(o);
     } else {
-      release(q_free);
+      arrive(q_free);
     }
     if (member >= item.heads || first_row >= tile.rows) return;
     if (item.splits > 1 && !join_splits(p, item, member, first_row, strip, o)) return;
@@ -1210,7 +1211,7 @@ struct Consumer {
     for (unsigned q_uses = 0;; ++q_uses) {
       const unsigned stage = q_uses % Q_STAGES;
       wait(shared.q_full[stage], q_uses / Q_STAGES);
-      const Item item = from_first_lane(threadIdx.x % 32 == 0 ? shared.work[stage] : Item{});
+      const Item item = from_first_lane(shared.work[stage]);
       if (item.heads == 0) return;
       attend(item, shared.q[stage], shared.q_free[stage]);
     }
@@ -1224,11 +1225,13 @@ attention(const __grid_constant__ Params p) {
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < Q_STAGES; ++stage) {
       init_barrier(shared.q_full[stage], 129);
-      init_barrier(shared.q_free[stage], 4 * CONSUMERS);
+      init_barrier(shared.q_free[stage], 128 * CONSUMERS);
     }
-    for (int stage = 0; stage < STAGES; ++stage) {
+    for (int stage = 0; stage < LANDINGS; ++stage) {
       init_barrier(shared.k_full[stage], 128);
       init_barrier(shared.v_full[stage], 128);
+    }
+    for (int stage = 0; stage < STAGES; ++stage) {
       init_barrier(shared.k_free[stage], 4 * CONSUMERS);
       init_barrier(shared.v_free[stage], 4 * CONSUMERS);
     }
@@ -1240,10 +1243,10 @@ attention(const __grid_constant__ Params p) {
   // The producer's warpgroup hands most of its registers to the consumers.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
-    if (CONSUMERS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (THREADS > 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     Producer{p, shared}.run();
   } else {
-    if (CONSUMERS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if (THREADS > 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     Consumer{p, shared, warp / 4 - 1}.run();
   }
 }

@@ -169,6 +169,11 @@ DEVICE int next_tile(const Tile& tile, int kv_first) {
   return min(earliest_key(tile, kv_first), tile.kv_len);
 }
 
+// Such a tile runs no mask code.
+DEVICE bool shows_every_pair(const Tile& tile, int kv_first) {
+  return (kv_first + TILE_KV - 1) <= (tile.kv_len - 1);
+}
+
 // ---- Softmax on a strip of 16 rows ----
 //
 // Value i of a lane's fragment is row lane / 4 + 8 * (i / 2 % 2) and column
@@ -344,15 +349,31 @@ DEVICE Partial* partials_of(const Params& p, const Share& share, int row) {
   return reinterpret_cast<Partial*>(p.partials) + array_row * p.partial_slots;
 }
 
+// Whether this block is the last of `count` to get here. The counter wraps back to zero.
+DEVICE bool arrives_last(int* counter, int count) {
+  __syncthreads();
+  unsigned earlier = 0;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+  }
+  return __syncthreads_or(threadIdx.x == 0 && earlier == count - 1);
+}
+
 // Joins `count` results of each row, at most MOST, into the row's `slot`, or else into the output.
-// A warp takes a row.
+// A warp takes a row. Where several blocks share the work, it draws a ticket for each.
 template <int MOST, typename Source>
-DEVICE void join(const Params& p, const Share& share, Source source, int count, int slot,
-                 bool is_final) {
+DEVICE void join_rows(const Params& p, const Share& share, Source source, int count, int slot,
+                      bool is_final, int* tickets) {
   constexpr int QUADS = V_QUADS / 32, AT_ONCE = MOST < 8 ? MOST : 8;
   const int rows = is_final ? share.tile.rows * share.heads : share.rows, lane = threadIdx.x % 32;
+  const auto row_after = [&](int row) {
+    return tickets ? __shfl_sync(ALL_LANES, lane == 0 ? atomicAdd(tickets, 1) : 0, 0) : row +
+           THREADS / 32;
+  };
   #pragma unroll 1
-  for (int row = threadIdx.x / 32; row < rows; row += THREADS / 32) {
+  for (int row = row_after(int(threadIdx.x / 32) - THREADS / 32); row < rows;
+       row = row_after(row)) {
     float top = MINUS_INFINITY, sum = 0.0f, value[QUADS][4] = {};
     #pragma unroll 1
     for (int first = 0; first < count && row < share.rows; first += AT_ONCE) {
@@ -409,15 +430,34 @@ DEVICE void join(const Params& p, const Share& share, Source source, int count, 
   }
 }
 
-// Whether this block is the last of `count` to get here. The counter wraps back to zero.
-DEVICE bool arrives_last(int* counter, int count) {
+template <int MOST, typename Source>
+DEVICE void join(const Params& p, const Share& share, Source source, int count, int slot,
+                 bool is_final) {
+  join_rows<MOST>(p, share, source, count, slot, is_final, nullptr);
+}
+
+// One block would take long over a join of many. So each waits a little for the rest, and if they
+// come, it helps. None waits for good, since the rest may need its multiprocessor. Returns whether
+// this block is the last to leave.
+template <typename Source>
+DEVICE bool join_together(const Params& p, const Share& share, Source source, int count, int slot,
+                          bool is_final, int* counters) {
+  constexpr int MOST_LOOKS = 16;  // each of which takes a trip to L2
+  int *const arrived = counters, *const tickets = counters + 1, *const left = counters + 2;
   __syncthreads();
-  unsigned earlier = 0;
+  int seen = 0;
   if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+    asm volatile("red.release.gpu.add.s32 [%0], 1;" :: "l"(arrived) : "memory");
+    #pragma unroll 1
+    for (int look = 0; look < MOST_LOOKS && seen < count; ++look) {
+      asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(arrived) : "memory");
+    }
   }
-  return __syncthreads_or(threadIdx.x == 0 && earlier == count - 1);
+  if (__syncthreads_or(seen == count)) join_rows<FAN_IN>(p, share, source, count, slot, is_final,
+      tickets);
+  if (!arrives_last(left, count)) return false;
+  if (threadIdx.x == 0) *arrived = *tickets = 0;
+  return true;
 }
 
 // Call after every unit's `offer`.
@@ -433,11 +473,32 @@ DEVICE void join_parts(const Params& p, const Share& share, const char* memory) 
   for (int level = 0, count = share.splits, group = share.split / FAN_IN; count > 1;
        group /= FAN_IN) {
     const int first = level + group * FAN_IN, members = min(FAN_IN, count - group * FAN_IN);
-    if (!arrives_last(counters + first, members)) return;
     level += count;
     count = (count + FAN_IN - 1) / FAN_IN;
     const auto stored = [&](int row) { return partials_of(p, share, row) + first; };
+    if (members > 2) {
+      if (!join_together(p, share, stored, members, level + group, count == 1, counters + first))
+          return;
+      continue;
+    }
+    if (!arrives_last(counters + first, members)) return;
     join<FAN_IN>(p, share, stored, members, level + group, count == 1);
+  }
+}
+
+// Whether the dot products with a tile's keys can go to the softmax as they are.
+DEVICE bool needs_only_softmax(const Params& p, const Tile& tile, int kv_first) {
+  return p.scale > 0.0f && shows_every_pair(tile, kv_first);
+}
+
+// `heads` are those of the lane's two rows.
+DEVICE void score_and_mask(const Params& p, const Strip& strip, int first_key, Scores& s) {
+  #pragma unroll
+  for (int i = 0; i < STRIP_KEYS / 2; ++i) {
+    const int r = i / 2 % 2, kv_idx = first_key + 8 * (i / 4) + 2 * int(threadIdx.x % 4) + i % 2;
+    const Column column = column_terms(strip.rows[r], kv_idx);
+    if (p.scale <= 0.0f) s[i] = score_of(p, s[i]);
+    if (!is_visible(column)) s[i] = MINUS_INFINITY;
   }
 }
 
@@ -448,6 +509,11 @@ using Barrier = unsigned long long;
 DEVICE void init_barrier(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                :: "r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+
+DEVICE void arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+               :: "r"(shared_address(&barrier)) : "memory");
 }
 
 // Waits until the barrier's phase number `phase` is over. Phase -1 is over from the start.
@@ -578,27 +644,50 @@ struct Shared {
   uint4 weights[TILE_KV / 16][128];
   float2 rescale[128];
   Barrier q_full, full[STAGES];
+  Barrier added;  // a stage's values are in the output, so it and the posted weights are free
   Share shares[THREADS / 32];  // kept here, since the output leaves no registers to spare
 };
 static_assert(sizeof(Shared) <= 202752);
 
-// What was written to shared memory before this is there for wgmma.
-DEVICE void publish_tiles() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+// With so few keys to a tile, reading Q would take shared memory longer than the products do. So
+// registers hold as many of its steps of 16 columns as they have room for.
+constexpr int HELD_STEPS = 18;
+using HeldQueries = unsigned[HELD_STEPS][4];
+
+DEVICE void hold_queries(HeldQueries& held, const char* q_tile, int own_row) {
+  #pragma unroll
+  for (int i = 0; i < 4 * HELD_STEPS; ++i) {
+    const int row = own_row + 8 * (i % 2), chunk = i / 2;
+    const char* start = q_tile + (chunk / 8 * BLOCK_ROWS + row) * 128 + (chunk % 8 ^ row % 8) * 16;
+    held[i / 4][i % 4] = reinterpret_cast<const unsigned*>(start)[threadIdx.x % 4];
+  }
 }
 
-// The dot products of all rows with a stage's keys.
-DEVICE void find_dot_products(Scores& s, const char* q_tile, const char* k_tile) {
+DEVICE void wgmma_held_scores(Scores& s, const unsigned* q, unsigned long long k, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred accumulate; setp.ne.b32 accumulate, %21, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+      "}, {%16, %17, %18, %19}, %20, accumulate, 1, 1, 0; }"
+      : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]), "+f"(s[4]), "+f"(s[5]), "+f"(s[6]),
+        "+f"(s[7]), "+f"(s[8]), "+f"(s[9]), "+f"(s[10]), "+f"(s[11]), "+f"(s[12]), "+f"(s[13]),
+        "+f"(s[14]), "+f"(s[15])
+      : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "l"(k), "r"(int(accumulate)));
+}
+
+// Those of all rows with a stage's keys.
+DEVICE void start_dot_products(Scores& s, const HeldQueries& held, const char* q_tile,
+                               const char* k_tile) {
   const unsigned long long q = describe(q_tile, 0), k = describe(k_tile, 0);
   begin_product();
   #pragma unroll
   for (int step = 0; step < (HEAD_DIM + 15) / 16; ++step) {
     const int panel = step / 4, column_bytes = step % 4 * 32;
-    wgmma_scores(s, q + (panel * BLOCK_ROWS * 128 + column_bytes) / 16,
-                 k + (panel * TILE_KV * 128 + column_bytes) / 16, step > 0);
+    const unsigned long long keys = k + (panel * TILE_KV * 128 + column_bytes) / 16;
+    if (step < HELD_STEPS) wgmma_held_scores(s, held[step], keys, step > 0);
+    else wgmma_scores(s, q + (panel * BLOCK_ROWS * 128 + column_bytes) / 16, keys, step > 0);
   }
   commit_product();
-  await_product<0>(s);
 }
 
 DEVICE void add_values(Output& o, const Weights& weights, const char* columns) {
@@ -625,6 +714,7 @@ attention(const __grid_constant__ Params p) {
   if (lane == 0) shared.shares[warp] = found;
   if (threadIdx.x == 0) {
     init_barrier(shared.q_full, 128);
+    init_barrier(shared.added, THREADS);
     for (int stage = 0; stage < STAGES; ++stage) init_barrier(shared.full[stage], 256);
   }
   __syncthreads();
@@ -664,24 +754,24 @@ attention(const __grid_constant__ Params p) {
   }
   wait(shared.q_full, 0);
 
+  HeldQueries held;
+  hold_queries(held, shared.tiles, own_row);
   Output o = {};
   #pragma unroll 1
-  for (unsigned uses = 0; kv_first < tile.kv_len; kv_first = after(kv_first), ++uses) {
+  for (unsigned uses = 0; kv_first < tile.kv_len; ++uses) {
     const unsigned stage = uses % STAGES, own = threadIdx.x % 128;
     char* staged = shared.tiles + Q_BYTES + stage * STAGE_BYTES;
     wait(shared.full[stage], uses / STAGES);
-    publish_tiles();
 
     if (weighs) {
       Scores s;
-      find_dot_products(s, shared.tiles, staged);
-      #pragma unroll
-      for (int i = 0; i < TILE_KV / 2; ++i) {
-        const int r = i / 2 % 2, kv_idx = kv_first + 8 * (i / 4) + 2 * (lane % 4) + i % 2;
-        const Column column = column_terms(strip.rows[r], kv_idx);
-        if (p.scale <= 0.0f) s[i] = score_of(p, s[i]);
-        if (!is_visible(column)) s[i] = MINUS_INFINITY;
-      }
+      start_dot_products(s, held, shared.tiles, staged);
+      const int upcoming = after(kv_first);
+      const bool is_plain = needs_only_softmax(p, tile, kv_first);
+      await_product<0>(s);
+      if (!is_plain) score_and_mask(p, strip, kv_first, s);
+      kv_first = upcoming;
+      wait(shared.added, uses - 1);
       softmax_step(p, strip, s);
       #pragma unroll
       for (int i = 0; i < TILE_KV / 2; i += 8) {
@@ -689,6 +779,8 @@ attention(const __grid_constant__ Params p) {
                                      pack(s[i + 4], s[i + 5]), pack(s[i + 6], s[i + 7])};
       }
       shared.rescale[own] = {strip.rescale[0], strip.rescale[1]};
+    } else {
+      kv_first = after(kv_first);
     }
     __syncthreads();
 
@@ -705,10 +797,14 @@ attention(const __grid_constant__ Params p) {
     strip.rescale[1] = shared.rescale[own].y;
     rescale_output(strip, o);
     add_values(o, weights, staged + V_OFFSET + weighs * PART_DIM / 64 * TILE_KV * 128);
-    // Now the stage and the posted weights are free.
-    __syncthreads();
-    if (!weighs) fill(stage);
+    arrive(shared.added);
+    if (!weighs) {
+      wait(shared.added, uses);
+      fill(stage);
+    }
   }
+  // Now the tiles are free.
+  __syncthreads();
 
   #pragma unroll
   for (int r = 0; r < 2; ++r) {

@@ -6,8 +6,8 @@
 //     --threads 128 --lanes 8
 // Arrays (packed if they have no strides, which count elements and keep rows aligned):
 //   q    bfloat16[batch, q_len, heads, 128], input, 8-byte aligned, q_{batch,row,head}_stride
-//   k    uint8[batch, kv_len, heads // 4, 136], input, 2-byte aligned, k_{batch,row,head}_stride
-//   v    uint8[batch, kv_len, heads // 4, 136], input, 2-byte aligned, v_{batch,row,head}_stride
+//   k    uint8[batch, kv_len, heads // 4, 136], input, 4-byte aligned, k_{batch,row,head}_stride
+//   v    uint8[batch, kv_len, heads // 4, 136], input, 4-byte aligned, v_{batch,row,head}_stride
 //   out  bfloat16[batch, q_len, heads, 128], output, 8-byte aligned, out_{batch,row,head}_stride
 // Params, from those strides and batch, heads, q_len, kv_len:
 //   scale = 0.0883883476, q_shift = 0, align_end = 1

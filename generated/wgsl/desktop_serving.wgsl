@@ -687,15 +687,29 @@ fn joined(x: Merged, y: Merged) -> Merged {
   return Merged(top, a * x.sum + b * y.sum, a * x.value + b * y.value);
 }
 
+// Those from `count` on are empty.
+fn partial_of(first: i32, i: i32, count: i32, quad: i32) -> Merged {
+  let at = first + min(i, count - 1) * PARTIAL_QUADS;
+  let state = partials[at];
+  let value = partials[at + 1 + quad];
+  let is_there = i < count;
+  return Merged(select(LOWEST_SCORE, state.x, is_there), select(0.0, state.y, is_there),
+                select(vec4f(), value, is_there));
+}
+
 // Of `count` partial results from `first` on. merge_lanes threads share those of each quad, and
 // the first of them gets the result.
-fn joined_parts(first: i32, count: i32, quad: i32, thread: i32) -> Merged {
+fn joined_parts(first: i32, count: i32, own_quad: i32, thread: i32) -> Merged {
   let width = MERGE_THREADS / p.merge_lanes;
+  let quad = min(own_quad, V_QUADS - 1);
   var merged = Merged(LOWEST_SCORE, 0.0, vec4f());
-  for (var i = thread / width; i < count; i += p.merge_lanes) {
-    let state = partials[first + i * PARTIAL_QUADS];
-    let value = partials[first + i * PARTIAL_QUADS + 1 + min(quad, V_QUADS - 1)];
-    merged = joined(merged, Merged(state.x, state.y, value));
+  // Four at a time, so that their loads overlap.
+  for (var i = thread / width; i < count; i += 4 * p.merge_lanes) {
+    let part0 = partial_of(first, i, count, quad);
+    let part1 = partial_of(first, i + p.merge_lanes, count, quad);
+    let part2 = partial_of(first, i + 2 * p.merge_lanes, count, quad);
+    let part3 = partial_of(first, i + 3 * p.merge_lanes, count, quad);
+    merged = joined(merged, joined(joined(part0, part1), joined(part2, part3)));
   }
   merged_lanes[thread] = merged;
   workgroupBarrier();

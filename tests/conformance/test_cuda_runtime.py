@@ -347,3 +347,14 @@ def test_a_chip_newer_than_nvrtc_runs_ptx(monkeypatch):
     monkeypatch.setattr(nvrtc, "_known_chips", lambda: [75, 80, 89])
     host = halves(1, 2, 40, 16)
     assert_close(ag.attention(*host, softcap=11.0, arch="sm_80"), *host, softcap=11.0)
+
+
+def test_a_tile_whose_keys_are_all_hidden_ends():
+    """For this kernel, ptxas lets a lane that arrives by a branch run on without its warp."""
+    require("cuda", ("wgmma",))
+    q, k, v = qkv(1, 4, 1, 256, dtype="bfloat16", keys=(1, 2, 46))
+    rope = ag.Rope(style="half", base=5e5, dim=28, rotate="q")
+    options = dict(mask=np.zeros(46, bool), kv_lens=[46], q_positions=[3], rope=rope)
+    schedule = ag.Schedule(family="wgmma", tile_q=64, tile_kv=80, stages=3)
+    out = ag.attention(q, k, v[..., :128], **options, schedule=schedule, target="cuda")
+    assert not out.any()
