@@ -39,10 +39,11 @@ def small(monkeypatch):
 
 
 @pytest.mark.wide
-def test_a_quantized_cache_larger_than_a_binding(small, submissions):
-    small(binding=2**14)
-    q, k, v = qkv(1, 2, 2, 32, keys=(1, 2, 700))
-    caches = [np.zeros((1, 2, 701, 34), np.uint8) for _ in "kv"]
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_quantized_cache_larger_than_a_binding(small, submissions, blocks):
+    small(binding=2**14 * blocks)
+    q, k, v = qkv(1, 2, 2, 32 * blocks, keys=(1, 2, 700))
+    caches = [np.zeros((1, 2, 701, 34 * blocks), np.uint8) for _ in "kv"]
     options = dict(kv_dtype="q8_0", k_scale=np.full((700 + 1, 1), 0.5), target="wgsl")
     ag.append_kv(*caches, k, v, kv_lens=[1], **options)
     np.testing.assert_allclose(dequantized(caches[0], "q8_0")[:, :, 1:] / 2, k, atol=0.03)

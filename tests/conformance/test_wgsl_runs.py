@@ -10,22 +10,23 @@ from attngen.spec.caches import CACHE_TYPES
 from tests.support.backends import assert_sample, normal, require_subject
 
 DECODING = ["decode_subgroup", pytest.param("decode_tiled", marks=pytest.mark.wide)]
-# Rows of one block start in either half of a word.
 SPECS = {
     "q8_0 with gaps": dict(
         head_dim=128, v_head_dim=64, kv_dtype="q8_0", takes=("mask", "kv_lens", "lse", *SCALED)
     ),
     "paged q4_0": dict(head_dim=128, kv_dtype="q4_0", causal=True, q_heads_per_kv=3, takes=PAGES),
-    "q8_0 of one block": dict(head_dim=32, kv_dtype="q8_0", window=(150, 0), takes=("kv_lens",)),
-    "listed q4_0 of one block": dict(
-        head_dim=32, kv_dtype="q4_0", block_size=(1, 3), causal=True, takes=("kv_lens",)
+    "q8_0 with RoPE": dict(
+        head_dim=64, kv_dtype="q8_0", window=(150, 0), rope=ag.Rope(style="half", rotate="q")
+    ),
+    "listed q4_0": dict(
+        head_dim=64, kv_dtype="q4_0", block_size=(1, 3), causal=True, takes=("kv_lens",)
     ),
     "e4m3 with gaps": dict(head_dim=64, kv_dtype=E4M3, takes=("mask", "kv_lens", *SCALED)),
 }
 
 
 def assert_right_with_runs(kernel, q_lens):
-    assert "fn load_ahead" in kernel.program.source
+    assert "fn load_keys" in kernel.program.source
     for seed, q_len in enumerate(q_lens):
         assert_sample(kernel, q_len=q_len, kv_len=1100 + 71 * seed, seed=seed)
 
@@ -44,11 +45,13 @@ def test_packed_sequences():
 
 @pytest.mark.parametrize("family", DECODING)
 @pytest.mark.parametrize("kv_dtype", ["q8_0", "q4_0"])
-def test_every_byte_of_a_block_is_read_exactly(kv_dtype, family):
+@pytest.mark.parametrize("blocks", [1, 2, 4])
+def test_every_byte_of_a_block_is_read_exactly(kv_dtype, family, blocks):
     """Each sequence has one key, so its output is that key's value."""
-    v = np.add.outer(np.arange(256), 7 * np.arange(CACHE_TYPES[kv_dtype].block_bytes))
-    v = v.astype(np.uint8).reshape(256, 1, 1, -1)
-    v[..., :2] = normal(256, 1, 1, 1, dtype="float16").view(np.uint8)
+    v = np.add.outer(np.arange(256), 7 * np.arange(blocks * CACHE_TYPES[kv_dtype].block_bytes))
+    v = v.astype(np.uint8).reshape(256, blocks, -1)
+    v[..., :2] = normal(256, blocks, 1, dtype="float16").view(np.uint8)
+    q, v = normal(256, 1, 1, 32 * blocks), v.reshape(256, 1, 1, -1)
     placement = require_subject(f"wgsl-{family}").placement()
-    out = ag.attention(normal(256, 1, 1, 32), np.zeros_like(v), v, kv_dtype=kv_dtype, **placement)
+    out = ag.attention(q, np.zeros_like(v), v, kv_dtype=kv_dtype, **placement)
     np.testing.assert_array_equal(out, dequantized(v, kv_dtype))

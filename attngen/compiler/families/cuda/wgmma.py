@@ -183,7 +183,9 @@ class CudaScheduledWgmma(CudaWgmma):
             "is the default only for packed, paged and batch-invariant calls, and 8-bit caches",
         )
         suppliers = 1 + converts_cache(spec)
-        tile_q = max(wanted.threads // 2 - 64 * suppliers, 1) if wanted.threads else 128
+        least = 128 * (suppliers + 1)
+        require((wanted.threads or least) >= least, f"needs at least {least} threads")
+        tile_q = wanted.threads // 2 - 64 * suppliers if wanted.threads else 128
         for tile_kv in (128, 96, 64, 48, 32):
             if wanted.tile_kv or _is_roomy(spec, tile_kv):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
