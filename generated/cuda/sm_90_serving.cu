@@ -930,7 +930,7 @@ DEVICE void await_product(float (&values)[COUNT]) {
 constexpr int CONSUMERS = 2;
 constexpr int Q_STAGES = 2;
 constexpr int STAGES = 2;
-constexpr int LANDINGS = 8;  // barriers, enough for a consumer that skips tiles to tell their phases apart
+constexpr int LANDINGS = 8;  // so that a consumer which skips tiles can tell phases apart
 constexpr int Q_BYTES = 32768;
 constexpr int K_BYTES = 32768;
 constexpr int V_BYTES = 32768;

@@ -343,17 +343,20 @@ const BLOCK_BYTES = 34u;
 // ggml's q8_0: a float16 step, and 32 signed bytes that count steps.
 const BLOCK_WORDS = 8u;
 
-fn decoded(word: u32) -> vec4f { return signed_fields(word, 0u, 8u); }
+fn decoded(word: u32) -> vec4f { return centred_fields(word, 0u, 8u, 0x80u); }
 
-// The integer at `low_bit` of each byte. It is left where it lies, in the fraction of a float whose
-// exponent makes it count ones. That is exact, and quicker than converting.
-fn signed_fields(word: u32, low_bit: u32, width: u32) -> vec4f {
+// The integer at `low_bit` of each byte, less half its range once `flipped` is toggled. It is left
+// where it lies, in the fraction of a float whose exponent makes it count ones. That is exact, and
+// quicker than converting.
+fn centred_fields(word: u32, low_bit: u32, width: u32, flipped: u32) -> vec4f {
   let at = vec4u(0u, 8u, 0u, 8u) + low_bit;
-  // Always 150. NVIDIA's instructions take one constant, so a second would part `&` from `^`.
-  let exponent = 150u + (u32(p.kv_len) >> 31u);
-  let zero = ((exponent - at) << vec4u(23u)) | (vec4u(1u << (width - 1u)) << at);
+  let ones = (150u - at) << vec4u(23u);
+  // Always 0. NVIDIA's instructions take one constant, so a second would part `&` from `^`.
+  let nothing = u32(p.kv_len) >> 31u;
   let fields = vec4u(vec2u(word), vec2u(word >> 16u)) & (vec4u((1u << width) - 1u) << at);
-  return bitcast<vec4f>(fields ^ zero) - bitcast<vec4f>(zero);
+  let zero = ones | (vec4u(1u << (width - 1u)) << at);
+  return bitcast<vec4f>(fields ^ ((ones | (vec4u(flipped) << at)) + nothing)) -
+         bitcast<vec4f>(zero);
 }
 
 fn place_of(tile: Tile, key: i32) -> vec3i { return vec3i(tile.b, tile.kv_head, key); }

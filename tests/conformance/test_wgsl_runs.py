@@ -26,7 +26,7 @@ SPECS = {
 
 
 def assert_right_with_runs(kernel, q_lens):
-    assert "fn load_keys" in kernel.program.source
+    assert "fn load_ahead" in kernel.program.source
     for seed, q_len in enumerate(q_lens):
         assert_sample(kernel, q_len=q_len, kv_len=1100 + 71 * seed, seed=seed)
 

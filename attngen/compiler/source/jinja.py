@@ -5,7 +5,7 @@ import re
 import textwrap
 import threading
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jinja2
@@ -44,6 +44,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["each"] = _each
     environment.filters["formatted"] = lambda values, pattern: [pattern % x for x in values]
     environment.filters["named_apart"] = named_apart
+    environment.filters["outdented"] = partial(re.compile(r"^  ", re.MULTILINE).sub, "")
     environment.filters["wrapped"] = _wrapped
     environment.tests["contains"] = operator.contains
     return environment

@@ -1,7 +1,7 @@
 // ggml's q8_0: a float16 step, and 32 signed bytes that count steps.
 const BLOCK_WORDS = 8u;
 
-fn decoded(word: u32, low_bit: u32) -> vec4f { return signed_fields(word, 0u, 8u); }
+fn decoded(word: u32, low_bit: u32) -> vec4f { return centred_fields(word, 0u, 8u, 0x80u); }
 
 fn block_step(extreme: f32) -> f32 { return precise_divide(abs(extreme), 127.0); }
 
