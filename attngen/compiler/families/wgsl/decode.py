@@ -13,6 +13,7 @@ from attngen.compiler.families.splitting import (
 )
 from attngen.compiler.families.teams import patches
 from attngen.compiler.families.wgsl.teams import WgslTeams
+from attngen.compiler.lowering import lower
 from attngen.program.arch import REGISTER_BUDGET, Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, cache_type, value_dim
@@ -34,8 +35,13 @@ class WgslDecode(WgslTeams):
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         reach, budget = self.reach(arch), arch.registers
         if not wanted.lanes and (lanes := _lanes_for_runs(spec, reach, budget)):
-            wanted = replace(wanted, lanes=lanes)
-        return decode_team_schedules(spec, wanted, reach, budget)
+            # A tile is several steps, unless a summary can skip small ones.
+            tile_kv = 64 if lower(spec).bounds.opaque else 256
+            for schedule in decode_team_schedules(
+                spec, replace(wanted, lanes=lanes), reach, budget
+            ):
+                yield replace(schedule, tile_kv=tile_kv)
+        yield from decode_team_schedules(spec, wanted, reach, budget)
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         teams = decode_teams(spec, tiling, self.reach(arch), longest_step=4, budget=arch.registers)
