@@ -50,14 +50,15 @@ def cuda_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) ->
 def wgsl_decode(spec: Spec, plan: Plan, split: Split, reads: tuple[str, ...]) -> list[Pass]:
     """Two passes, since WGSL lets no workgroup see what another has written."""
     words = partial_words(spec)
-    room: Formula = ["//", "partial_bytes", 4 * words * split.most_parts]
+    parts = 1 if plan.details["joins_teams"] else split.most_parts
+    room: Formula = ["//", "partial_bytes", 4 * words * parts]
     sizes = _sizes(spec, plan, split, "//", room, spare_splits=True)
     affordable = ["//", ["//", "partial_bytes", 4 * words], ["max", "all_rows", 1]]
     attention = Pass(
         entry="attention",
         threads=plan.threads,
         count="work_count",
-        sizes=sizes | {"most_parts": ["max", 1, ["min", split.most_parts, affordable]]},
+        sizes=sizes | {"most_parts": ["max", 1, ["min", parts, affordable]]},
         whole_sizes=sharing_heads(spec, split),
         reads=reads,
         writes=("partials",),

@@ -49,13 +49,20 @@ class WgslDecode(WgslTeams):
         threads, uses_memory = tiling.threads, self.exchange(teams) == "memory"
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * uses_memory
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)
+        # Mailboxes leave no room for it within the default limits.
+        joins_teams = (
+            self.exchange(teams) == "subgroup" and 16 * threads * teams.rows <= arch.shared_bytes
+        )
+        shared_bytes = max(shared_bytes, 16 * threads * teams.rows * joins_teams)
         plan = self.team_plan(spec, arch, tiling, teams, shared_bytes)
         split = team_split(spec, tiling, teams, _FILLING_WORKGROUPS)
         if runs and teams.registers > REGISTER_BUDGET // 2:
             # Half as many such threads fit, and each takes longer to start.
             filling = ceil_div(_FILLING_WORKGROUPS * 64, threads)
             split = replace(split, filling_blocks=filling, split_keys=4 * split.split_keys)
-        return replace(plan, split=split, details=plan.details | {"runs": runs})
+        return replace(
+            plan, split=split, details=plan.details | {"runs": runs, "joins_teams": joins_teams}
+        )
 
 
 def _lanes_for_runs(spec: Spec, reach: int, budget: int) -> int | None:

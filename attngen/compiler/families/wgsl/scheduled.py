@@ -29,7 +29,7 @@ def with_schedule(spec: Spec, arch: Arch, plan: Plan, streamer: Family) -> Plan:
             stream = streamer.plan(spec, arch, tiling)
             return replace(
                 plan,
-                stream=stream,
+                stream=replace(stream, details=stream.details | {"joins_teams": False}),
                 mix=Mix(few_queries=max(plan.tile_q // _TILE_TO_FEW, 1)),
                 template="wgsl/scheduled.wgsl.jinja",
                 shared_bytes=max(plan.shared_bytes, stream.shared_bytes),
