@@ -49,11 +49,13 @@ class WgslDecode(WgslTeams):
         threads, uses_memory = tiling.threads, self.exchange(teams) == "memory"
         mailboxes = (teams.rows * teams.step_keys, teams.step_keys + 1) * uses_memory
         shared_bytes = max(sum(16 * ceil_div(threads * n, 4) for n in mailboxes), _MERGE_BYTES)
-        # Mailboxes leave no room for it within the default limits.
+        # Runs have many teams, whose partial results would be a good part of all that is moved.
+        # Mailboxes leave no room to join them.
+        board_bytes = 16 * threads * teams.rows
         joins_teams = (
-            self.exchange(teams) == "subgroup" and 16 * threads * teams.rows <= arch.shared_bytes
+            runs and self.exchange(teams) == "subgroup" and board_bytes <= arch.shared_bytes
         )
-        shared_bytes = max(shared_bytes, 16 * threads * teams.rows * joins_teams)
+        shared_bytes = max(shared_bytes, board_bytes * joins_teams)
         plan = self.team_plan(spec, arch, tiling, teams, shared_bytes)
         split = team_split(spec, tiling, teams, _FILLING_WORKGROUPS)
         if runs and teams.registers > REGISTER_BUDGET // 2:
