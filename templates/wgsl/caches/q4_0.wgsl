@@ -3,14 +3,5 @@ const BLOCK_WORDS = 4u;
 
 fn decoded(word: u32, low_bit: u32) -> vec4f { return centred_fields(word, low_bit, 4u, 0u); }
 
-// The high halves in units of 1 / HIGH_UNIT. Converting takes fewer instructions, but slow ones,
-// so it pays for every other quad.
-const HIGH_UNIT = 0.0625;
-
-fn high_halves(word: u32) -> vec4f {
-  let bytes = bitcast<i32>((word ^ 0x80808080u) & 0xf0f0f0f0u);
-  return vec4f(vec4i(extractBits(bytes, 0u, 8u), extractBits(bytes, 8u, 8u), extractBits(bytes, 16u, 8u), bytes >> 24u));
-}
-
 fn block_step(extreme: f32) -> f32 { return extreme * -0.125; }
 fn encoded(steps: vec4f) -> vec4u { return vec4u(clamp(steps + 8.5, vec4f(), vec4f(15.0))); }

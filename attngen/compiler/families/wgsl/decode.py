@@ -37,10 +37,8 @@ class WgslDecode(WgslTeams):
         if not wanted.lanes and (lanes := _lanes_for_runs(spec, reach, budget)):
             # A tile is several steps, unless a summary can skip small ones.
             tile_kv = 64 if lower(spec).bounds.opaque else 256
-            for schedule in decode_team_schedules(
-                spec, replace(wanted, lanes=lanes), reach, budget
-            ):
-                yield replace(schedule, tile_kv=tile_kv)
+            with_runs = decode_team_schedules(spec, replace(wanted, lanes=lanes), reach, budget)
+            yield from (replace(schedule, tile_kv=tile_kv) for schedule in with_runs)
         yield from decode_team_schedules(spec, wanted, reach, budget)
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
@@ -62,9 +60,8 @@ class WgslDecode(WgslTeams):
             # Half as many such threads fit, and each takes longer to start.
             filling = ceil_div(_FILLING_WORKGROUPS * 64, threads)
             split = replace(split, filling_blocks=filling, split_keys=4 * split.split_keys)
-        return replace(
-            plan, split=split, details=plan.details | {"runs": runs, "joins_teams": joins_teams}
-        )
+        details = plan.details | {"runs": runs, "joins_teams": joins_teams}
+        return replace(plan, split=split, details=details)
 
 
 def _lanes_for_runs(spec: Spec, reach: int, budget: int) -> int | None:
