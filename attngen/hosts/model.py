@@ -101,9 +101,16 @@ def _shared_programs(kinds: dict[str, dict[str, list[Bundle]]]) -> Record:
     def place(value: object, pool: dict[str, int]) -> int:
         return pool.setdefault(_compact(value), len(pool))
 
+    def part(value: object) -> int:
+        if isinstance(value, dict):
+            value = {key: part(x) for key, x in value.items()}
+        elif isinstance(value, list | tuple):
+            value = list(map(part, value))
+        return place(value, parts)
+
     def packed(program: Program) -> object:
-        manifest = {k: place(x, parts) for k, x in program.manifest.items() if k not in _UNREAD}
-        return manifest, [place(x, parts) for x in _declarations(program.source)]
+        manifest = {key: x for key, x in program.manifest.items() if key not in _UNREAD}
+        return part(manifest), part(_declarations(program.source))
 
     def entry(bundle: Bundle) -> object:
         return bundle.destination, [place(packed(x), programs) for x in bundle.programs]
@@ -115,7 +122,8 @@ def _shared_programs(kinds: dict[str, dict[str, list[Bundle]]]) -> Record:
     return dict(kinds=listed, programs=programs, parts=parts)
 
 
-def _declarations(source: str) -> list[str]:
-    """Each on one line. They start in the first column."""
+def _declarations(source: str) -> list[list[str]]:
+    """The statements of each. They start in the first column."""
     code = re.sub(r"//.*", "", source).strip()
-    return [" ".join(part.split()) for part in re.split(r"\n(?=[\w@])", code)]
+    lines = (" ".join(part.split()) for part in re.split(r"\n(?=[\w@])", code))
+    return [re.split(r"(?<=[;{}]) ", re.sub(r"(?<=[,:]) ", "", line)) for line in lines]
