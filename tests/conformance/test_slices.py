@@ -108,6 +108,17 @@ def test_packed_sequences_that_straddle_slices(small, submissions, family, name)
     assert len(submissions) > 4
 
 
+@on_families(quick=[("subgroup", "float16")], wide=[("tiled", "float32")])
+def test_padded_sequences_that_end_in_different_slices(small, submissions, family, name):
+    subject = require_subject(f"wgsl-{family}")
+    small(binding=2**12)
+    q, k, v = qkv(4, 4, 300, 8, dtype=name, keys=(4, 2, 600))
+    options = dict(causal=True, q_lens=[1, 300, 0, 163], kv_lens=[600, 310, 9, 500])
+    out, lse = ag.attention_state(q, k, v, **options, **subject.placement())
+    assert_close(out, q, k, v, lse=lse, **options)
+    assert len(submissions) > 16
+
+
 @pytest.mark.parametrize("layout", [pytest.param("bhsd", marks=pytest.mark.wide), "bshd"])
 def test_host_arrays_larger_than_a_buffer(small, monkeypatch, layout):
     small(binding=2**14, buffer=2**15)

@@ -89,6 +89,9 @@ PAGED = ("cu_seqlens_q", "kv_lens", "page_table")
         ("desktop", PAGED, (300, 32, 1, 9000), "decode_subgroup"),
         # A chunk of 512 among decodes has this mean, and needs the schedule.
         ("desktop", PAGED, (128, 32, 5, 9000), "subgroup"),
+        # A padded length is the longest, so it hides no chunk.
+        ("desktop", ("q_lens",), (128, 32, 16, 9000), "decode_subgroup"),
+        ("desktop", ("q_lens",), (128, 32, 17, 9000), "subgroup"),
     ],
 )
 def test_few_rows_on_many_keys_get_a_kernel_that_splits_them(arch, takes, shape, family):

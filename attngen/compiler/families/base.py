@@ -58,7 +58,7 @@ class Ragged:
 
 @dataclass(frozen=True, kw_only=True)
 class Mix:
-    """Which tiles of a packed call are streamed, and split. See templates/wgsl/lib/schedule."""
+    """Which tiles of a mixed batch are streamed, and split. See templates/wgsl/lib/schedule."""
 
     few_queries: int
     long_tiles: int = 64

@@ -52,7 +52,7 @@ def suits_decoding(spec: Spec, arch: Arch) -> Formula:
     has_blocks = prefill and {"mma", "wgmma"} & set(prefill.features) and not prefill.ragged
     if has_blocks and any(short_schedules(spec)):
         suits = ["min", suits, _outdoes_small_blocks(queries, keys, group)]
-    if prefill and prefill.stream:
+    if prefill and prefill.stream and is_packed(spec):
         suits = ["min", suits, ["<=", ["*", "batch", ["-", queries, 1]], _MOST_HIDDEN_QUERIES]]
     return ["min", suits, ["<=", [*rows, value_dim(spec) + 8], MOST_DECODED]]
 

@@ -6,10 +6,10 @@ Only the device knows the lengths, so each size here is the most that any length
 from dataclasses import replace
 
 from attngen.compiler.families.base import Mix, Plan, ceil_div
-from attngen.compiler.manifest.parts import Pass, kv_heads, product, results, scratch
+from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, results, scratch
 from attngen.compiler.passes.decode import MOST_SPLITS, merge_sizes, partial_words
 from attngen.program.formula import Formula
-from attngen.spec import Spec
+from attngen.spec import Spec, is_packed
 
 # Several for each that a large GPU runs at once, so that the last ones leave it idle only briefly.
 _FILLING_ITEMS = 2048
@@ -20,21 +20,21 @@ _JOB_WORDS = 8
 def with_streams(spec: Spec, plan: Plan, mix: Mix, stream: Plan, attention: Pass) -> list[Pass]:
     """`attention` is the pass as it would be with no schedule."""
     sizes, words = _stream_sizes(spec, plan, mix, stream), partial_words(spec)
+    slots = product(array_batch(spec), "q_tiles")
+    # Entry q_tiles holds the totals. Packed jobs come before it, and padded ones after.
+    jobs: Formula = ["+", "q_tiles", 1] if is_packed(spec) else ["+", "q_tiles", 1, slots]
     schedule = Pass(
         entry="schedule",
         count="schedule_count",
         sizes=sizes | {"schedule_count": 1},
         reads=tuple(name for name in attention.reads if name == "summary"),
         writes=("tiles", "jobs"),
-        scratch=(
-            scratch("tiles", ["+", "q_tiles", 1]),
-            scratch("jobs", ["+", "q_tiles", 1], _JOB_WORDS),
-        ),
+        scratch=(scratch("tiles", ["+", slots, 1]), scratch("jobs", jobs, _JOB_WORDS)),
     )
     # Each sequence's last tile may be partly filled, and so may that of the padding after them.
     last_tiles: Formula = ["min", "batch", ["//", "q_len", mix.few_queries + 1]]
     tiles: Formula = ["+", ["//", "q_len", plan.tile_q], last_tiles, 1]
-    work: Formula = ["*", "heads", "q_tiles" if "q_lens" in spec.takes else tiles]
+    work: Formula = ["*", "heads", slots if "q_lens" in spec.takes else tiles]
     tiled = replace(
         attention, sizes=attention.sizes | {"work_count": work}, reads=(*attention.reads, "tiles")
     )
@@ -71,7 +71,7 @@ def _stream_sizes(spec: Spec, plan: Plan, mix: Mix, stream: Plan) -> dict[str, F
     splits = ["ceil_div", "kv_len", mix.least_split_keys]
     extra_rows = ["*", "streamed_rows", "most_parts", ["-", "most_splits", 1]]
     return {
-        "streamed_queries": ["min", "q_len", queries],
+        "streamed_queries": ["min", product(array_batch(spec), "q_len"), queries],
         "streamed_rows": ["*", "streamed_queries", "heads"],
         "stream_blocks": ["*", ["min", query_blocks, "streamed_queries"], head_blocks],
         "partial_room": ["//", "partial_bytes", 2 * 4 * partial_words(spec)],

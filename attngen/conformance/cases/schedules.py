@@ -123,6 +123,27 @@ def repeats_are_bit_equal(subject: Subject, fields: dict[str, Any]) -> None:
 
 @case(
     options={
+        "sinks and RoPE": dict(causal=True, sinks=np.arange(4.0), rope=HALF),
+        "window": dict(window=(700, 0)),
+    }
+)
+def padded_chunks_among_decodes(subject: Subject, options: dict[str, Any]) -> None:
+    """Most tiles are padding. Few heads leave a device so idle that long sequences are split."""
+    q_lens, kv_lens = np.array([[1, 133, 0, 5, 40, 17, 1], [1300, 200, 9, 5, 1100, 0, 30]])
+    q, k, v = qkv(7, 4, 140, subject.head_dim, dtype=subject.dtype, keys=(7, 2, 1300))
+    for array, lengths in ((q, q_lens), (k, kv_lens), (v, kv_lens)):
+        for b, length in enumerate(lengths):
+            array[b, :, length:] = np.nan
+    options = options | dict(q_lens=q_lens, kv_lens=kv_lens)
+    blank = subject.to_device(np.full_like(q, np.nan))
+    out, lse = subject.attention_state(*map(subject.to_device, (q, k, v)), out=blank, **options)
+    assert_close(out.numpy(), q, k, v, lse=lse.numpy(), **options)
+    again = subject.attention_state(q, k, v, **options).out
+    assert_that(out.numpy().tobytes() == again.tobytes(), "a second call gave other bits")
+
+
+@case(
+    options={
         "causal": dict(causal=True),
         "window and RoPE": dict(window=(4200, 0), rope=replace(HALF, rotate="q"), softcap=5.0),
     }

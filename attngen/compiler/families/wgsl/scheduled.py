@@ -1,4 +1,4 @@
-"""WGSL for packed sequences: a first pass hands tiles of few queries to the decoding code."""
+"""WGSL for mixed batches: a first pass hands tiles of few queries to the decoding code."""
 
 import contextlib
 from dataclasses import replace
@@ -18,8 +18,9 @@ _TILE_TO_FEW = 4
 
 
 def with_schedule(spec: Spec, arch: Arch, plan: Plan, streamer: Family) -> Plan:
-    """`plan` itself, if the spec's sequences are not packed or a schedule cannot serve them."""
-    if not is_packed(spec) or spec.block_size or _bindings(spec) > arch.storage_buffers:
+    """`plan` itself, if all sequences have equally many queries or a schedule cannot serve them."""
+    is_mixed = is_packed(spec) or "q_lens" in spec.takes
+    if not is_mixed or spec.block_size or _bindings(spec) > arch.storage_buffers:
         return plan
     for candidate in streamer.candidates(spec, arch, Schedule()):
         tiling = Tiling(**chosen_fields(candidate))
