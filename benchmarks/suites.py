@@ -74,6 +74,7 @@ SUITES = {
     "wgsl-backward": Suite("wgsl_backward.against_forward", "the forward pass"),
     "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),
     "wgsl-serving": Suite("wgsl_serving.against_one_kernel", "unscheduled", "µs"),
+    "wgsl-serving-padded": Suite("wgsl_serving.padded_against_one_kernel", "unscheduled", "µs"),
     "wgsl-caches": Suite("wgsl_caches.against_float16", "attngen on float16", "µs"),
     "wgsl-first-call": Suite("first_call.on_wgsl", "nothing cached", "ms", has_mean=False),
     "wgsl-js-prepared": Suite("js_host.prepared", "cached bind groups", "µs"),
