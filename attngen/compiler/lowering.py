@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from itertools import product
 
-from attngen.compiler.key_marks import is_marked
+from attngen.compiler.key_marks import for_bounds, function_marks, is_listed, is_marked, marks_of
 from attngen.expr.bounds import TileBounds, tile_bounds
 from attngen.expr.node import (
     BATCH,
@@ -66,6 +66,8 @@ class Lowered:
     """In terms of DOT. None for the plain `dot * scale`, which kernels fold into the exponent."""
     bounds: TileBounds
     tables: dict[str, Operand]
+    only_marked: frozenset[str]
+    """The tables that the mask knows by their marks alone."""
     features: frozenset[str]
     """What a family has to accept."""
     reach: int | None
@@ -88,18 +90,19 @@ def lower(spec: Spec, *, gathers: bool = False) -> Lowered:
     score = _score(spec, tables)
     features = features_of(spec)
     read = {node.value for node in walk(mask, score or mask) if node.op == "load"}
-    unread = {user_table_name(name) for name in spec.inputs} - read
+    marked = frozenset(name for marks in marks_of(spec) for name in marks.tables) - read
+    unread = {user_table_name(name) for name in spec.inputs} - read - marked
     bound = {name: table for name, table in tables.items() if name not in unread}
     hides = score is not None and any(map(_may_be_minus_infinity, walk(score)))
     gaps = hides or not features.isdisjoint(("mask", "mask_mod", "key_blocks"))
     bounds = tile_bounds(mask, VALID_KEYS)
     cell = (0, 0)
-    if bounds.opaque and any((seen := table_bounds(mask, lambda term: False)).cell):
+    if bounds.opaque and any((seen := table_bounds(for_bounds(mask), lambda term: False)).cell):
         bounds, cell = replace(bounds, anywhere=seen.somewhere), seen.cell
     if spec.block_size:
         rows, keys = map(math.gcd, spec.block_size, cell)
         cell = (rows, keys) if is_large((rows, keys)) else (0, 0)
-    return Lowered(mask, score, bounds, bound, features, reach_of(spec), hides, gaps, cell)
+    return Lowered(mask, score, bounds, bound, marked, features, reach_of(spec), hides, gaps, cell)
 
 
 def bias_of(spec: Spec) -> Node:
@@ -114,7 +117,7 @@ def overrun(spec: Spec) -> Node:
         table = tables.get(user_table_name(direct.table))
         if table and direct.index in (Q_IDX, KV_IDX):
             size = var(table.size(direct.axis))
-            leaves = (size > 1) & _inline(direct.leaves(size), tables, SCORE)
+            leaves = (size > 1) & _inline(spec, direct.leaves(size), tables, SCORE)
             parts.append(leaves & _broadcast(tables["mask"]) if "mask" in tables else leaves)
     for name, (side, axis, index) in product(("mask", "bias"), _PAIR_AXES):
         if name in tables and f"cu_seqlens_{side}" in spec.takes:
@@ -153,7 +156,7 @@ def _tables(spec: Spec) -> dict[str, Operand]:
 def _mask(spec: Spec, tables: dict[str, Operand]) -> Node:
     parts = [band(spec)]
     if "mask_mod" in (functions := traced_functions(spec)):
-        parts.append(_inline(functions["mask_mod"].node, tables, SCORE))
+        parts.append(_inline(spec, functions["mask_mod"].node, tables, SCORE))
     if "mask" in spec.takes:
         parts.append(_broadcast(tables["mask"]))
     return chain("and", [*parts, KV_IDX < VALID_KEYS])
@@ -167,14 +170,14 @@ def _score(spec: Spec, tables: dict[str, Operand]) -> Node | None:
     if bias is not None:
         score = score + bias
     if "score_mod" in (functions := traced_functions(spec)):
-        score = _inline(functions["score_mod"].node, tables, score)
+        score = _inline(spec, functions["score_mod"].node, tables, score)
     if bias is not None:
         # Whatever the key holds, and whatever the function makes of it.
         score = where(bias < -3.4028234663852886e38, -math.inf, score)
     return None if score is plain else score
 
 
-def _inline(function: Node, tables: dict[str, Operand], score: Node) -> Node:
+def _inline(spec: Spec, function: Node, tables: dict[str, Operand], score: Node) -> Node:
     def rule(node: Node) -> Node:
         if node is SCORE:
             return score
@@ -191,7 +194,11 @@ def _inline(function: Node, tables: dict[str, Operand], score: Node) -> Node:
             )
         return node
 
-    return rewrite(without_claims(function), rule)
+    function = without_claims(function)
+    if marks := function_marks(spec):
+        # First, while their operands still name their tables.
+        function = rewrite(function, lambda x: is_listed(marks, x) if x.op == "listed" else x)
+    return rewrite(function, rule)
 
 
 def _guarded(index: Node, size: Node) -> Node:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from attngen.expr.lists import listed
 from attngen.spec import Input, scaling, variants
 from attngen.spec.rope import Rope
 
@@ -39,6 +40,21 @@ def hiding_score(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
 
 def ripples(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, *, points: Any) -> Any:
     return score + np.cos(np.linalg.norm(points[q_idx, :2] - points[kv_idx, :2])) + np.sin(h)
+
+
+def following(rows: int, keys: int) -> dict[str, Any]:
+    """The fields of a spec whose partial blocks hide every third diagonal."""
+
+    def mask_mod(
+        b: Any, h: Any, q: Any, kv: Any, *, full: Any, fulls: Any, partial: Any, partials: Any
+    ) -> Any:
+        place = b, h, q // rows
+        is_partial = listed(partial, partials, place, kv, keys)
+        return listed(full, fulls, place, kv, keys) | (is_partial & ((q + kv) % 3 > 0))
+
+    entries, counts = Input("int32", 4), Input("int32", 3)
+    inputs = dict(full=entries, fulls=counts, partial=entries, partials=counts)
+    return dict(mask_mod=mask_mod, inputs=inputs)
 
 
 CUSTOM: Specs = {
@@ -190,5 +206,6 @@ LISTED: Specs = {
         block_size=(1, 1), causal=True, q_heads_per_kv=3, takes=("kv_lens", "lse")
     ),
     "listed tiles": dict(block_size=(128, 128), q_heads_per_kv=2, sinks=True),
+    "counted lists": following(128, 128),
 }
 ALL = BUILT_IN | CUSTOM | ROTARY | PAGED | LISTED

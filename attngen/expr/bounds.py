@@ -32,6 +32,7 @@ KV_FIRST, KV_LAST = var("kv_first"), var("kv_last")
 # (lowest, highest). For a boolean that is (true everywhere, true somewhere).
 Interval = tuple[Node, Node]
 UNDECIDED: Interval = (FALSE, TRUE)
+_TABLE_READS = ("load", "lookup", "listed")
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def interval(node: Node, spans: dict[Node, Interval]) -> Interval | None:
     if not node.reads & {"q_idx", "kv_idx"}:
         return node, node
     # Drivers round floats in their own ways, so an interval of floats could hide a visible pair.
-    if any(x.type == "float" for x in (node, *node.args)) or node.op in ("load", "lookup"):
+    if any(x.type == "float" for x in (node, *node.args)) or node.op in _TABLE_READS:
         return None
     if not all(arg in spans for arg in node.args):
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from attngen.base import checks
 from attngen.base.errors import InputError
+from attngen.expr.lists import MOST_KEYS
 from attngen.expr.node import INT_MAX, INT_MIN, SIGNATURES, Node, apply, const, make, walk
 from attngen.expr.trace import MAX_STEPS, PARAMETERS, TableTypes, Traced
 
@@ -75,6 +76,9 @@ def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) 
             if any(index.type != "int" for index in indices):
                 raise TypeError("indices must be integers")
             return make("lookup", tables[name][0], indices, name)
+        case ["listed", keys, first, count, key]:
+            keys = checks.integer("the keys in a block", keys, 1, MOST_KEYS)
+            return make("listed", "bool", operands([first, count, key]), keys)
         case [op, *_] if op in _LEAVES:
             raise TypeError(f"{op} takes one value")
         case [op, *positions]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from attngen.expr.lists import listed
 from attngen.expr.node import Node, walk
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -77,6 +78,10 @@ def evaluate(
             elif node.op in ("lookup", "load"):
                 table = tables[node.value]
                 done[node] = table[tuple(args)] if args else table
+            elif node.op == "listed":
+                entries, counts = (tables[x.value] for x in node.args[:2])
+                place = tuple(done[index] for index in node.args[1].args)
+                done[node] = listed(entries, counts, place, args[2], node.value)
             else:
                 done[node] = _FUNCTIONS[node.op](*args)
             if floats and node.type == "float":

@@ -45,6 +45,7 @@ class Node:
 
     `value` is the number of a "const", the name of a "var", and the array's name for a "lookup"
     (one index an axis, as users write it) or a "load" (one flat offset, as kernels do it).
+    expr/lists.py explains "listed".
     """
 
     __slots__ = ("__weakref__", "args", "depth", "op", "reads", "type", "value")

@@ -80,6 +80,10 @@ class _Table:
     kind: type[_Numbers]
     indices: tuple[Any, ...] = ()
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[len(self.indices) :]
+
     def __getitem__(self, key: Any) -> Any:
         indices = self.indices + (key if isinstance(key, tuple) else (key,))
         if len(indices) < self.array.ndim:

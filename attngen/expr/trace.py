@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from attngen.base import checks
 from attngen.base.errors import Error, InputError
 from attngen.expr.evaluate import evaluate
+from attngen.expr.lists import check_lists
 from attngen.expr.node import (
     BATCH,
     HEAD,
@@ -167,4 +168,5 @@ def _validated(traced: Traced, tables: TableTypes) -> Traced:
                 f"{role} reads {node.value!r} as {node.type} of rank {len(node.args)}, "
                 "which is not what `inputs` declares."
             )
+    check_lists(role, root)
     return traced

@@ -12,6 +12,7 @@ from attngen.base.arrays import Array, to_host, view_of
 from attngen.base.errors import InputError
 from attngen.calls.attention import read_call_for
 from attngen.calls.call import Call
+from attngen.expr.lists import lists_of
 from attngen.expr.node import walk
 from attngen.oracle.caches import quantized, token_scales
 from attngen.program.schedule import Shape
@@ -36,6 +37,7 @@ _PAGE_SIZES = (16, 1, 7, 200)
 # Queries stand less than this far past the last key.
 _MOST_LEAD = 4
 _MOST_LISTED = 2048
+_LIST_SHAPE = (1, 1, 5, 6)
 _LAID_OUT_LATER = ("cu_seqlens_q", "cu_seqlens_kv", "page_table", "lse")
 _PARTIAL = ("log", "log2", "sqrt", "pow", "div")
 
@@ -108,7 +110,7 @@ def make_sample(
     options = _side_arrays(spec, rng, (batch, heads, q_len, kv_len), ragged)
     shapes = table_shapes(spec, batch, heads, q_len, kv_len)
     tables = {name: _table(entry, rng, shapes[name]) for name, entry in spec.inputs.items()}
-    tables |= inputs or {}
+    tables |= _lists(spec, rng, shapes, kv_len) | dict(inputs or {})
     options["inputs"] = _lengthened(spec, tables, shapes) if lengthens else tables
     for array, name in ((q, "q_lens"), (k, "kv_lens"), (v, "kv_lens")):
         for b, length in enumerate(options.get(name, ())):
@@ -289,12 +291,29 @@ def table_shapes(spec: Spec, batch: int, heads: int, q_len: int, kv_len: int) ->
     while is_packed(spec) and longest in (batch * q_len, batch * kv_len):
         longest += 1
     shapes = {name: [*[3] * 4, longest][5 - x.rank :] for name, x in spec.inputs.items()}
+    for entries, counts in _lists_of(spec):
+        shapes |= {entries: [*_LIST_SHAPE], counts: [*_LIST_SHAPE[:3]]}
     needs = {"b": batch, "h": heads, "q_idx": longest, "kv_idx": longest}
     for direct in direct_indices_of(spec):
         index, shape = direct.index, shapes[direct.table]
         size = index.args[1].value if index.op == "among" else needs[index.value]
         shape[direct.axis] = max(shape[direct.axis], size)
     return shapes
+
+
+def _lists_of(spec: Spec) -> dict[tuple[str, str], int]:
+    function = traced_functions(spec).get("mask_mod")
+    return lists_of(function.node) if function else {}
+
+
+def _lists(
+    spec: Spec, rng: np.random.Generator, shapes: dict[str, Any], kv_len: int
+) -> dict[str, Array]:
+    """Some entries repeat or are out of range, and some counts are."""
+    ends: dict[str, int] = {}
+    for (entries, counts), keys in _lists_of(spec).items():
+        ends |= {entries: kv_len // keys, counts: _LIST_SHAPE[-1]}
+    return {name: rng.integers(-1, end + 2, shapes[name], np.int32) for name, end in ends.items()}
 
 
 def _lengthened(spec: Spec, tables: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:

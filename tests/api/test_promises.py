@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 import click
+import numpy as np
 import pytest
 
 import attngen as ag
@@ -159,6 +160,15 @@ def test_a_stored_spec_keeps_its_slopes_and_the_type_of_its_bias():
     spec = ag.Spec.from_json(stored)
     assert spec.bias_dtype == "bfloat16"
     assert json.loads(spec.to_json())["score_mod"] == json.loads(stored)["score_mod"]
+
+
+def test_a_stored_spec_follows_its_lists_of_blocks():
+    stored = (PROMISED / "listed_spec_v1.json").read_text()
+    spec = ag.Spec.from_json(stored)
+    assert json.loads(spec.to_json()) == json.loads(stored)
+    tables = dict(entries=np.array([[[[2, 0, 1], [1, 9, 0]]]]), counts=np.array([[[2, 2]]]))
+    shown = spec.mask_mod(0, 0, np.array([[3], [4]]), np.arange(6), **tables)
+    assert shown.astype(int).tolist() == [[1, 1, 0, 0, 1, 1], [0, 0, 1, 1, 0, 0]]
 
 
 def test_a_stored_device_file_opens():

@@ -111,6 +111,7 @@ SCALED_PAGES = (*specs.PAGES, *specs.SCALED)
                 ),
                 ("wgmma", dict(HALVES, bias_dtype="bfloat16", takes=("bias",))),
                 ("wgmma", dict(HALVES, causal=True, takes=("mask",))),
+                ("wgmma", HALVES | specs.LISTED["counted lists"]),
             )
         ),
     ],

@@ -23,6 +23,9 @@ CACHE_CASES = {
 SWEEPS = ("built_in/more_head_sizes", "built_in/few_rows", "custom/random_functions")
 HAS_GPU = bool(os.environ.get("ATTNGEN_TEST_CUDA"))
 WIDE = [
+    "block_lists/gradients/*",
+    "block_lists/variant/[pw]*",
+    "block_lists/variant/one*",
     "built_in/dropout*",
     "built_in/more_head_sizes/*",
     "built_in/splits_*",

@@ -5,6 +5,7 @@ import pytest
 
 import attngen as ag
 from attngen.conformance import specs
+from attngen.conformance.cases.block_lists import VARIANTS as BLOCK_LISTS
 from attngen.conformance.cases.key_blocks import VARIANTS as KEY_BLOCKS
 from attngen.conformance.cases.summaries import MASKS, long_sequences
 from attngen.conformance.frames import Framed
@@ -17,6 +18,9 @@ from attngen.runtime.webgpu import device as webgpu
 from attngen.runtime.webgpu.device import WebGpuDevice
 from tests.support.backends import assert_close, assert_sample, normal, qkv, require_subject
 from tests.support.small_devices import small_device, use
+
+LISTS = {x: KEY_BLOCKS[x] for x in ("tokens", "tiles", "packed", "odd blocks with everything")}
+LISTS |= {f"counted, {name}": fields for name, fields in BLOCK_LISTS.items()}
 
 
 def on_families(quick, wide):
@@ -230,10 +234,10 @@ def test_a_window_counts_only_the_keys_that_it_shows():
 
 @pytest.mark.wide
 @pytest.mark.parametrize("family", ["tiled", "decode_subgroup"])
-@pytest.mark.parametrize("name", ["tokens", "tiles", "packed", "odd blocks with everything"])
-def test_key_blocks(small, submissions, family, name):
+@pytest.mark.parametrize("name", LISTS)
+def test_lists_of_blocks(small, submissions, family, name):
     small(work=2**22)
-    kernel = require_subject(f"wgsl-{family}").compile(**KEY_BLOCKS[name])
+    kernel = require_subject(f"wgsl-{family}").compile(**LISTS[name])
     for seed, (q_len, kv_len) in enumerate([(140, 330), (9, 2500), (70, 900)]):
         assert_sample(kernel, q_len=q_len, kv_len=kv_len, seed=seed)
     assert len(submissions) > 8

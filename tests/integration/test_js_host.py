@@ -91,6 +91,7 @@ def assert_right(folder, jobs, **order):
         ("grouped bshd", False),
         ("packed queries on pages", False),
         ("listed tiles", True),
+        ("counted lists", True),
     ],
 )
 def test_many_calls_before_one_submit(tmp_path, name, is_plain):

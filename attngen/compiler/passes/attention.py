@@ -4,7 +4,7 @@ from attngen.compiler.families.base import Plan, cached_keys, ceil_div, gathers
 from attngen.compiler.manifest.arrays import row_strides
 from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, results, scratch
 from attngen.compiler.passes.decode import cuda_decode, wgsl_decode
-from attngen.compiler.passes.key_blocks import marking
+from attngen.compiler.passes.marking import marking
 from attngen.compiler.passes.mixed import with_streams
 from attngen.compiler.passes.ragged import scheduled
 from attngen.compiler.passes.summary import summary_passes
@@ -17,23 +17,24 @@ PREPASS_KEYS = {"cuda": 32, "wgsl": 128}
 
 
 def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
-    marks = [] if gathers(spec, plan) else marking(spec, target)
-    summary = [*marks, *summary_passes(spec, plan, target)]
+    marks = marking(spec, target, gathers=gathers(spec, plan))
+    summary = summary_passes(spec, plan, target)
     switch = [_list_switch(spec)] if spec.rope and switch_position(spec.rope) else []
     flag = ("rope_is_long",) * len(switch)
     prepass = (
         [_key_rotation(spec, PREPASS_KEYS[target], flag)] if plan.k_rotation == "prepass" else []
     )
     reads = ("q", key_array(plan), *("v",) * (not spec.v_in_k), *("summary",) * bool(summary))
-    reads += (*flag, *("key_marks",) * len(marks))
+    reads += (*flag, *(name for launch in marks for name in launch.writes))
+    opening = [*marks, *summary, *switch, *prepass]
     if plan.split is None:
         attention = _attention(spec, plan, target, reads)
         last = scheduled(spec, plan, plan.ragged, attention) if plan.ragged else [attention]
         if plan.mix and plan.stream:
             last = with_streams(spec, plan, plan.mix, plan.stream, attention)
-        return [*summary, *switch, *prepass, *last]
+        return [*opening, *last]
     decode = cuda_decode if target == "cuda" else wgsl_decode
-    return [*summary, *switch, *prepass, *decode(spec, plan, plan.split, reads)]
+    return [*opening, *decode(spec, plan, plan.split, reads)]
 
 
 def key_array(plan: Plan) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.key_marks import mark_arrays
+from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import (
     Pass,
     Slicing,
@@ -23,7 +25,8 @@ _SIDES = {"q": "q", "k": "kv"}
 _PAIR_OPERATIONS = 64
 # Fewer workgroups leave even a small GPU partly idle, and so take as long as this many.
 _LEAST_BLOCKS = 16
-_FEW_BUFFERS = 8
+# q, k, v, grad_out, the statistics, and the two gradients.
+_KEY_BUFFERS = 7
 
 
 class Stages(NamedTuple):
@@ -56,8 +59,11 @@ def launch_of(
 
 
 def key_passes(spec: Spec, arch: Arch) -> dict[str, str]:
-    """Each with the arrays whose gradients it sums. The marks of key_blocks take a buffer."""
-    if spec.block_size and arch.target == "wgsl" and arch.storage_buffers <= _FEW_BUFFERS:
+    """Each with the arrays whose gradients it sums. Marks take a buffer, and tables one more."""
+    marks, lowered = mark_arrays(spec), lower(spec)
+    has_tables = bool(spec.block_size or lowered.tables.keys() - lowered.only_marked)
+    needed = _KEY_BUFFERS + len(marks) + has_tables
+    if marks and arch.target == "wgsl" and arch.storage_buffers < needed:
         return {"key_gradients": "k", "value_gradients": "v"}
     return {"key_gradients": "kv"}
 
@@ -74,7 +80,7 @@ def stages_of(
     q, k = (f"rotated_{x}" if x in turned else x for x in "qk")
     operands: tuple[str, ...] = (q, k, "v", "grad_out")
     lse = ["lse", *["grad_lse"] * ("lse" in spec.takes)]
-    operands += ("key_marks",) * bool(spec.block_size)
+    operands += mark_arrays(spec)
     statistics = scratch("statistics", array_batch(spec), "heads", "q_len", 4, dtype="float32")
     opening = [
         launch(

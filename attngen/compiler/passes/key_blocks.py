@@ -1,36 +1,10 @@
 """What `key_blocks` adds to a kernel's launches."""
 
 from attngen.compiler.families.base import Split, ceil_div
-from attngen.compiler.key_marks import LIST_SIZES, MARKS
-from attngen.compiler.manifest.parts import Pass, kv_heads, product, scratch
+from attngen.compiler.key_marks import LIST_SIZES
+from attngen.compiler.manifest.parts import kv_heads, product
 from attngen.program.formula import Formula
 from attngen.spec import Spec
-
-LISTS: Formula = ["*", *LIST_SIZES[:3]]
-
-
-def marking(spec: Spec, target: str) -> list[Pass]:
-    """The pass that a mask's `is_marked` relies on. A workgroup takes one list."""
-    if spec.block_size is None:
-        return []
-    words: Formula = ["max", ["ceil_div", "kv_len", 32 * spec.block_size[1]], 1]
-    launch = Pass(
-        entry="mark_key_blocks",
-        count="mark_count",
-        sizes={"mark_count": LISTS},
-        whole_sizes={
-            "mark_words": words,
-            "mark_size": ["*", LISTS, "mark_words"],
-        },
-        indexed=("mark_size",),
-        reads=("key_blocks",),
-        writes=(MARKS.name,),
-        scratch=(scratch(MARKS.name, "mark_size"),),
-        template="cuda/lib/key_marks.cu.jinja"
-        if target == "cuda"
-        else "wgsl/lib/key_marks.wgsl.jinja",
-    )
-    return [launch]
 
 
 def listed_keys(spec: Spec) -> Formula:

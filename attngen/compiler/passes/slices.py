@@ -19,7 +19,8 @@ from attngen.compiler.manifest.parts import (
     tile_count,
 )
 from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
-from attngen.compiler.passes.key_blocks import LISTS, listed_keys
+from attngen.compiler.passes.key_blocks import listed_keys
+from attngen.compiler.passes.marking import marking
 from attngen.compiler.passes.summary import row_words
 from attngen.expr.distances import key_distances
 from attngen.program import Record
@@ -71,8 +72,8 @@ def attention_slicing(
     if "choose_rope_list" in entries:
         tiles = product(array_batch(spec), tile_count(spec, "q_len", plan.tile_q))
         each["switch_count"] = ["if", ["==", "slice", 0], tiles, 0]
-    if "mark_key_blocks" in entries:
-        each["mark_count"] = ["if", ["==", "slice", 0], LISTS, 0]
+    for launch in marking(spec, arch.target, gathers=gathers(spec, plan)):
+        each[launch.count] = ["if", ["==", "slice", 0], launch.sizes[launch.count], 0]
     slicing = _with_budgets(spec, plan, box, summarises="summarise_mask" in entries).slicing()
     # An axis of size 1 broadcasts, whatever stride the host gave it.
     strides: dict[str, Formula] = {

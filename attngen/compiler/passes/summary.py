@@ -7,6 +7,7 @@ a mask share words. templates/wgsl/lib/summary.wgsl.jinja says what a word holds
 from functools import lru_cache
 
 from attngen.compiler.families.base import Plan, ceil_div, gathers
+from attngen.compiler.key_marks import for_bounds, mark_arrays
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import Pass, array_batch, product, scratch
 from attngen.expr.distances import key_distances
@@ -52,7 +53,7 @@ def summary_bounds(spec: Spec) -> TableBounds:
         is_of_any_sequence = term.reads.isdisjoint((ROW_OFFSET.value, VALID_KEYS.value))
         return "kv_idx" not in term.reads or (measures and is_of_any_sequence)
 
-    return table_bounds(mask, is_measurable)
+    return table_bounds(for_bounds(mask), is_measurable)
 
 
 def band_words(spec: Spec, plan: Plan) -> int | None:
@@ -116,7 +117,7 @@ def summary_passes(spec: Spec, plan: Plan, target: str) -> list[Pass]:
             "summary_count": runs,
         },
         indexed=("summary_size",),
-        reads=("key_minima",) * len(measuring) + ("key_marks",) * bool(spec.block_size),
+        reads=("key_minima",) * len(measuring) + mark_arrays(spec),
         writes=("summary",),
         scratch=(scratch("summary", "summary_size"),),
     )
@@ -138,6 +139,7 @@ def _measuring(spec: Spec, plan: Plan) -> Pass:
             "minima_size": ["*", "measure_count", (TILES_PER_WORD + 1) * terms],
         },
         indexed=("minima_size",),
+        reads=mark_arrays(spec),
         writes=("key_minima",),
         scratch=(scratch("key_minima", "minima_size"),),
     )

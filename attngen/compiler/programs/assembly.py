@@ -41,7 +41,7 @@ def assemble(
     entries = [launch["entry"] for launch in passes]
     bindings = {x.get("binding", 0): x for launch in passes for x in launch["bindings"]}
     context |= dict(bindings=[x for _, x in sorted(bindings.items())], sliced=bool(slices))
-    templates = [template, *(launch.template for launch in beside if launch.template)]
+    templates = dict.fromkeys([template, *(x.template for x in beside if x.template)])
     body = "\n".join(
         render(x, manifest=manifest, functions=functions, **context) for x in templates
     )

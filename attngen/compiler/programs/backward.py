@@ -11,7 +11,7 @@ from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.parts import QUERIES_END, array_record, product
 from attngen.compiler.passes import backward as passes
 from attngen.compiler.passes.backward_mma import may_have_huge_scores, tensor_core_stages
-from attngen.compiler.passes.key_blocks import marking
+from attngen.compiler.passes.marking import marking
 from attngen.compiler.programs.assembly import assemble
 from attngen.compiler.programs.attention import call_conditions, description_of
 from attngen.compiler.source.backward import backward_code

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from types import SimpleNamespace
 
-from attngen.compiler.key_marks import MARKS
+from attngen.compiler.key_marks import marks_of
 from attngen.compiler.lowering import DOT, SCALE, lower
 from attngen.compiler.passes.backward import rotated_arrays
 from attngen.compiler.source.rope import rope_code
@@ -32,8 +32,7 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
     row = terms_of(printer, "row", Q_IDX, lowered, hoisted)
     column = terms_of(printer, "column", KV_IDX, lowered, hoisted)
     return SimpleNamespace(
-        **shared_code(spec, lowered, printer),
-        tables=[*lowered.tables.values(), *[MARKS] * bool(spec.block_size)],
+        **shared_code(spec, lowered, printer, marks_of(spec)),
         lengths=sequence_lengths(printer, spec, lowered)[:3],
         visible=printer.print([lowered.mask], _NAMES),
         anywhere=printer.print([anywhere], _NAMES),

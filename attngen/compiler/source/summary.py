@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from attngen.compiler.families.base import Plan, ceil_div
+from attngen.compiler.key_marks import function_marks
 from attngen.compiler.lowering import lower
 from attngen.compiler.passes import summary as passes
 from attngen.expr.bounds import KV_FIRST, KV_LAST, Q_FIRST, Q_LAST
@@ -41,6 +42,7 @@ def summary_code(
         longest_run=passes.longest_run(spec, plan),
         columns=_COLUMNS,
         lanes=ceil_div(plan.tile_kv, _COLUMNS),
+        follows_lists=function_marks(spec) is not None,
         least_distance=band and band[0],
         bounds=printer.print([bounds.everywhere, bounds.somewhere], names),
         band_shows_all=printer.print([_band_shows_all(spec)], {**of_tile, KV_LAST: "kv_last"})

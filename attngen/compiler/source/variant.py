@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from attngen.base import dtypes
 from attngen.compiler.families.base import Plan, gathers
-from attngen.compiler.key_marks import MARKS
+from attngen.compiler.key_marks import Marks, marks_of
 from attngen.compiler.lowering import DOT, SCALE, Lowered, bias_of, lower, overrun
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
@@ -65,11 +65,10 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     column = terms_of(printer, "column", KV_IDX, lowered, names)
     tile_bounds = lowered.bounds
     return SimpleNamespace(
-        **shared_code(spec, lowered, printer),
+        **shared_code(spec, lowered, printer, marks_of(spec, gathers=gathers(spec, plan))),
         cache=cache_code(spec),
         v_in_k=spec.v_in_k,
         gathers=gathers(spec, plan),
-        tables=[*lowered.tables.values(), *[MARKS] * bool(spec.block_size and not plan.split)],
         # The steps that find a sequence's q_len, kv_len and q_offset, and the keys that it sees.
         lengths=sequence_lengths(printer, spec, lowered),
         row=row,
@@ -109,7 +108,9 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     )
 
 
-def shared_code(spec: Spec, lowered: Lowered, printer: Printer) -> dict[str, object]:
+def shared_code(
+    spec: Spec, lowered: Lowered, printer: Printer, marks: list[Marks]
+) -> dict[str, object]:
     """What forward and backward templates read alike."""
     # A pair is kept if its 32-bit draw reaches the threshold.
     factor, threshold = f"{1 / (1 - spec.dropout)!r}f", math.ceil(spec.dropout * 2**32)
@@ -123,6 +124,8 @@ def shared_code(spec: Spec, lowered: Lowered, printer: Printer) -> dict[str, obj
         dropout=dict(factor=factor, threshold=threshold) if spec.dropout else None,
         takes=spec.takes,
         block_size=spec.block_size,
+        marks=marks,
+        tables=[*lowered.tables.values(), *(x.array for x in marks)],
         plain_score=lowered.score is None,
         mask_reads_head="h" in lowered.mask.reads,
         helpers=printer.helpers,

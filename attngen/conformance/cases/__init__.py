@@ -2,6 +2,7 @@
 
 from attngen.conformance.case import DECLARED as CASES
 from attngen.conformance.cases import (  # noqa: F401
+    block_lists,
     built_in,
     caches,
     custom,
