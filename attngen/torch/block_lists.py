@@ -1,30 +1,27 @@
 """The mask that a BlockMask stands for.
 
 Compiled FlexAttention shows a block of its full list whole, applies `mask_mod` in a block of its
-partial list, and hides the rest. Nothing records whether the lists came from `mask_mod`, so they
-are honoured, and left out only where they are proved to add nothing. That is worth proving: a mask
-without tables needs no summary pass. Otherwise that pass reads one kind for each tile, and tries
-pairs only in the partial blocks.
+partial list, and hides the rest. Nothing records whether the lists came from `mask_mod`, so kernels
+follow them, unless they are proved to add nothing. That is worth proving: a mask without tables
+needs no passes before its attention.
 """
 
+import operator
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention.flex_attention import BlockMask
 
 from attngen.base.errors import InputError
-from attngen.expr.bounds import tile_bounds
-from attngen.expr.evaluate import evaluate
-from attngen.expr.node import ZERO, Node
+from attngen.expr.node import Node
 from attngen.spec import Spec, traced_functions
+from attngen.torch.block_proofs import add_nothing
 from attngen.torch.dynamo import untraced
 from attngen.torch.functions import Mod, traced
 from attngen.torch.ops import Tensor
 
-HIDDEN, PARTIAL, FULL = 0, 1, 2
 # The size of the one block with which torch says that there is no sparsity.
 _BOUNDLESS = 1 << 30
 
@@ -34,7 +31,6 @@ class _Known:
     lists: tuple[Any, ...]
     """Held, so that no other tensor takes the id of one."""
     stamp: tuple[Any, ...]
-    kinds: Tensor
     add_nothing: dict[str, bool] = field(default_factory=dict)
     """For each traced mask_mod."""
 
@@ -45,21 +41,21 @@ _known: "weakref.WeakKeyDictionary[Any, _Known]" = weakref.WeakKeyDictionary()
 def mask_of(block_mask: Any, shape: tuple[int, ...], device: Any) -> Mod:
     """`shape` is the call's [batch, heads, q_len, kv_len]."""
     _check_type(block_mask)
-    if not torch.compiler.is_compiling():
-        mask_mod: Mod = _remembered(block_mask, shape, device)
-        return mask_mod
-    return _listed(block_mask, _block_kinds(block_mask, shape))
+    _check_fit(block_mask, shape)
+    if not torch.compiler.is_compiling() and _is_implied(block_mask, shape, device):
+        return block_mask.mask_mod  # type: ignore[no-any-return]
+    return _following(block_mask)
 
 
 def mask_for_any_call(block_mask: Any) -> Mod:
     """For a Spec, whose batch and heads are not known."""
     _check_type(block_mask)
     shape, device = (1, 1, *block_mask.shape)[-4:], block_mask.kv_num_blocks.device
-    blocks = _block_kinds(block_mask, shape)
+    _check_fit(block_mask, shape)
     mask = _without_tables(*traced(block_mask.mask_mod, None, device))
-    if mask and not mask.reads & {"b", "h"} and _agree(mask, blocks, block_mask.BLOCK_SIZE, shape):
+    if mask and not mask.reads & {"b", "h"} and _add_nothing(block_mask, mask, shape):
         return block_mask.mask_mod  # type: ignore[no-any-return]
-    return _listed(block_mask, blocks)
+    return _following(block_mask)
 
 
 def _check_type(block_mask: Any) -> None:
@@ -70,12 +66,77 @@ def _check_type(block_mask: Any) -> None:
         )
 
 
+def _check_fit(block_mask: Any, shape: tuple[int, ...]) -> None:
+    (batch, heads, q_len, kv_len), height = shape, block_mask.BLOCK_SIZE[0]
+    sizes, made_for = (1, 1, *block_mask.kv_num_blocks.shape)[-3:], block_mask.seq_lengths
+    if (
+        block_mask.kv_num_blocks.ndim > 3
+        or (sizes[0] != 1 and sizes[0] != batch)
+        or (sizes[1] != 1 and sizes[1] != heads)
+        or sizes[2] < (q_len + height - 1) // height
+        or (height != _BOUNDLESS and (made_for[0] != q_len or made_for[1] != kv_len))
+    ):
+        raise InputError(
+            f"block_mask has the shape {tuple(block_mask.shape)} and {sizes[2]} rows of blocks, "
+            f"which does not fit [batch, heads, q_len, kv_len] = {list(shape)}. Make one for "
+            "these sizes, or pass its function as mask_mod=."
+        )
+
+
+def _lists(block_mask: Any) -> list[tuple[Any, Any]]:
+    """The partial and the full list, as counts [batch or 1, heads or 1, rows] and their entries.
+
+    Both are None for a list that is missing, or has no room for an entry.
+    """
+    sizes, lists = (1, 1, *block_mask.kv_num_blocks.shape)[-3:], []
+    for counts, entries in (
+        (block_mask.kv_num_blocks, block_mask.kv_indices),
+        (block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
+    ):
+        if counts is None or entries.shape[-1] == 0:
+            lists.append((None, None))
+        elif counts.shape == sizes and entries.shape[:-1] == sizes:
+            lists.append((counts, entries))
+        else:
+            lists.append((counts.expand(sizes), entries.expand(*sizes, -1)))
+    return lists
+
+
+def _following(block_mask: Any) -> Mod:
+    """A mask_mod that follows the lists. `flex_spec` names its tables after these variables."""
+    (kv_num_blocks, kv_indices), (full_kv_num_blocks, full_kv_indices) = _lists(block_mask)
+    mask_mod, (batch, heads, _) = block_mask.mask_mod, (1, 1, *block_mask.kv_num_blocks.shape)[-3:]
+    # Under torch.compile, this keeps them constants.
+    rows, keys = map(operator.index, block_mask.BLOCK_SIZE)
+
+    def listed_mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        # Sequences and heads share a summary unless the mask reads their index.
+        place = b if batch > 1 else 0, h if heads > 1 else 0, q_idx // rows
+        is_full = _is_listed(full_kv_num_blocks, full_kv_indices, place, kv_idx, keys)
+        is_partial = _is_listed(kv_num_blocks, kv_indices, place, kv_idx, keys)
+        return is_full | (is_partial & mask_mod(b, h, q_idx, kv_idx))
+
+    return listed_mask
+
+
+def _is_listed(counts: Any, entries: Any, place: tuple[Any, ...], kv_idx: Any, keys: int) -> Any:
+    if counts is None:
+        return kv_idx.new_zeros((), dtype=torch.bool)
+    return _LISTED(entries[(*place, 0)], counts[place], kv_idx, keys)
+
+
 def _without_tables(functions: str, tables: list[Tensor]) -> Node | None:
     return None if tables else traced_functions(Spec.from_json(functions))["mask_mod"].node
 
 
+def _add_nothing(block_mask: Any, mask: Node, shape: tuple[int, ...]) -> bool:
+    partial, full = _lists(block_mask)
+    return add_nothing(partial, full, mask, block_mask.BLOCK_SIZE, shape)
+
+
 @untraced
-def _remembered(block_mask: Any, shape: tuple[int, ...], device: Any) -> Any:
+def _is_implied(block_mask: Any, shape: tuple[int, ...], device: Any) -> bool:
+    """Whether the lists, as they are now, add nothing to their mask_mod."""
     lists = (
         *(block_mask.kv_num_blocks, block_mask.kv_indices),
         *(block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
@@ -84,76 +145,28 @@ def _remembered(block_mask: Any, shape: tuple[int, ...], device: Any) -> Any:
     if any(x is not None and x.is_inference() for x in lists) or (
         lists[0].is_cuda and torch.cuda.is_current_stream_capturing()
     ):
-        return _listed(block_mask, _block_kinds(block_mask, shape))
+        return False
+    functions, tables = traced(block_mask.mask_mod, None, device)
+    if tables:
+        return False
     versions = [None if x is None else (id(x), x._version) for x in lists]
-    stamp = (shape, block_mask.seq_lengths, block_mask.BLOCK_SIZE, *versions)
+    stamp = (shape, block_mask.BLOCK_SIZE, *versions)
     known = _known.get(block_mask)
     if known is None or known.stamp != stamp:
-        known = _known[block_mask] = _Known(lists, stamp, _block_kinds(block_mask, shape))
-    functions, tables = traced(block_mask.mask_mod, None, device)
+        known = _known[block_mask] = _Known(lists, stamp)
     if functions not in known.add_nothing:
-        mask, size = _without_tables(functions, tables), block_mask.BLOCK_SIZE
-        known.add_nothing[functions] = bool(mask and _agree(mask, known.kinds, size, shape))
-    return block_mask.mask_mod if known.add_nothing[functions] else _listed(block_mask, known.kinds)
+        mask = _without_tables(functions, tables)
+        known.add_nothing[functions] = bool(mask and _add_nothing(block_mask, mask, shape))
+    return known.add_nothing[functions]
 
 
-def _listed(block_mask: Any, blocks: Tensor) -> Mod:
-    """A mask_mod that follows the lists, given their `_block_kinds`."""
-    mask_mod, (rows, columns) = block_mask.mask_mod, block_mask.BLOCK_SIZE
-
-    def listed_mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        # Sequences and heads share a summary unless the mask reads their index.
-        sequence, head = b if blocks.shape[0] > 1 else 0, h if blocks.shape[1] > 1 else 0
-        kind = blocks[sequence, head, q_idx // rows, kv_idx // columns]
-        return (kind == FULL) | ((kind == PARTIAL) & mask_mod(b, h, q_idx, kv_idx))
-
-    return listed_mask
+def _listed(first: Tensor, count: Tensor, kv_idx: Tensor, keys: int) -> Tensor:
+    return kv_idx.new_empty((), dtype=torch.bool)
 
 
-def _block_kinds(block_mask: Any, shape: tuple[int, ...]) -> Tensor:
-    """HIDDEN, PARTIAL or FULL for each block, as [batch or 1, heads or 1, rows, columns]."""
-    batch, heads, q_len, kv_len = shape
-    height, width = block_mask.BLOCK_SIZE
-    rows, columns = (q_len + height - 1) // height, (kv_len + width - 1) // width
-    sizes = (1, 1, *block_mask.kv_num_blocks.shape)[-3:]
-    made_for = block_mask.seq_lengths
-    if (
-        block_mask.kv_num_blocks.ndim > 3
-        or (sizes[0] != 1 and sizes[0] != batch)
-        or (sizes[1] != 1 and sizes[1] != heads)
-        or sizes[2] < rows
-        or (height != _BOUNDLESS and (made_for[0] != q_len or made_for[1] != kv_len))
-    ):
-        raise InputError(
-            f"block_mask has the shape {tuple(block_mask.shape)} and {sizes[2]} rows of blocks, "
-            f"which does not fit [batch, heads, q_len, kv_len] = {list(shape)}. Make one for "
-            "these sizes, or pass its function as mask_mod=."
-        )
-    # One more column takes the entries that are not in use.
-    kinds = block_mask.kv_num_blocks.new_zeros((*sizes, columns + 1), dtype=torch.int32)
-    for kind, counts, indices in (
-        (PARTIAL, block_mask.kv_num_blocks, block_mask.kv_indices),
-        (FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
-    ):
-        if counts is not None:
-            used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-            targets = torch.where(used & (indices >= 0), indices, columns).clamp(max=columns)
-            kinds = kinds.scatter(3, targets.long().expand(*sizes, -1), kind)
-    return kinds[:, :, :rows, :columns]
-
-
-def _agree(mask: Node, blocks: Tensor, size: tuple[int, int], shape: tuple[int, ...]) -> bool:
-    """Whether intervals show that `mask` is true in every full block, and false in every hidden."""
-    kinds = blocks.cpu().numpy()
-    b, h, row, column = np.ix_(*map(np.arange, (*shape[:2], *kinds.shape[2:])))
-    q_first, kv_first = row * size[0], column * size[1]
-    corners = {
-        "b": b,
-        "h": h,
-        "q_first": q_first,
-        "q_last": np.minimum(q_first + size[0], shape[2]) - 1,
-        "kv_first": kv_first,
-        "kv_last": np.minimum(kv_first + size[1], shape[3]) - 1,
-    }
-    shown, hidden = (evaluate(tile_bounds(x, ZERO).everywhere, corners, {}) for x in (mask, ~mask))
-    return bool(np.all(((kinds != FULL) | shown) & ((kinds != HIDDEN) | hidden)))
+# Stands for the node of expr/lists.py, in a trace and in torch.compile's graph. It never runs.
+torch.library.define(
+    "attngen::_listed", "(Tensor first, Tensor count, Tensor kv_idx, int keys) -> Tensor"
+)
+torch.library.register_fake("attngen::_listed", _listed)
+_LISTED = torch.ops.attngen._listed.default

@@ -111,7 +111,10 @@ def attention_forward(
     if documents is None:
         out, lse = attend_with(q, k, v, mask_mod, None, **options | more)
     else:
-        out, lse = attend_within(documents, q, k, v, mask_mod, **options | more)
+        has_lists = isinstance(mask, BlockMask) and mask_mod is not mask.mask_mod
+        out, lse = attend_within(
+            documents, q, k, v, mask_mod, has_lists=has_lists, **options | more
+        )
     if for_each_row and lse is not None:
         # The backward pass needs the output as it was.
         out = (out.clone() if out.requires_grad else out).mul_(

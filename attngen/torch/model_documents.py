@@ -82,13 +82,23 @@ def _implied(q: Tensor, k: Tensor, seq_idx: Any, positions: Any) -> Documents | 
 
 
 def attend_within(
-    documents: Documents, q: Tensor, k: Tensor, v: Tensor, function: Mod | None, **options: Any
+    documents: Documents,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    function: Mod | None,
+    *,
+    has_lists: bool,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """`function` and arrays in `options` count tokens from the start of a row."""
+    """`function` and arrays in `options` count tokens from the start of a row.
+
+    If it `has_lists` of blocks, kernels must count the keys that way too.
+    """
     q_starts, starts, is_padded = documents
     chunk = options.pop("chunk", None)
     has_arrays = options.get("mask") is not None or options.get("bias") is not None
-    if q.shape[0] == 1 and not is_padded and not has_arrays:
+    if q.shape[0] == 1 and not (is_padded or has_arrays or has_lists):
         # The packed kernel counts from the start of a document, which it calls `b`.
         def in_row(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
             if function is None:

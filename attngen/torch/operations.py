@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from attngen.base.errors import InputError
-from attngen.expr.node import Node, Type, const
+from attngen.expr.node import Node, Type, const, make
 from attngen.expr.rows import norm_steps
 from attngen.expr.symbols import Symbol, cast
 from attngen.torch import values
@@ -236,6 +236,10 @@ def _stack(tensors: Sequence[Value], dim: int = 0) -> Value:
     return values.stacked([_cast(x, widest) for x in tensors], dim)
 
 
+def _listed(first: Value, count: Value, kv_idx: Value, keys: int) -> Value:
+    return values.broadcast(lambda *x: make("listed", "bool", x, keys), [first, count, kv_idx])
+
+
 _CASTS: dict[str, Type] = {
     "bool": "bool",
     **dict.fromkeys(("int", "long"), "int"),
@@ -286,4 +290,5 @@ OPERATIONS: dict[str, Operation] = {
     "max": partial(_extreme, "maximum"),
     **dict.fromkeys(("matmul", "dot", "mv"), _matmul),
     "linear": _linear,
+    "_listed": _listed,
 }

@@ -218,9 +218,6 @@ def test_a_spec_names_its_tables_and_runs_from_its_json(torch_device):
 def test_a_spec_of_a_block_mask():
     spec, tables = flex_spec(block_mask=create_block_mask(causal, None, None, 300, 300, "cpu"))
     assert (spec, tables) == (ag.Spec(mask_mod=causal), {})
-    kinds = torch.randint(3, (1, 1, 3, 3))
-    _, tables = flex_spec(block_mask=from_kinds(kinds, (128, 128), None, (300, 300))[0])
-    assert tables["blocks"].tolist() == kinds.tolist()
 
 
 @on_cpu_only
