@@ -21,6 +21,7 @@ SPECS = {
     "listed q4_0": dict(
         head_dim=64, kv_dtype="q4_0", block_size=(1, 3), causal=True, takes=("kv_lens",)
     ),
+    "q4_0 for float16": dict(head_dim=128, dtype="float16", kv_dtype="q4_0", q_heads_per_kv=4),
     "e4m3 with gaps": dict(head_dim=64, kv_dtype=E4M3, takes=("mask", "kv_lens", *SCALED)),
 }
 
