@@ -110,6 +110,13 @@ def bias_of(spec: Spec) -> Node:
     return _broadcast(lower(spec).tables["bias"])
 
 
+def hasty_score(spec: Spec) -> Node:
+    """With a bias. It may be NaN where the bias hides a key that is not finite."""
+    score = _score(spec, lower(spec).tables, hasty=True)
+    assert score is not None
+    return score
+
+
 def overrun(spec: Spec) -> Node:
     """The pairs that need an entry past the end of a table, which only their lengths can show."""
     tables, parts = lower(spec).tables, []
@@ -162,7 +169,7 @@ def _mask(spec: Spec, tables: dict[str, Operand]) -> Node:
     return chain("and", [*parts, KV_IDX < VALID_KEYS])
 
 
-def _score(spec: Spec, tables: dict[str, Operand]) -> Node | None:
+def _score(spec: Spec, tables: dict[str, Operand], *, hasty: bool = False) -> Node | None:
     score = plain = DOT * SCALE
     if spec.softcap is not None:
         score = apply("tanh", DOT * (SCALE * (1 / spec.softcap))) * spec.softcap
@@ -171,7 +178,7 @@ def _score(spec: Spec, tables: dict[str, Operand]) -> Node | None:
         score = score + bias
     if "score_mod" in (functions := traced_functions(spec)):
         score = _inline(spec, functions["score_mod"].node, tables, score)
-    if bias is not None:
+    if bias is not None and (spec.score_mod or not hasty):
         # Whatever the key holds, and whatever the function makes of it.
         score = where(bias < -3.4028234663852886e38, -math.inf, score)
     return None if score is plain else score

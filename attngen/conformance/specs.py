@@ -179,6 +179,13 @@ CACHES: Specs = {
         takes=(*SCALED, "mask", "kv_lens", "lse"),
     ),
     "packed e4m3": dict(PACKED, head_dim=32, dtype="float16", kv_dtype=E4M3, window=(90, 0)),
+    "unrotated e4m3": dict(
+        head_dim=64,
+        dtype="bfloat16",
+        kv_dtype=E4M3,
+        rope=HALF,
+        takes=(*PAGES, *SCALED, "kv_positions", "mask"),
+    ),
     "odd int8": dict(
         head_dim=11, v_head_dim=6, kv_dtype="int8", rope=replace(HALF, dim=6), takes=SCALED
     ),

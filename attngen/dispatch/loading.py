@@ -120,6 +120,6 @@ class Repertoire:
         schedule = untuned.for_shape(shape) if untuned else self._wanted
         if (launcher := self.launchers.get(schedule)) is None:
             # Those of a kind compile all at once, so that no other length will wait.
-            kinds = (untuned.prefills, untuned.decodes) if untuned else ()
+            kinds = (untuned.prefills_for(shape), untuned.decodes) if untuned else ()
             self.launchers |= self._load(next((x for x in kinds if schedule in x), (schedule,)))
         return launcher or self.launchers[schedule]

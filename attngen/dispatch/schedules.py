@@ -1,6 +1,7 @@
 """Which schedule a call runs with: the caller's, a tuned one, or the default for its shape."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -51,7 +52,14 @@ class Defaults:
                     plans[schedule] = chosen
         self.prefills, self.decodes = tuple(plans), _decodes(spec, arch, wanted)
         self._one_wave = multiprocessors * spec.q_heads_per_kv
-        self._costs = [family.cost(spec, plan, multiprocessors) for family, plan in plans.values()]
+        self._offers = [
+            (
+                x,
+                family.fewest_heads(plan, multiprocessors),
+                family.cost(spec, plan, multiprocessors),
+            )
+            for x, (family, plan) in plans.items()
+        ]
         # A shape has mean lengths, and the formula takes the totals of packed sequences.
         lengths: dict[str, Formula] = {
             f"{side}_len": ["*", side, "batch" if f"cu_seqlens_{side}" in spec.takes else 1]
@@ -64,8 +72,13 @@ class Defaults:
         if self._suits_decoding((shape,)):
             is_short = shape.kv_len <= _SHORT_KEYS and shape.batch * shape.heads > self._one_wave
             return self.decodes[-1 if is_short else 0]
-        costs = [cost(shape) for cost in self._costs]
+        heads = shape.batch * shape.heads
+        costs = [cost(shape) if heads >= fewest else math.inf for _, fewest, cost in self._offers]
         return self.prefills[costs.index(min(costs))]
+
+    def prefills_for(self, shape: Shape) -> tuple[Schedule, ...]:
+        """Those that its batch could get, at any length."""
+        return tuple(x for x, fewest, _ in self._offers if shape.batch * shape.heads >= fewest)
 
 
 def _decodes(spec: Spec, arch: Arch, wanted: Schedule) -> tuple[Schedule, ...]:

@@ -63,7 +63,7 @@ def candidates(
     for family in (families := families_of(backward)):
         if family.target != arch.target or family.outdone_by in arch.features:
             continue
-        if family.decodes and not may_decode:
+        if (family.decodes and not may_decode) or shape.q_len > family.most_tuned_queries:
             continue
         knobs: dict[str, Any] = {**family.knobs, "k_rotation": rotations}
         for values in product(*knobs.values()):

@@ -8,9 +8,11 @@ import pytest
 
 import attngen as ag
 from attngen.base.dtypes import KERNEL_DTYPES
+from attngen.compiler.lowering import lower
 from attngen.compiler.programs.append import build_append_program
 from attngen.compiler.programs.merge import build_merge_program
 from attngen.conformance import specs
+from attngen.conformance.subject import SUBJECTS
 from attngen.dispatch.schedules import Defaults
 from attngen.program.arch import PRESETS
 from attngen.runtime.cuda import nvrtc
@@ -18,7 +20,7 @@ from attngen.spec.caches import CACHE_TYPES
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
 ARCHS |= {"wgmma_scheduled": "sm_90", "decode_mma": "sm_80", "decode_general": "sm_80"}
-ARCHS |= {"mma_scheduled": "sm_80"}
+ARCHS |= {"mma_scheduled": "sm_80", "short_mma": "sm_80"}
 DTYPES = dict.fromkeys((x for x in ARCHS if "mma" in x), "bfloat16") | {"turing_mma": "float16"}
 SIZES = ["64", "72", "80", "96", "128", "192/128", "256"]
 COMMON = [
@@ -34,8 +36,7 @@ COMMON = [
 
 def report(family, **fields):
     spec = ag.Spec(**fields | {"dtype": DTYPES.get(family, "float32")})
-    rotates_keys = spec.rope and spec.rope.rotate == "qk"
-    if "page_table" in spec.takes and family in ("wgmma", rotates_keys and "wgmma_scheduled"):
+    if not lower(spec).features <= SUBJECTS[f"cuda-{family}"].family.accepts:
         pytest.skip("left to another family")
     program = ag.emit(spec, arch=ARCHS[family], schedule=ag.Schedule(family=family))
     return compiled(program, int(ARCHS[family][3:]))
@@ -109,6 +110,7 @@ SCALED_PAGES = (*specs.PAGES, *specs.SCALED)
                     "wgmma_scheduled",
                     dict(HALVES, dtype="float16", kv_dtype="int8", takes=SCALED_PAGES),
                 ),
+                ("wgmma_scheduled", dict(HALVES, rope=specs.HALF, takes=specs.PAGES)),
                 ("wgmma", dict(HALVES, bias_dtype="bfloat16", takes=("bias",))),
                 ("wgmma", dict(HALVES, causal=True, takes=("mask",))),
                 ("wgmma", HALVES | specs.LISTED["counted lists"]),

@@ -25,6 +25,7 @@ VARIANTS = {
     "causal with lengths": {},
     "packed rope with everything": dict(k_rotation="prepass"),
     "packed queries on pages": {},
+    "paged window with rope": {},
     "interleaved rope": dict(k_rotation="inline"),
 }
 PASSES = {"attention", "summarise_mask", "choose_rope_list", "rotate_keys"}
@@ -76,6 +77,9 @@ def run_variants(subject):
         with contextlib.suppress(Refused):
             if subject.takes(subject.spec(**fields), **knobs):
                 kernels.append(subject.compile(knobs, **fields))
+    if "cu_seqlens_q" not in subject.family.accepts:
+        fields = ALL["rope with two lists"] | dict(takes=("mask",))
+        kernels.append(subject.compile(dict(k_rotation="prepass"), **fields))
     assert {each["entry"] for k in kernels for each in k.program.manifest["passes"]} >= PASSES
     for kernel in kernels:
         tile_q, tile_kv = kernel.schedule.tile_q, kernel.schedule.tile_kv

@@ -22,7 +22,13 @@ def tiles(shape, **fields):
 
 def test_short_rows_get_tiles_that_pad_them_less():
     assert tiles(Shape(64, 12, 197, 197)) == (128, 112)
-    assert tiles(Shape(256, 12, 77, 77)) == (128, 80)
+    assert tiles(Shape(256, 12, 77, 77), head_dim=128) == (128, 80)
+    assert tiles(Shape(256, 12, 77, 77)) == (80, 80)
+    assert tiles(Shape(1024, 4, 144, 144), head_dim=32) == (48, 48)
+
+
+def test_a_few_short_sequences_of_any_length_need_few_kernels():
+    assert {tiles(Shape(1, 32, n, n)) for n in range(17, 65)} == {(64, 64)}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

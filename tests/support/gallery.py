@@ -22,6 +22,7 @@ LLAMA_PAGED = replace(LLAMA, rope=replace(ROPE, rotate="q"), takes=("kv_lens", "
 SERVING = replace(LLAMA_PAGED, takes=(*LLAMA_PAGED.takes, "cu_seqlens_q"))
 VIT = ag.Spec(dtype="float16", layout="bshd")
 
+SWIN = ag.Spec(head_dim=32, dtype="float16", bias_dtype="float16", takes=("bias",))
 KERNELS = {
     "portable_causal": (ag.Spec(causal=True), "portable"),
     "portable_vit": (VIT, "portable"),
@@ -42,6 +43,7 @@ KERNELS = {
     "sm_80_packed": (PACKED, "sm_80"),
     "sm_90_vae": (ag.Spec(head_dim=512, dtype="bfloat16"), "sm_90"),
     "sm_90_vit": (VIT, "sm_90"),
+    "sm_90_swin": (SWIN, "sm_90"),
     "sm_90_llama": (LLAMA, "sm_90"),
     "sm_90_gemma": (GEMMA, "sm_90"),
     "sm_90_alibi": (variants.alibi, "sm_90"),
@@ -64,7 +66,10 @@ BACKWARD = {
 
 def write(folder):
     for name, (spec, arch) in KERNELS.items():
-        program = ag.emit(spec, arch=arch, schedule=ag.Schedule(decode="decode" in name))
+        schedule = ag.Schedule(
+            decode="decode" in name, family="short_mma" if spec is SWIN else None
+        )
+        program = ag.emit(spec, arch=arch, schedule=schedule)
         program.save(folder / program.manifest["target"], name=name)
     for name, (spec, arch, wrt) in BACKWARD.items():
         program = build_backward_program(spec, PRESETS[arch], wrt)

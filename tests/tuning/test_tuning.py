@@ -273,6 +273,11 @@ def test_each_chip_searches_its_own_tensor_core_families(arch, families):
     assert {schedule.family for schedule in found} == {*families, "general"}
 
 
+def test_short_sequences_search_their_own_family_too():
+    found = search.candidates(ag.Spec(dtype="float16"), PRESETS["sm_90"], Shape(500, 4, 200, 200))
+    assert "short_mma" in {schedule.family for schedule in found}
+
+
 def test_the_commands(timed, tmp_path):
     assert "attngen autotune" in attngen(f"emit --tuned {FLAGS}", 2).stderr
     result = attngen(f"autotune {FLAGS} --budget 600")

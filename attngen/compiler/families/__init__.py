@@ -13,6 +13,7 @@ from attngen.compiler.families.cuda.decode import CudaGeneralDecode, CudaMmaDeco
 from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
 from attngen.compiler.families.cuda.mma_scheduled import CudaScheduledMma
+from attngen.compiler.families.cuda.short_mma import CudaShortMma
 from attngen.compiler.families.cuda.wgmma import CudaScheduledWgmma, CudaWgmma
 from attngen.compiler.families.cuda.wide_wgmma import CudaWideWgmma, CudaWideWgmmaDecode
 from attngen.compiler.families.wgsl.backward import WgslBackward, WgslSubgroupBackward
@@ -30,7 +31,7 @@ from attngen.spec.rope import switch_position
 FAMILIES: tuple[Family, ...] = (
     *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
     *(CudaScheduledWgmma(), CudaWgmma(), CudaWideWgmma()),
-    *(CudaScheduledMma(), CudaMma(), CudaTuringMma(), CudaGeneral()),
+    *(CudaScheduledMma(), CudaMma(), CudaShortMma(), CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode()),
     *(CudaWideWgmmaDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
@@ -119,11 +120,12 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
         require(not family.decodes, "splits keys to suit the batch, so is not batch_invariant")
         switches = spec.rope and switch_position(spec.rope)
         require(not switches, "cannot be batch_invariant: one sequence switches LongRoPE for all")
-    wanted, refusal = replace(wanted, k_rotation=None, decode=None), None
+    wanted, refusal = replace(wanted, k_rotation=k_rotation, decode=None), None
     for candidate in family.candidates(spec, arch, wanted):
         numbers = {name: getattr(wanted, name) or x for name, x in chosen_fields(candidate).items()}
         try:
-            plan = family.plan(spec, arch, Tiling(**numbers))
+            tiling = replace(Tiling(**numbers), k_rotation=k_rotation)
+            plan = replace(family.plan(spec, arch, tiling), k_rotation=k_rotation)
             if is_invariant:
                 plan = _invariant(spec, plan)
             else:
@@ -134,5 +136,5 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
         except UnsupportedError as error:
             refusal = refusal or error
         else:
-            return replace(plan, k_rotation=k_rotation)
+            return plan
     raise refusal or UnsupportedError("has no arrangement of threads for these sizes")

@@ -1,5 +1,6 @@
 """What every kernel family provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -69,21 +70,21 @@ class Mix:
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """The numbers of a schedule. Those that a family does not have are 0."""
+    """A schedule's choices. Numbers that a family does not have are 0."""
 
     tile_q: int
     tile_kv: int
     threads: int = 0
     lanes: int = 0
     stages: int = 0
+    k_rotation: str | None = None
+    """None if keys are not rotated."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Tiling):
     """A family's decisions for one spec. Its template sees this, and never the spec."""
 
-    k_rotation: str | None = None
-    """None if keys are not rotated."""
     batch_invariant: bool = False
     shared_bytes: int
     alignments: dict[str, int]
@@ -96,6 +97,8 @@ class Plan(Tiling):
     fast_tanh: bool = False
     persistent: bool = False
     """Whether one block a multiprocessor draws tiles from a counter."""
+    residents: int = 0
+    """The blocks to a multiprocessor, where each goes through many sequences."""
     searches_by_warp: bool = False
     """Whether a warp's lanes may search a mask together for the next tile."""
     bias_bytes: int = 0
@@ -136,6 +139,8 @@ class Family(ABC):
     """Features that the arch must offer."""
     outdone_by: str | None = None
     """A feature that makes this family not worth tuning."""
+    most_tuned_queries: float = math.inf
+    """Nor is it for longer sequences than this."""
     knobs: ClassVar[dict[str, tuple[int, ...]]]
     """The values that the tuner tries for each field of a schedule."""
     decodes: bool = False
@@ -161,6 +166,10 @@ class Family(ABC):
     def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
         """An estimate of the time, good only for choosing among the default and those."""
         return lambda shape: 0
+
+    def fewest_heads(self, plan: Plan, multiprocessors: int) -> int:
+        """Over all sequences, for one of those to be worth compiling."""
+        return 0
 
     def for_short_streams(self, spec: Spec) -> Schedule | None:
         """A decode family's blocks of which several share a multiprocessor, if not its default."""

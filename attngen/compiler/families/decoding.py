@@ -6,7 +6,7 @@ import operator
 from attngen.base.errors import UnsupportedError
 from attngen.compiler.families import choose
 from attngen.compiler.families.base import Plan
-from attngen.compiler.families.cuda.mma import SHORT, short_schedules
+from attngen.compiler.families.cuda.short_mma import SHORT, short_schedules
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.program.schedule import Schedule

@@ -9,11 +9,13 @@ from attngen.compiler.passes.mixed import with_streams
 from attngen.compiler.passes.ragged import scheduled
 from attngen.compiler.passes.summary import summary_passes
 from attngen.program.formula import Formula
-from attngen.spec import Spec
+from attngen.spec import Spec, value_dim
 from attngen.spec.rope import switch_position
 
 # A block's keys. In WGSL each thread pays for a copy of the constants, so it gets more.
 PREPASS_KEYS = {"cuda": 32, "wgsl": 128}
+# So many elements of q and out keep a warp waiting for longer than its block takes to start.
+_WARP, _WORTH_A_BLOCK = 32, 2048
 
 
 def passes_of(spec: Spec, plan: Plan, target: str) -> list[Pass]:
@@ -43,18 +45,12 @@ def key_array(plan: Plan) -> str:
 
 
 def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> Pass:
-    cached_kv_heads: Formula = ["max", 1, ["//", cached_keys(spec), ["max", "kv_len", 1]]]
     counter = (scratch("work_counter", 1, role="counters"),) * plan.persistent
     return Pass(
         entry="attention",
         threads=plan.threads,
         count="work_count",
-        sizes={
-            "all_heads": product(array_batch(spec), "heads"),
-            "work_count": product(array_batch(spec), "heads", "q_tiles"),
-            "head_groups": ["ceil_div", "all_heads", product(cached_kv_heads, spec.q_heads_per_kv)],
-            "group_heads": ["ceil_div", "all_heads", ["max", "head_groups", 1]],
-        },
+        sizes=_resident_sizes(spec, plan) if plan.residents else _tile_sizes(spec),
         reads=reads,
         writes=(*results(spec), *("work_counter",) * plan.persistent),
         scratch=counter,
@@ -65,6 +61,30 @@ def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> P
             for name, rows in plan.tensor_map_rows.items()
         },
     )
+
+
+def _tile_sizes(spec: Spec) -> dict[str, Formula]:
+    cached_kv_heads: Formula = ["max", 1, ["//", cached_keys(spec), ["max", "kv_len", 1]]]
+    return {
+        "all_heads": product(array_batch(spec), "heads"),
+        "work_count": product(array_batch(spec), "heads", "q_tiles"),
+        "head_groups": ["ceil_div", "all_heads", product(cached_kv_heads, spec.q_heads_per_kv)],
+        "group_heads": ["ceil_div", "all_heads", ["max", "head_groups", 1]],
+    }
+
+
+def _resident_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
+    """The blocks of as many whole sequences as the device holds at once."""
+    tiles = product("heads", "q_tiles")
+    fitting: Formula = ["//", product(plan.residents, "multiprocessors"), ["max", tiles, 1]]
+    if plan.threads == _WARP:
+        # Such blocks are quick to start, and the device shares out many more evenly than a few.
+        rows = ceil_div(_WORTH_A_BLOCK, spec.head_dim + value_dim(spec))
+        fitting = ["if", ["<=", rows, "q_len"], "batch", fitting]
+    return {
+        "sequence_step": ["min", ["max", fitting, 1], "batch"],
+        "work_count": ["*", "sequence_step", tiles],
+    }
 
 
 def _list_switch(spec: Spec) -> Pass:

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 
 from attngen.base import dtypes
 from attngen.compiler.families.base import Plan, gathers
-from attngen.compiler.key_marks import Marks, marks_of
-from attngen.compiler.lowering import DOT, SCALE, Lowered, bias_of, lower, overrun
+from attngen.compiler.key_marks import Marks, function_marks, marks_of
+from attngen.compiler.lowering import DOT, SCALE, Lowered, bias_of, hasty_score, lower, overrun
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
 from attngen.compiler.passes.decode import FAN_IN
+from attngen.compiler.passes.summary import is_summarised
 from attngen.compiler.source.rope import rope_code
 from attngen.compiler.source.summary import summary_code
 from attngen.expr import bounds
@@ -76,10 +77,14 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         visible=printer.print([lowered.mask], names),
         score=printer.print([score], names, fast_tanh=plan.fast_tanh),
         biased_score=printer.print(
-            [score], names | {bias_of(spec): "bias"}, fast_tanh=plan.fast_tanh
+            [hasty_score(spec)], names | {bias_of(spec): "bias"}, fast_tanh=plan.fast_tanh
         )
         if plan.bias_bytes
         else None,
+        # Whether the mask follows lists, in tiles that start at multiples of a power of two.
+        follows_lists=bool(function_marks(spec))
+        and is_summarised(spec, plan)
+        and plan.tile_kv.bit_count() == 1,
         score_hides=lowered.score_hides,
         has_gaps=lowered.has_gaps,
         # Whether a pair needs an entry past the end of a table.

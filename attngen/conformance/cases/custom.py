@@ -75,6 +75,11 @@ def bias_of_16_bits(subject: Subject, dtype: str) -> None:
             bias = normal(*shape, dtype=dtype, seed=1)
             bias[..., 5::7] = -np.inf
             assert_close(kernel(q, k, v, bias=bias), q, k, v, bias=bias)
+    # Only some of a strip's rows are hidden from this key, and the values are all finite.
+    bias, dirty = normal(140, keys, dtype=dtype, seed=1), k.copy()
+    bias[9::16, 200], dirty[:, :, 200] = -np.inf, np.nan
+    out = kernel(q, dirty, v, bias=bias)
+    assert_close(out[:, :, 9::16], q[:, :, 9::16], k, v, bias=bias[9::16])
     # A chunk that ends one row also holds the start of the next.
     bias = normal(140, keys, dtype=dtype, seed=1)
     bias[1::2, 0] = np.nan
@@ -127,6 +132,12 @@ def tables_too_short_for_lengths_on_the_device(subject: Subject) -> None:
     fitting |= dict(inputs={"document_ids": np.broadcast_to(1, 100)})
     out = subject.attention(q[:, :, :9], k, v, **fitting | dict(kv_lens=subject.unseen([50, 30])))
     assert_close(out, q[:, :, :9], k, v, **fitting)
+
+
+@case()
+def masks_too_short_for_packed_sequences_on_the_device(subject: Subject) -> None:
+    subject.spec(layout="bshd", takes=("cu_seqlens_q", "cu_seqlens_kv"))
+    q, k, v = qkv(2, 1, 100, subject.head_dim, dtype=subject.dtype)
     ends, rows = subject.unseen([0, 40, 100]), [x[0].swapaxes(0, 1) for x in (q, k, v)]
     packed = dict(layout="bshd", cu_seqlens_q=ends, cu_seqlens_kv=ends)
     subject.attention(*rows, mask=np.ones((60, 60), bool), **packed)

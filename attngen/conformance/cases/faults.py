@@ -98,6 +98,7 @@ _UNSEEN = {
     "band": (dict(window=(9, 5), q_offset=100), (_KEYS >= 91) & (_KEYS < 124)),
     "mask": (dict(mask=_ENDS, causal=True), _ENDS),
     "bias": (dict(bias=np.where(_ENDS, 0, -np.inf)), _ENDS),
+    "bias of 16 bits": (dict(bias=np.where(_ENDS, 0, -np.inf).astype(np.float16)), _ENDS),
     "mask_mod": (dict(mask_mod=_outside_the_middle, window=(300, 0)), _ENDS & (_KEYS >= 14)),
     "score_mod": (dict(score_mod=_hides_the_middle), _ENDS),
     "rope": (dict(mask=_ENDS, rope=Rope(style="half")), _ENDS),

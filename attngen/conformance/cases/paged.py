@@ -134,6 +134,7 @@ def many_short_sequences(subject: Subject, group: int) -> None:
     mix={
         "causal": (1, dict(causal=True)),
         "sinks": (4, dict(causal=True, sinks=np.arange(8.0), rope=Rope(style="half", rotate="q"))),
+        "rotated keys": (4, dict(causal=True, rope=Rope(style="half"))),
         "window": (3, dict(window=(1100, 0), score_mod=variants.alibi(6))),
         "gaps": (10, dict(mask_mod=variants.sink_window(sink_tokens=3, left=1200), q_offset="end")),
     }

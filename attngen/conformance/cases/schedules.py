@@ -31,6 +31,7 @@ _TILES = {
     "decode_wgmma": [(1, 16), (7, 48), (16, 64)],
     "mma_scheduled": [(16, 16), (48, 80), (128, 32)],
     "mma": _MMA_TILES,
+    "short_mma": [(16, 16), (48, 80), (128, 32)],
     "turing_mma": _MMA_TILES,
     "decode_mma": [(1, 16), (7, 48), (64, 256)],
 }
@@ -41,6 +42,7 @@ _KNOBS = {
     "decode_wgmma": [dict(stages=3)],
     "mma_scheduled": [dict(threads=64), dict(threads=256)],
     "mma": [dict(tile_q=64, threads=128), dict(threads=256)],
+    "short_mma": [dict(threads=32), dict(threads=256)],
     "turing_mma": [dict(tile_q=64, threads=128), dict(threads=128)],
     "decode_mma": [dict(threads=32, stages=2), dict(threads=224, stages=5)],
 }
@@ -91,6 +93,29 @@ def each_value_that_the_tuner_tries(subject: Subject, knob: str) -> None:
         keys = 4 * (kernel.schedule.tile_kv or 0) + 1
         for fill in ("normal", "probe"):
             assert_sample(kernel, q_len=5 if subject.decodes else keys, kv_len=keys, fill=fill)
+
+
+@case(form=["shared bias", "own bias", "mask", "rope"])
+def more_sequences_than_blocks(subject: Subject, form: str) -> None:
+    """Where a block goes on to another sequence, some have no keys, one tile of them, or two."""
+    if subject.target != "cuda" or subject.decodes:
+        raise Refused
+    rng, batch, heads, keys = np.random.default_rng(0), 170, 11, 75
+    q, k, v = qkv(
+        batch, heads, 19, subject.head_dim, dtype=subject.dtype, keys=(batch, heads, keys)
+    )
+    lengths = rng.choice([0, 1, 19, 19, 19, keys], batch)
+    options: dict[str, Any] = dict(kv_lens=lengths, q_lens=rng.choice([0, 3, 19, 19], batch))
+    if form == "mask":
+        options["mask"] = np.arange(keys) >= rng.choice([0, 5, 70], (batch, 1, 1, 1))
+        v[~np.broadcast_to(options["mask"][:, :, 0], v.shape[:3])] = np.nan
+    elif form == "rope":
+        options |= dict(rope=HALF, window=(30, 2), q_offset="end")
+    else:
+        copies = batch if form == "own bias" else 1
+        options["bias"] = normal(copies, heads, 19, keys, dtype=subject.dtype)
+    out, lse = subject.attention_state(q, k, v, **options)
+    assert_close(out, q, k, v, lse=lse, **options)
 
 
 @case(

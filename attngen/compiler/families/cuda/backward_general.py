@@ -5,6 +5,7 @@ thread has four of the owned ones, and with its `lanes` neighbours, all of their
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
@@ -50,7 +51,7 @@ class CudaBackward(Family):
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         offered = [Tiling(**chosen_fields(x)) for x in self.candidates(spec, arch, Schedule())]
-        require(tiling in offered, "has no other tiles than its own")
+        require(replace(tiling, k_rotation=None) in offered, "has no other tiles than its own")
         require_fit(arch, tiling.threads, _SHARED_BYTES)
         dims = dict(k=spec.head_dim, v=value_dim(spec))
         return Plan(

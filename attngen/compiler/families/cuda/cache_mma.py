@@ -41,6 +41,7 @@ def candidates(spec: Spec, wanted: Schedule, *, decodes: bool) -> Iterator[Sched
 
 def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
     require_cache(spec)
+    require(not (spec.kv_dtype and tiling.k_rotation), f"cannot rotate keys of {spec.kv_dtype}")
     threads, tile_kv, warps = tiling.threads, tiling.tile_kv, _unit_warps(spec)
     most_threads = _MOST_THREADS if _has_registers_to_spare(spec) else 256
     require(
@@ -96,8 +97,6 @@ def require_cache(spec: Spec) -> None:
         spec.head_dim % step == value_dim(spec) % step == 0,
         f"takes only head sizes that are multiples of {step} for this cache",
     )
-    rotates_keys = spec.rope is not None and spec.rope.rotate == "qk"
-    require(not (spec.kv_dtype and rotates_keys), f"cannot rotate keys of {kind.name}")
 
 
 def _fragments(spec: Spec) -> int:

@@ -1,6 +1,5 @@
 """CUDA prefill by mma.sync: for sm_80 and later, and for sm_75."""
 
-import math
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import ClassVar
@@ -16,6 +15,7 @@ from attngen.compiler.families.base import (
     require_fit,
 )
 from attngen.compiler.families.cuda import cache_mma
+from attngen.compiler.families.cuda.short_mma import SHORT, short_schedules
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
@@ -25,13 +25,11 @@ from attngen.compiler.families.cuda.tensor_cores import (
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, Shape
-from attngen.spec import Spec, is_packed, is_paged, value_dim
+from attngen.spec import Spec, is_paged, value_dim
 
 # Of a thread's 255 registers, what is left for fragments after addresses and softmax state.
 _FRAGMENT_REGISTERS = 208
 _CONTEXT_BYTES = 64
-# The most queries of a short sequence.
-SHORT = 64
 
 
 class CudaMma(Family):
@@ -64,9 +62,8 @@ class CudaMma(Family):
         return short_schedules(spec)
 
     def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
-        """Less than any other's if a small tile holds a whole sequence. Else the default serves."""
-        most_rows, most_keys = plan.tile_q * (plan.tile_q <= SHORT), max(2 * plan.tile_kv, SHORT)
-        return lambda x: plan.tile_q if x.q_len <= most_rows and x.kv_len <= most_keys else math.inf
+        """More than that of a short schedule that suits the shape."""
+        return lambda shape: 2 * SHORT
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         if cache_mma.is_needed(spec):
@@ -138,16 +135,6 @@ class CudaTuringMma(CudaMma):
         """With a thread's share of the tile of K or V that is on its way."""
         staged = tile_bytes(tile_kv, max(spec.head_dim, value_dim(spec))) // (4 * threads)
         return super()._registers(spec, strips, tile_kv, threads) + staged
-
-
-def short_schedules(spec: Spec) -> Iterator[Schedule]:
-    """A warp or four to a sequence. Many such blocks run at once, and overlap their loads.
-
-    Packed sequences get none, since a short mean may hide a long one.
-    """
-    if not (is_packed(spec) or is_paged(spec) or cache_mma.is_needed(spec)):
-        for tile in (16, SHORT):
-            yield Schedule(family=CudaMma.name, tile_q=tile, tile_kv=tile, threads=2 * tile)
 
 
 def _budget(spec: Spec, strips: int) -> int:

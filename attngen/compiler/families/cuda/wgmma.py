@@ -17,7 +17,7 @@ from attngen.compiler.families.base import (
     require_fit,
 )
 from attngen.compiler.families.cuda import cache_mma
-from attngen.compiler.families.cuda.mma import short_schedules
+from attngen.compiler.families.cuda.short_mma import short_schedules
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
@@ -36,7 +36,7 @@ _OVERHEAD_REGISTERS = 28
 _MOST_STAGES = 4
 # Tiles of an 8-bit cache that are on their way, or wait to be widened.
 _FEWEST_SLOTS, _MOST_SLOTS = 3, 8
-_WIDENER_REGISTERS = 40
+_WIDENER_REGISTERS, _ROTATOR_REGISTERS = 40, 56
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
 # The scheduling pass and the joining of splits; and a key's time with them.
@@ -59,7 +59,7 @@ class CudaWgmma(Family):
     summary = "warp-specialised wgmma, fed by TMA, on a persistent grid"
     accepts = WITH_DROPOUT - {"page_table"}
     needs = ("wgmma",)
-    k_rotations = ("prepass",)
+    k_rotations: tuple[str, ...] = ("prepass",)
 
     def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
         lowered, custom = lower(spec), is_custom(spec)
@@ -117,11 +117,8 @@ class CudaWgmma(Family):
             consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
         )
         producer_registers, consumer_registers = self.registers[consumers]
-        widens = converts_cache(spec)
-        if widens:
-            consumer_registers = min(
-                (512 - producer_registers - _WIDENER_REGISTERS) // consumers, 256
-            )
+        if preparer := _preparer_registers(spec, tiling.k_rotation):
+            consumer_registers = min((512 - producer_registers - preparer) // consumers, 256)
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
         require(
             needed <= consumer_registers,
@@ -135,7 +132,7 @@ class CudaWgmma(Family):
         beside_q += staged_bias
         # A second Q buffer lets the next tile's queries arrive while this one finishes.
         q_stages = 2 if beside_q + 2 * q_bytes <= arch.shared_bytes else 1
-        threads = 128 * (consumers + 1 + widens)
+        threads = 128 * (consumers + 1 + bool(preparer))
         beside_queue = beside_q + q_stages * q_bytes - _queue_bytes(spec, tiling, _FEWEST_SLOTS)
         slots = _slots(spec, tiling, arch.shared_bytes - beside_queue)
         shared_bytes = beside_queue + _queue_bytes(spec, tiling, slots)
@@ -158,7 +155,7 @@ class CudaWgmma(Family):
                 v_bytes=v_bytes,
                 slots=slots,
                 slot_bytes=_slot_bytes(spec, tile_kv),
-                widener_registers=_WIDENER_REGISTERS,
+                preparer_registers=preparer,
                 # Memory past the keys in reach may hold NaN, which TMA would copy in.
                 clears_v_tail="kv_lens" in spec.takes
                 or is_packed(spec)
@@ -172,6 +169,7 @@ class CudaScheduledWgmma(CudaWgmma):
     knobs: ClassVar = dict(tile_q=(64, 128), tile_kv=(48, 64, 96, 128), stages=(2, 3))
     summary = "a pass that makes work of the lengths, then warp-specialised wgmma on gathered rows"
     accepts = WITH_DROPOUT | (CACHE_FEATURES - {"v_in_k"})
+    k_rotations = ("prepass", "inline")
     # The producer's warps work out items and addresses, and items pass through shared memory.
     registers: ClassVar = {1: (56, 256), 2: (56, 224)}
     barrier_bytes = 1280
@@ -182,12 +180,12 @@ class CudaScheduledWgmma(CudaWgmma):
             wanted.family or wanted.batch_invariant or is_ragged,
             "is the default only for packed, paged and batch-invariant calls, and 8-bit caches",
         )
-        suppliers = 1 + converts_cache(spec)
+        suppliers = 1 + bool(_preparer_registers(spec, wanted.k_rotation))
         least = 128 * (suppliers + 1)
         require((wanted.threads or least) >= least, f"needs at least {least} threads")
         tile_q = wanted.threads // 2 - 64 * suppliers if wanted.threads else 128
         for tile_kv in (128, 96, 64, 48, 32):
-            if wanted.tile_kv or _is_roomy(spec, tile_kv):
+            if wanted.tile_kv or _is_roomy(spec, tile_kv, suppliers):
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, stages=2)
 
     def alternatives(self, spec: Spec) -> Iterator[Schedule]:
@@ -225,6 +223,13 @@ def _head_size(spec: Spec) -> int:
     return max(spec.head_dim, value_dim(spec))
 
 
+def _preparer_registers(spec: Spec, k_rotation: str | None) -> int:
+    """Of a warpgroup that widens or rotates tiles before the consumers get them, if one does."""
+    if k_rotation == "inline":
+        return _ROTATOR_REGISTERS
+    return _WIDENER_REGISTERS * converts_cache(spec)
+
+
 def _slot_bytes(spec: Spec, tile_kv: int) -> int:
     return tile_bytes(tile_kv, _head_size(spec) // 2)
 
@@ -241,9 +246,9 @@ def _slots(spec: Spec, tiling: Tiling, room: int) -> int:
     return max(next(fitting, 0), _FEWEST_SLOTS)
 
 
-def _is_roomy(spec: Spec, tile_kv: int) -> bool:
+def _is_roomy(spec: Spec, tile_kv: int, suppliers: int = 1) -> bool:
     """Whether two consumers have registers to spare."""
-    room = 176 - 12 * converts_cache(spec) - 8 * (is_custom(spec) or spec.dropout > 0)
+    room = 176 - 12 * (suppliers - 1) - 8 * (is_custom(spec) or spec.dropout > 0)
     return _fragment_registers(spec, tile_kv) <= room
 
 
