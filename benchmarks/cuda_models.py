@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -122,6 +123,19 @@ def models() -> Iterator[Result]:
         inputs = Inputs(layer)
         peers = inputs.back_ends() | {"FlashAttention-4": inputs.flash_4}
         yield compare(name, 0, inputs.ours(), fastest(peers, may_refuse=True))
+
+
+def short_sequences() -> Iterator[Result]:
+    """About 200 MB a call, against a copy that moves as many bytes as q, k, v and out hold."""
+    lengths = (16, 25, 36, 49, 64, 77, 100, 128, 144, 197)
+    biased = [(49, 32, "bias"), (144, 32, "bias"), (128, 64, "padding")]
+    for length, dim, mask in [*product(lengths, (32, 64), [None]), *biased]:
+        inputs = Inputs(Layer(2**22 // (length * dim), 6, length, dim, mask))
+        source = normal(2 * inputs.arrays[0].numel())
+        name = f"{inputs.layer.batch:,} × 6 × {length}, d{dim}" + f", {mask}" * bool(mask)
+        yield compare(
+            name, 0, inputs.ours(), timer(partial(torch.empty_like(source).copy_, source))
+        )
 
 
 def drawn_calls() -> Iterator[Result]:
