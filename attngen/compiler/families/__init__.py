@@ -14,6 +14,7 @@ from attngen.compiler.families.cuda.general import CudaGeneral
 from attngen.compiler.families.cuda.mma import CudaMma, CudaTuringMma
 from attngen.compiler.families.cuda.mma_scheduled import CudaScheduledMma
 from attngen.compiler.families.cuda.short_mma import CudaShortMma
+from attngen.compiler.families.cuda.short_wgmma import CudaShortWgmma
 from attngen.compiler.families.cuda.wgmma import CudaScheduledWgmma, CudaWgmma
 from attngen.compiler.families.cuda.wide_wgmma import CudaWideWgmma, CudaWideWgmmaDecode
 from attngen.compiler.families.wgsl.backward import WgslBackward, WgslSubgroupBackward
@@ -23,7 +24,7 @@ from attngen.compiler.families.wgsl.tiled import WgslSubgroup, WgslTiled
 from attngen.compiler.lowering import lower
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule, chosen_fields
-from attngen.spec import MAX_HEAD_DIM, Spec, converts_cache, is_packed, is_paged
+from attngen.spec import MAX_HEAD_DIM, Spec, converts_cache, is_paged
 from attngen.spec.gradients import BackwardForm
 from attngen.spec.rope import switch_position
 
@@ -31,7 +32,8 @@ from attngen.spec.rope import switch_position
 FAMILIES: tuple[Family, ...] = (
     *(WgslMatrix(), WgslSubgroup(), WgslTiled()),
     *(CudaScheduledWgmma(), CudaWgmma(), CudaWideWgmma()),
-    *(CudaScheduledMma(), CudaMma(), CudaShortMma(), CudaTuringMma(), CudaGeneral()),
+    *(CudaScheduledMma(), CudaMma(), CudaShortMma(), CudaShortWgmma()),
+    *(CudaTuringMma(), CudaGeneral()),
     *(WgslSubgroupDecode(), WgslDecode()),
     *(CudaWideWgmmaDecode(), CudaMmaDecode(), CudaGeneralDecode()),
 )
@@ -98,9 +100,7 @@ def _k_rotation(family: Family, spec: Spec, wanted: Schedule) -> str | None:
 
 def _invariant(spec: Spec, plan: Plan) -> Plan:
     ragged = plan.ragged and plan.ragged.for_invariance(is_padded="q_lens" in spec.takes)
-    # NaN in the padding of a staged bias has the rows beside it redone, which moves their bits.
-    bias_bytes = 0 if "q_lens" in spec.takes or is_packed(spec) else plan.bias_bytes
-    return replace(plan, batch_invariant=True, ragged=ragged, bias_bytes=bias_bytes)
+    return replace(plan, batch_invariant=True, ragged=ragged)
 
 
 def _fitted_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Plan:

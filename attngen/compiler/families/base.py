@@ -99,6 +99,8 @@ class Plan(Tiling):
     """Whether one block a multiprocessor draws tiles from a counter."""
     residents: int = 0
     """The blocks to a multiprocessor, where each goes through many sequences."""
+    run_tiles: int = 1
+    """The tiles of rows that such a block takes in each."""
     searches_by_warp: bool = False
     """Whether a warp's lanes may search a mask together for the next tile."""
     bias_bytes: int = 0

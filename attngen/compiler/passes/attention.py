@@ -75,7 +75,8 @@ def _tile_sizes(spec: Spec) -> dict[str, Formula]:
 
 def _resident_sizes(spec: Spec, plan: Plan) -> dict[str, Formula]:
     """The blocks of as many whole sequences as the device holds at once."""
-    tiles = product("heads", "q_tiles")
+    runs: Formula = ["ceil_div", "q_tiles", plan.run_tiles] if plan.run_tiles > 1 else "q_tiles"
+    tiles = product("heads", runs)
     fitting: Formula = ["//", product(plan.residents, "multiprocessors"), ["max", tiles, 1]]
     if plan.threads == _WARP:
         # Such blocks are quick to start, and the device shares out many more evenly than a few.

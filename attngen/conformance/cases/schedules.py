@@ -32,6 +32,7 @@ _TILES = {
     "mma_scheduled": [(16, 16), (48, 80), (128, 32)],
     "mma": _MMA_TILES,
     "short_mma": [(16, 16), (48, 80), (128, 32)],
+    "short_wgmma": [(64, 16), (64, 80), (64, 208)],
     "turing_mma": _MMA_TILES,
     "decode_mma": [(1, 16), (7, 48), (64, 256)],
 }

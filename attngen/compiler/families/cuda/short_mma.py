@@ -80,17 +80,21 @@ class CudaShortMma(Family):
         staged_bias = bias_bytes(spec, tiling, arch.shared_bytes - shared_bytes)
         shared_bytes += staged_bias
         require_fit(arch, threads, shared_bytes)
-        by_memory = (arch.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
-        # Each of four schedulers has a quarter of the registers, and holds whole warps.
-        by_registers = 128 * (_REGISTERS // (128 * registers)) // threads
         return TensorCorePlan(
             **vars(tiling),
             shared_bytes=shared_bytes,
             features=self.needs,
             searches_by_warp=True,
             bias_bytes=staged_bias,
-            residents=max(min(by_memory, by_registers, _MOST_BLOCKS), 1),
+            residents=resident_blocks(arch, threads, registers, shared_bytes),
         )
+
+
+def resident_blocks(arch: Arch, threads: int, registers: int, shared_bytes: int) -> int:
+    by_memory = (arch.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    # Each of four schedulers has a quarter of the registers, and holds whole warps.
+    by_registers = 128 * (_REGISTERS // (128 * registers)) // threads
+    return max(min(by_memory, by_registers, _MOST_BLOCKS), 1)
 
 
 def short_schedules(spec: Spec) -> Iterator[Schedule]:

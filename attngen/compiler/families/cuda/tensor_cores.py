@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from attngen.compiler.families.base import Plan, Tiling, ceil_div, require
 from attngen.compiler.lowering import lower
-from attngen.spec import Spec, value_dim
+from attngen.spec import Spec, is_packed, value_dim
 
 # The output columns that one warp's registers hold.
 WIDEST = 256
@@ -28,6 +28,11 @@ def require_spec(spec: Spec) -> None:
 def is_custom(spec: Spec) -> bool:
     """Whether the variant needs registers of its own."""
     return lower(spec).score is not None or lower(spec).bounds.opaque
+
+
+def may_load_unseen_values(spec: Spec) -> bool:
+    """Memory past the keys in reach may hold NaN, which TMA would copy in."""
+    return "kv_lens" in spec.takes or is_packed(spec) or lower(spec).reach is not None
 
 
 def bias_bytes(spec: Spec, tiling: Tiling, room: int) -> int:

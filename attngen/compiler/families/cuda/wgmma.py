@@ -22,6 +22,7 @@ from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
     is_custom,
+    may_load_unseen_values,
     require_spec,
     tile_bytes,
 )
@@ -156,10 +157,7 @@ class CudaWgmma(Family):
                 slots=slots,
                 slot_bytes=_slot_bytes(spec, tile_kv),
                 preparer_registers=preparer,
-                # Memory past the keys in reach may hold NaN, which TMA would copy in.
-                clears_v_tail="kv_lens" in spec.takes
-                or is_packed(spec)
-                or lower(spec).reach is not None,
+                clears_v_tail=may_load_unseen_values(spec),
             ),
         )
 

@@ -1,0 +1,81 @@
+"""CUDA sm_90: wgmma for many sequences whose keys fit in one wide tile."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from attngen.compiler.families.base import Family, Plan, Tiling, require, require_fit
+from attngen.compiler.families.cuda.short_mma import CudaShortMma, resident_blocks
+from attngen.compiler.families.cuda.tensor_cores import (
+    TensorCorePlan,
+    bias_bytes,
+    is_custom,
+    may_load_unseen_values,
+    require_spec,
+    tile_bytes,
+)
+from attngen.compiler.lowering import lower
+from attngen.program.arch import Arch
+from attngen.program.schedule import Schedule, Shape
+from attngen.spec import Spec, value_dim
+
+_TILE_Q, _THREADS = 64, 128
+_BARRIER_BYTES = 32
+# What a thread needs beside its fragments: two tiles' places, and softmax state.
+_OVERHEAD_REGISTERS, _CUSTOM_REGISTERS = 32, 8
+
+
+class CudaShortWgmma(Family):
+    name = "short_wgmma"
+    accepts = CudaShortMma.accepts
+    knobs: ClassVar = dict(tile_kv=(64, 80, 96, 112, 128, 144, 160, 176, 192, 208))
+    target = "cuda"
+    template = "cuda/short_wgmma.cu.jinja"
+    summary = "wgmma, fed by TMA, in small blocks that take one short sequence after another"
+    needs = ("wgmma",)
+    most_tuned_queries = 256
+    k_rotations = ("prepass",)
+
+    def candidates(self, spec: Spec, arch: Arch, wanted: Schedule) -> Iterator[Schedule]:
+        for tile_kv in (128, 64, 32):
+            yield Schedule(tile_q=_TILE_Q, tile_kv=tile_kv, threads=_THREADS)
+
+    def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
+        require_spec(spec)
+        tile_kv = tiling.tile_kv
+        require((tiling.tile_q, tiling.threads) == (_TILE_Q, _THREADS), "a block is 64 rows, on 128 threads")
+        require(tile_kv % 16 == 0 and tile_kv <= 256, "tile_kv must be a multiple of 16, up to 256")
+        registers = (value_dim(spec) + tile_kv) // 2 + _OVERHEAD_REGISTERS
+        require(registers < 256, f"these tiles need {registers} registers a thread")
+        registers += _CUSTOM_REGISTERS * (is_custom(spec) + bool(spec.rope or spec.dropout))
+        buffers = dict(
+            q_bytes=tile_bytes(_TILE_Q, spec.head_dim),
+            k_bytes=tile_bytes(tile_kv, spec.head_dim),
+            v_bytes=tile_bytes(tile_kv, value_dim(spec)),
+        )
+        shared_bytes = sum(buffers.values()) + _BARRIER_BYTES
+        staged_bias = bias_bytes(spec, tiling, arch.shared_bytes - shared_bytes)
+        shared_bytes += staged_bias
+        require_fit(arch, _THREADS, shared_bytes)
+        return TensorCorePlan(
+            **vars(tiling),
+            shared_bytes=shared_bytes,
+            features=self.needs,
+            searches_by_warp=True,
+            bias_bytes=staged_bias,
+            residents=resident_blocks(arch, _THREADS, registers, shared_bytes),
+            run_tiles=1 if staged_bias else 4,
+            tensor_map_rows={"q": _TILE_Q, "k": tile_kv, "v": tile_kv},
+            details=dict(
+                buffers,
+                clears_v_tail=may_load_unseen_values(spec),
+                masks_by_key=_masks_by_key(spec),
+            ),
+        )
+
+
+def _masks_by_key(spec: Spec) -> bool:
+    """Whether all rows see the same keys, if any `mask` array has one row."""
+    takes = tuple(name for name in spec.takes if name != "mask")
+    return "q_idx" not in lower(replace(spec, takes=takes)).mask.reads
