@@ -7,7 +7,7 @@ A first pass turns each list into one bit for each block of keys. The lists are 
 from dataclasses import dataclass
 from functools import lru_cache
 
-from attngen.expr.lists import MOST_KEYS, lists_of
+from attngen.expr.lists import MOST_KEYS, are_short, lists_of
 from attngen.expr.node import (
     BATCH,
     HEAD,
@@ -45,6 +45,8 @@ class Marks:
     """In a block."""
     lists: tuple[tuple[str, str | None], ...]
     """The tables of entries and of counts. With no counts, every entry is in use."""
+    are_few: bool = False
+    """Whether most words are empty. CUDA then keeps only the others, in a tree."""
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -86,12 +88,13 @@ def function_marks(spec: Spec) -> Marks | None:
         places=("list_batch", "list_heads", "list_rows"),
         keys=max(lists.values()),
         lists=tuple(map(_table_names, lists)),
+        are_few=are_short(function.node),
     )
 
 
 def is_listed(marks: Marks, test: Node) -> Node:
     """`test` is a "listed" of the function that has these `marks`."""
-    first, count, _ = test.args
+    first, count, *_ = test.args
     axes = zip(count.args, map(var, marks.places), strict=True)
     b, h, row = (index if index is ZERO else clamp(index, 0, size - 1) for index, size in axes)
     part = marks.lists.index(_table_names((first.value, count.value)))

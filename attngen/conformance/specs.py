@@ -42,15 +42,15 @@ def ripples(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any, *, points: Any)
     return score + np.cos(np.linalg.norm(points[q_idx, :2] - points[kv_idx, :2])) + np.sin(h)
 
 
-def following(rows: int, keys: int) -> dict[str, Any]:
+def following(rows: int, keys: int, *, are_short: bool = False) -> dict[str, Any]:
     """The fields of a spec whose partial blocks hide every third diagonal."""
 
     def mask_mod(
         b: Any, h: Any, q: Any, kv: Any, *, full: Any, fulls: Any, partial: Any, partials: Any
     ) -> Any:
         place = b, h, q // rows
-        is_partial = listed(partial, partials, place, kv, keys)
-        return listed(full, fulls, place, kv, keys) | (is_partial & ((q + kv) % 3 > 0))
+        is_partial = listed(partial, partials, place, kv, keys, are_short)
+        return listed(full, fulls, place, kv, keys, are_short) | (is_partial & ((q + kv) % 3 > 0))
 
     entries, counts = Input("int32", 4), Input("int32", 3)
     inputs = dict(full=entries, fulls=counts, partial=entries, partials=counts)

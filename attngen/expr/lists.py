@@ -1,7 +1,8 @@
 """Whether a key's block is in a counted list, which is how a BlockMask names its blocks.
 
 The node has the block's keys as its value. Its operands are lookups of the list's first entry and
-of its count, and `kv_idx`. So whatever finds, checks or renames a function's tables sees these too.
+of its count, `kv_idx`, and a constant that says whether the list is far shorter than a row of
+blocks. So whatever finds, checks or renames a function's tables sees these too.
 """
 
 from typing import Any
@@ -9,20 +10,27 @@ from typing import Any
 import numpy as np
 
 from attngen.base.errors import InputError
-from attngen.expr.node import KV_IDX, Node, make, walk
+from attngen.expr.node import FALSE, KV_IDX, TRUE, Node, const, make, walk
 
 # The bits of a block's lists share a word.
 MOST_LISTS = 2
 MOST_KEYS = 2**30
 
 
-def listed(entries: Any, counts: Any, place: tuple[Any, ...], kv_idx: Any, keys: int) -> Any:
+def listed(
+    entries: Any,
+    counts: Any,
+    place: tuple[Any, ...],
+    kv_idx: Any,
+    keys: int,
+    is_short: bool = False,
+) -> Any:
     """Whether `kv_idx // keys` is among the first `counts[place]` of `entries[place]`.
 
     `place` is three indices, and each is clamped to each table, a negative one too.
     """
     if hasattr(type(kv_idx), "node"):
-        operands = entries[(*place, 0)].node, counts[place].node, kv_idx.node
+        operands = entries[(*place, 0)].node, counts[place].node, kv_idx.node, const(is_short)
         return type(kv_idx)(make("listed", "bool", operands, keys))
     place = tuple(np.maximum(index, 0) for index in place)
     count, block = counts[place], kv_idx // keys
@@ -36,6 +44,10 @@ def lists_of(root: Node) -> dict[tuple[str, str], int]:
     """For the names of each list's entries and counts: the keys in a block."""
     tests = (node for node in walk(root) if node.op == "listed")
     return {(node.args[0].value, node.args[1].value): node.value for node in tests}
+
+
+def are_short(root: Node) -> bool:
+    return all(node.args[3] is TRUE for node in walk(root) if node.op == "listed")
 
 
 def check_lists(role: str, root: Node) -> None:
@@ -52,7 +64,9 @@ def check_lists(role: str, root: Node) -> None:
 
 
 def _is_well_formed(test: Node) -> bool:
-    first, count, key = test.args
+    first, count, key, is_short = test.args
     kinds = [(x.op, x.type, len(x.args)) for x in (first, count)]
     are_tables = kinds == [("lookup", "int", 4), ("lookup", "int", 3)]
-    return are_tables and first.args[:3] == count.args and key is KV_IDX
+    return (
+        are_tables and first.args[:3] == count.args and key is KV_IDX and is_short in (TRUE, FALSE)
+    )

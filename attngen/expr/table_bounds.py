@@ -44,6 +44,8 @@ class TableBounds:
     """The same over the keys. Minima over more than the box will do."""
     cell: Cell
     """A tile that holds several cells is best judged cell by cell."""
+    sees_all: bool
+    """Whether every test in the mask has bounds over a box of any size."""
 
 
 def table_bounds(mask: Node, is_measurable: Callable[[Node], bool]) -> TableBounds:
@@ -79,7 +81,9 @@ def table_bounds(mask: Node, is_measurable: Callable[[Node], bool]) -> TableBoun
     used = set(walk(*spans[mask]))
     rows, keys = ({x: term for x, term in side.items() if x in used} for side in minima.values())
     cell = _common([cells[node] for node in read_once if corners[node] in used])
-    return TableBounds(*spans[mask], rows, keys, cell if is_large(cell) else (0, 0))
+    tests = walk(mask, into=lambda node: node not in measured)
+    is_blind = any(node in read_once or spans.get(node) == UNDECIDED for node in tests)
+    return TableBounds(*spans[mask], rows, keys, cell if is_large(cell) else (0, 0), not is_blind)
 
 
 def reads_keys_by_block(mask: Node, least: int) -> bool:

@@ -24,6 +24,8 @@ from attngen.torch.ops import Tensor
 
 # The size of the one block with which torch says that there is no sparsity.
 _BOUNDLESS = 1 << 30
+# Marks in a tree are slower to read. They pay in rows of many blocks, with many for each entry.
+_MANY_BLOCKS, _BLOCKS_TO_AN_ENTRY = 1024, 64
 
 
 @dataclass
@@ -108,21 +110,26 @@ def _following(block_mask: Any) -> Mod:
     mask_mod, (batch, heads, _) = block_mask.mask_mod, (1, 1, *block_mask.kv_num_blocks.shape)[-3:]
     # Under torch.compile, this keeps them constants.
     rows, keys = map(operator.index, block_mask.BLOCK_SIZE)
+    entries = sum(x.shape[-1] for x in (kv_indices, full_kv_indices) if x is not None)
+    blocks = block_mask.seq_lengths[1] // keys
+    is_short = True if blocks >= _MANY_BLOCKS and blocks >= _BLOCKS_TO_AN_ENTRY * entries else False  # noqa: SIM210
 
     def listed_mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         # Sequences and heads share a summary unless the mask reads their index.
         place = b if batch > 1 else 0, h if heads > 1 else 0, q_idx // rows
-        is_full = _is_listed(full_kv_num_blocks, full_kv_indices, place, kv_idx, keys)
-        is_partial = _is_listed(kv_num_blocks, kv_indices, place, kv_idx, keys)
+        is_full = _is_listed(full_kv_num_blocks, full_kv_indices, place, kv_idx, keys, is_short)
+        is_partial = _is_listed(kv_num_blocks, kv_indices, place, kv_idx, keys, is_short)
         return is_full | (is_partial & mask_mod(b, h, q_idx, kv_idx))
 
     return listed_mask
 
 
-def _is_listed(counts: Any, entries: Any, place: tuple[Any, ...], kv_idx: Any, keys: int) -> Any:
+def _is_listed(
+    counts: Any, entries: Any, place: tuple[Any, ...], kv_idx: Any, keys: int, is_short: bool
+) -> Any:
     if counts is None:
         return kv_idx.new_zeros((), dtype=torch.bool)
-    return _LISTED(entries[(*place, 0)], counts[place], kv_idx, keys)
+    return _LISTED(entries[(*place, 0)], counts[place], kv_idx, keys, is_short)
 
 
 def _without_tables(functions: str, tables: list[Tensor]) -> Node | None:
@@ -160,13 +167,14 @@ def _is_implied(block_mask: Any, shape: tuple[int, ...], device: Any) -> bool:
     return known.add_nothing[functions]
 
 
-def _listed(first: Tensor, count: Tensor, kv_idx: Tensor, keys: int) -> Tensor:
+def _listed(first: Tensor, count: Tensor, kv_idx: Tensor, keys: int, is_short: bool) -> Tensor:
     return kv_idx.new_empty((), dtype=torch.bool)
 
 
 # Stands for the node of expr/lists.py, in a trace and in torch.compile's graph. It never runs.
 torch.library.define(
-    "attngen::_listed", "(Tensor first, Tensor count, Tensor kv_idx, int keys) -> Tensor"
+    "attngen::_listed",
+    "(Tensor first, Tensor count, Tensor kv_idx, int keys, bool is_short) -> Tensor",
 )
 torch.library.register_fake("attngen::_listed", _listed)
 _LISTED = torch.ops.attngen._listed.default

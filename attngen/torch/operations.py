@@ -236,8 +236,11 @@ def _stack(tensors: Sequence[Value], dim: int = 0) -> Value:
     return values.stacked([_cast(x, widest) for x in tensors], dim)
 
 
-def _listed(first: Value, count: Value, kv_idx: Value, keys: int) -> Value:
-    return values.broadcast(lambda *x: make("listed", "bool", x, keys), [first, count, kv_idx])
+def _listed(first: Value, count: Value, kv_idx: Value, keys: int, is_short: bool) -> Value:
+    def test(*operands: Node) -> Node:
+        return make("listed", "bool", (*operands, const(is_short)), keys)
+
+    return values.broadcast(test, [first, count, kv_idx])
 
 
 _CASTS: dict[str, Type] = {

@@ -1,10 +1,12 @@
 """The launches of a backward kernel, and how WGSL spreads them over submissions."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attngen.compiler.families.base import Plan, ceil_div
-from attngen.compiler.key_marks import mark_arrays
+from attngen.compiler.key_marks import mark_arrays, marks_of
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import (
     Pass,
@@ -15,6 +17,7 @@ from attngen.compiler.manifest.parts import (
     scratch,
     tile_count,
 )
+from attngen.compiler.passes.minima import Trees, measured_bounds, measures_keys, measuring
 from attngen.compiler.passes.slices import most_seen
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
@@ -27,6 +30,8 @@ _PAIR_OPERATIONS = 64
 _LEAST_BLOCKS = 16
 # q, k, v, grad_out, the statistics, and the two gradients.
 _KEY_BUFFERS = 7
+# Trying fewer pairs than this costs less than the passes that measure a mask's terms.
+_MEASURED_PAIRS = 2**26
 
 
 class Stages(NamedTuple):
@@ -68,6 +73,30 @@ def key_passes(spec: Spec, arch: Arch) -> dict[str, str]:
     return {"key_gradients": "kv"}
 
 
+def mask_trees(spec: Spec, arch: Arch, plan: Plan) -> list[Trees]:
+    """Lists of blocks bound the search as they are. Minima take a buffer, and tables one more."""
+    has_room = arch.target == "cuda" or arch.storage_buffers >= _KEY_BUFFERS + 2
+    if not (lower(spec).bounds.opaque and measures_keys(spec) and has_room) or marks_of(spec):
+        return []
+    bounds, trees = measured_bounds(spec), list[Trees]()
+    for side, terms in (("row", bounds.row_minima), ("key", bounds.key_minima)):
+        leaf, start = math.gcd(plan.tile_q, plan.tile_kv), trees[0].size if trees else None
+        trees += [Trees(side, terms, leaf, "minima", start, is_optional=True)] * bool(terms)
+    return trees
+
+
+def _measuring(spec: Spec, plan: Plan, trees: list[Trees]) -> list[Pass]:
+    # On tensor cores, heads share their tries.
+    shares = "mma" in plan.features or "wgmma" in plan.features
+    heads = 1 if shares and "h" not in lower(spec).mask.reads else "heads"
+    wanted: Formula = ["<=", _MEASURED_PAIRS, product("batch", heads, "q_len", "kv_len")]
+    passes = [launch for x in trees for launch in measuring(spec, x, wanted)]
+    if trees:
+        size: Formula = ["+", *(x.size for x in trees)] if trees[1:] else trees[0].size
+        passes[-1] = replace(passes[-1], scratch=(scratch("minima", size),))
+    return passes
+
+
 def stages_of(
     spec: Spec, arch: Arch, plan: Plan, tables: Mapping[str, bool], *, sinks: bool
 ) -> Stages:
@@ -80,16 +109,18 @@ def stages_of(
     q, k = (f"rotated_{x}" if x in turned else x for x in "qk")
     operands: tuple[str, ...] = (q, k, "v", "grad_out")
     lse = ["lse", *["grad_lse"] * ("lse" in spec.takes)]
-    operands += mark_arrays(spec)
+    trees = mask_trees(spec, arch, plan)
+    operands += (*mark_arrays(spec), *["minima"] * bool(trees))
     statistics = scratch("statistics", array_batch(spec), "heads", "q_len", 4, dtype="float32")
     opening = [
+        *_measuring(spec, plan, trees),
         launch(
             "find_deltas",
             "q_blocks",
             ["out", "grad_out", *lse],
             "statistics",
             scratch=(statistics,),
-        )
+        ),
     ]
     by_query = [launch("query_gradients", "q_blocks", operands, f"grad_{q}", "statistics")]
     reads = (*operands, "statistics")

@@ -7,11 +7,11 @@ from attngen.compiler.families.cuda.backward import PRODUCER_THREADS
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import Pass, array_batch, kv_heads, product, scratch
 from attngen.compiler.passes.backward import Stages, launch_of, rotated_arrays
+from attngen.compiler.passes.word_lists import TILES_PER_WORD, list_sizes, room_needed
+from attngen.expr.distances import key_distances
 from attngen.program.formula import Formula
 from attngen.spec import Spec, is_packed
 
-# A word of a summary covers this many steps.
-_WORD_STEPS = 16
 # With fewer blocks for each multiprocessor, a group's query heads are split between blocks.
 _LEAST_WAVES = 2
 
@@ -97,14 +97,27 @@ def _splits(spec: Spec, plan: Plan) -> dict[str, Formula]:
     }
 
 
+def _words(plan: Plan, side: str) -> Formula:
+    return ["ceil_div", "q_len" if side == "kv" else "kv_len", TILES_PER_WORD * plan.tile_q]
+
+
+def summary_needs(spec: Spec, plan: Plan, side: str) -> list[Formula]:
+    """The room that a list needs, for a tile of `side`. None if it never has lists."""
+    if band := key_distances(lower(spec).mask):
+        return [ceil_div(band[1] - band[0] + plan.tile_kv, TILES_PER_WORD * plan.tile_q) + 3]
+    return room_needed(spec, plan.tile_kv, _words(plan, side), owns_keys=side == "kv")
+
+
 def _summary(spec: Spec, plan: Plan, side: str) -> Pass:
     """For each tile of `side`, which steps along the other side show pairs or hide them."""
     heads: Formula = "heads" if "h" in lower(spec).mask.reads else 1
-    words = f"{side}_summary_words"
-    count = product(array_batch(spec), heads, f"{side}_tiles", words)
-    summary = launch_of(
-        f"summarise_{side}_tiles", plan, count, (), scratch=(scratch(f"{side}_summary", count),)
-    )
-    length = "q_len" if side == "kv" else "kv_len"
-    size: Formula = ["ceil_div", length, _WORD_STEPS * plan.tile_q]
-    return replace(summary, sizes={words: size} | summary.sizes)
+    stem, tiles = f"{side}_summary", product(array_batch(spec), heads, f"{side}_tiles")
+    sizes, count = {f"{stem}_words": _words(plan, side)}, f"{stem}_size"
+    blocks: Formula = count
+    if needs := summary_needs(spec, plan, side):
+        sizes = list_sizes(stem, needs, tiles, _words(plan, side))
+        blocks = ["if", f"{stem}_room", tiles, count]
+    sizes[count] = product(tiles, f"{stem}_words")
+    array = scratch(stem, count)
+    summary = launch_of(f"summarise_{side}_tiles", plan, blocks, (), scratch=(array,))
+    return replace(summary, sizes=sizes | summary.sizes, indexed=(count,))

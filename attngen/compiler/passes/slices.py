@@ -22,6 +22,7 @@ from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
 from attngen.compiler.passes.key_blocks import listed_keys
 from attngen.compiler.passes.marking import marking
 from attngen.compiler.passes.summary import row_words
+from attngen.compiler.passes.word_lists import PACKED_SKEW
 from attngen.expr.distances import key_distances
 from attngen.program import Record
 from attngen.program.arch import Arch
@@ -35,8 +36,6 @@ _FILLING_ROWS = 2**17
 _LEAST_ROWS = 2**12
 _SOFTMAX_OPERATIONS = 32
 _CARRY_BYTES = 2**28
-# Only the device knows the lengths of packed sequences. They count as this many times their mean.
-_PACKED_SKEW = 4
 _KEYS_ARE_SLICED: Formula = ["<=", 2, "key_slices"]
 
 
@@ -172,7 +171,7 @@ def most_seen(spec: Spec, plan: Plan, side: str) -> Formula:
     if spec.block_size and side == "kv" and follows_lists:
         limits.append(listed_keys(spec))
     if "cu_seqlens_kv" in spec.takes:
-        limits.append(["*", _PACKED_SKEW, ["ceil_div", length, "batch"]])
+        limits.append(["*", PACKED_SKEW, ["ceil_div", length, "batch"]])
     return ["min", length, *limits] if limits else length
 
 

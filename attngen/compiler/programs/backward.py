@@ -10,7 +10,11 @@ from attngen.compiler.manifest.arrays import call_sizes, rows_array, table_array
 from attngen.compiler.manifest.build import build_manifest
 from attngen.compiler.manifest.parts import QUERIES_END, array_record, product
 from attngen.compiler.passes import backward as passes
-from attngen.compiler.passes.backward_mma import may_have_huge_scores, tensor_core_stages
+from attngen.compiler.passes.backward_mma import (
+    may_have_huge_scores,
+    summary_needs,
+    tensor_core_stages,
+)
 from attngen.compiler.passes.marking import marking
 from attngen.compiler.programs.assembly import assemble
 from attngen.compiler.programs.attention import call_conditions, description_of
@@ -45,7 +49,7 @@ def build_backward_program(
     wanted = differentiated(spec, wrt := sorted(set(wrt)))
     family, plan = choose(spec, arch, schedule or Schedule(), BACKWARD_FAMILIES)
     tables = table_gradients(spec, wanted)
-    variant = backward_code(spec, arch.target, tables)
+    variant = backward_code(spec, arch.target, tables, passes.mask_trees(spec, arch, plan))
     summed = {name: bool(code.results) for name, code in variant.lookups.items()}
     stages = passes.stages_of(spec, arch, plan, summed, sinks="sinks" in wanted)
     # Before any pass that reads the mask.
@@ -91,6 +95,7 @@ def build_backward_program(
         key_passes=passes.key_passes(spec, arch),
         plan=plan,
         variant=variant,
+        has_lists={side: bool(summary_needs(spec, plan, side)) for side in ("q", "kv")},
         deterministic=deterministic,
         settles=may_have_huge_scores(spec),
         sink_gradients="sinks" in wanted,

@@ -6,8 +6,11 @@ from types import SimpleNamespace
 
 from attngen.compiler.key_marks import marks_of
 from attngen.compiler.lowering import DOT, SCALE, lower
+from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.passes.backward import rotated_arrays
+from attngen.compiler.passes.minima import Trees, measured_bounds
 from attngen.compiler.source.rope import rope_code
+from attngen.compiler.source.summary import measured_code
 from attngen.compiler.source.variant import SEQUENCE, sequence_lengths, shared_code, terms_of
 from attngen.expr import bounds
 from attngen.expr.derivative import NO_SLOPE, UNIT_SLOPE, derivative
@@ -24,10 +27,15 @@ _NAMES = SEQUENCE | {
 }
 
 
-def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> SimpleNamespace:
+def backward_code(
+    spec: Spec, target: str, gradients: Mapping[str, Operand], trees: list[Trees]
+) -> SimpleNamespace:
     """`gradients` has that of each table that gets one, by the table's name."""
     lowered, printer = lower(spec), Printer(target)
     score, anywhere = lowered.score or DOT * SCALE, lowered.bounds.anywhere
+    if trees:
+        anywhere = measured_bounds(spec).somewhere
+    minima = {name: name.value for x in trees for name in x.terms}
     hoisted = dict(_NAMES)
     row = terms_of(printer, "row", Q_IDX, lowered, hoisted)
     column = terms_of(printer, "column", KV_IDX, lowered, hoisted)
@@ -35,7 +43,9 @@ def backward_code(spec: Spec, target: str, gradients: Mapping[str, Operand]) -> 
         **shared_code(spec, lowered, printer, marks_of(spec)),
         lengths=sequence_lengths(printer, spec, lowered)[:3],
         visible=printer.print([lowered.mask], _NAMES),
-        anywhere=printer.print([anywhere], _NAMES),
+        anywhere=printer.print([anywhere], _NAMES | minima),
+        measured=measured_code(trees, printer, SEQUENCE),
+        small_pass_threads=SMALL_PASS_THREADS,
         opaque=lowered.bounds.opaque,
         # The score, and its slope along the dot product.
         score=printer.print([score, derivative(score, DOT)], _NAMES),

@@ -8,10 +8,11 @@ from attngen.compiler.families.base import Plan, ceil_div
 from attngen.compiler.key_marks import function_marks
 from attngen.compiler.lowering import lower
 from attngen.compiler.passes import summary as passes
+from attngen.compiler.passes.minima import Trees, measured_bounds
 from attngen.expr.bounds import KV_FIRST, KV_LAST, Q_FIRST, Q_LAST
 from attngen.expr.distances import key_distances
 from attngen.expr.node import BATCH, HEAD, KV_IDX, Q_IDX, ZERO, Node, minimum, var
-from attngen.expr.printer import Printer
+from attngen.expr.printer import Code, Printer
 from attngen.spec import Spec
 from attngen.spec.pairs import ROW_OFFSET
 
@@ -25,7 +26,7 @@ def summary_code(
     """`of_tile` names what a `tile` holds."""
     if not passes.is_summarised(spec, plan):
         return None
-    bounds, band = passes.summary_bounds(spec), key_distances(lower(spec).mask)
+    bounds, band = measured_bounds(spec), key_distances(lower(spec).mask)
     cell = lower(spec).cell
     last_row, last_key = var("tile.q_last"), var("last_key")
     own = (Q_IDX, KV_IDX, Q_FIRST, Q_LAST, KV_FIRST, KV_LAST, last_row, last_key)
@@ -43,6 +44,7 @@ def summary_code(
         columns=_COLUMNS,
         lanes=ceil_div(plan.tile_kv, _COLUMNS),
         follows_lists=function_marks(spec) is not None,
+        has_lists=bool(passes.list_needs(spec, plan)),
         least_distance=band and band[0],
         bounds=printer.print([bounds.everywhere, bounds.somewhere], names),
         band_shows_all=printer.print([_band_shows_all(spec)], {**of_tile, KV_LAST: "kv_last"})
@@ -51,11 +53,17 @@ def summary_code(
         row_minima=[x.value for x in bounds.row_minima],
         key_minima=[x.value for x in bounds.key_minima],
         row_terms=printer.print(list(bounds.row_minima.values()), names),
-        key_terms=printer.print(list(bounds.key_minima.values()), names | {BATCH: "b", HEAD: "h"}),
-        measured_axes=passes.measured_axes(spec),
         # The last row and key of the cell that starts at `q_first` and `kv_first`.
         cell_ends=[printer.print([end], names).result for end in ends] if any(cell) else None,
     )
+
+
+def measured_code(
+    trees: list[Trees], printer: Printer, of_tile: Mapping[Node, str]
+) -> list[tuple[Trees, Code]]:
+    """Each with its terms. A key's belong to no tile."""
+    names = {**of_tile, Q_IDX: "q_idx", KV_IDX: "kv_idx", BATCH: "b", HEAD: "h"}
+    return [(x, printer.print(list(x.terms.values()), names)) for x in trees]
 
 
 def _band_shows_all(spec: Spec) -> Node:

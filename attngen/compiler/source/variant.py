@@ -15,9 +15,9 @@ from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
 from attngen.compiler.passes.decode import FAN_IN
-from attngen.compiler.passes.summary import is_summarised
+from attngen.compiler.passes.summary import is_summarised, key_trees
 from attngen.compiler.source.rope import rope_code
-from attngen.compiler.source.summary import summary_code
+from attngen.compiler.source.summary import measured_code, summary_code
 from attngen.expr import bounds
 from attngen.expr.hoist import hoisted
 from attngen.expr.node import (
@@ -98,6 +98,9 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         else printer.print([tile_bounds.somewhere], _TILE),
         everywhere=printer.print([tile_bounds.everywhere], _TILE | {bounds.KV_LAST: _KV_LAST}),
         summary=summary_code(spec, plan, printer, _TILE),
+        measured=measured_code(key_trees(spec, plan), printer, _TILE)
+        if is_summarised(spec, plan)
+        else [],
         rope=rope_code(spec, plan.alignments["q"] // dtypes.itemsize(spec.dtype)),
         keys=passes.key_array(plan),
         # The WGSL functions that give the attention pass a quad.

@@ -16,6 +16,7 @@ from attngen.conformance.cases import (  # noqa: F401
     rope,
     schedules,
     summaries,
+    word_lists,
 )
 
 __all__ = ["CASES"]

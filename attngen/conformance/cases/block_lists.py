@@ -30,6 +30,7 @@ VARIANTS: specs.Specs = {
         mask_mod=_one_list,
         inputs=dict(entries=Input("int32", 4), counts=Input("int32", 3), ids=Input("int32", 1)),
     ),
+    "short lists": specs.following(32, 2, are_short=True),
     "packed": dict(specs.following(16, 64), layout="bshd", takes=("cu_seqlens_q", "cu_seqlens_kv")),
     "with key_blocks": dict(specs.following(64, 32), block_size=(64, 64)),
 }
@@ -43,7 +44,7 @@ def variant(subject: Subject, fields: dict[str, Any]) -> None:
         assert_sample(kernel, q_len=q_len, kv_len=kv_len, fill=fill, seed=seed)
 
 
-@case(per_family=False, name=["tiles", "odd blocks"], dtype=["float32", "bfloat16"])
+@case(per_family=False, name=["tiles", "odd blocks", "short lists"], dtype=["float32", "bfloat16"])
 def gradients(subject: Subject, name: str, dtype: str) -> None:
     # On WebGPU's default limits, keys and values get a pass each if there are other tables.
     arch = "portable" if subject.target == "wgsl" and dtype == "float32" else None
@@ -54,8 +55,8 @@ def gradients(subject: Subject, name: str, dtype: str) -> None:
         assert_gradients(subject, kernel, sample)
 
 
-@case()
-def lists_of_any_shape_and_content(subject: Subject) -> None:
+@case(are_short={"long": False, "short": True})
+def lists_of_any_shape_and_content(subject: Subject, are_short: bool) -> None:
     """Against a mask array made here. What lies in a block that no list has changes nothing."""
     q, k, v = qkv(2, 2, 70, subject.head_dim, dtype=subject.dtype, keys=(2, 2, 2200))
     k[:, :, 128:256] = v[:, :, 128:256] = np.nan
@@ -79,6 +80,6 @@ def lists_of_any_shape_and_content(subject: Subject) -> None:
         return blocks.repeat(64, -2).repeat(64, -1)[..., :70, :2200]
 
     mask = pairs("full") | (pairs("partial") & (np.add.outer(range(70), range(2200)) % 3 > 0))
-    mask_mod = specs.following(64, 64)["mask_mod"]
+    mask_mod = specs.following(64, 64, are_short=are_short)["mask_mod"]
     out = subject.attention(q, k, v, mask_mod=mask_mod, inputs=inputs, q_offset=0)
     assert_close(out, q, k, v, mask=mask)

@@ -44,7 +44,10 @@ class CudaShortWgmma(Family):
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require_spec(spec)
         tile_kv = tiling.tile_kv
-        require((tiling.tile_q, tiling.threads) == (_TILE_Q, _THREADS), "a block is 64 rows, on 128 threads")
+        require(
+            (tiling.tile_q, tiling.threads) == (_TILE_Q, _THREADS),
+            "a block is 64 rows, on 128 threads",
+        )
         require(tile_kv % 16 == 0 and tile_kv <= 256, "tile_kv must be a multiple of 16, up to 256")
         registers = (value_dim(spec) + tile_kv) // 2 + _OVERHEAD_REGISTERS
         require(registers < 256, f"these tiles need {registers} registers a thread")
