@@ -128,7 +128,7 @@ def models() -> Iterator[Result]:
 def short_sequences() -> Iterator[Result]:
     """About 200 MB a call, against a copy that moves as many bytes as q, k, v and out hold."""
     lengths = (16, 25, 36, 49, 64, 77, 100, 128, 144, 197)
-    biased = [(49, 32, "bias"), (144, 32, "bias"), (128, 64, "padding")]
+    biased = [(49, 32, "bias"), (144, 32, "bias"), (128, 64, "padding"), (197, 64, "padding")]
     for length, dim, mask in [*product(lengths, (32, 64), [None]), *biased]:
         inputs = Inputs(Layer(2**22 // (length * dim), 6, length, dim, mask))
         source = normal(2 * inputs.arrays[0].numel())

@@ -134,3 +134,38 @@ def window_with_a_table() -> Iterator[Result]:
         if len(timers) > 1:
             flops, short = flops_of(4 * 17 * length, 64), timers[-2]
             yield compare(f"{length:,}", flops, timers[-1], lambda short=short: 10 * short())
+
+
+def without_a_window() -> Iterator[Result]:
+    """One call of a million tokens, against ten times the time of a tenth of them."""
+    for name, make in {
+        "causal documents": _documents,
+        "their gradients": partial(_documents, gradients=True),
+        "a BlockMask of 8 blocks a row": _compact_lists,
+    }.items():
+        short, long = (timer(make(n)) for n in (102_400, 1_024_000))
+        yield compare(name, 0, long, lambda short=short: 10 * short())
+
+
+def _documents(length: int, *, gradients: bool = False) -> Any:
+    q, k, v = (normal(1, 4, length, 64) for _ in "qkv")
+    options: dict[str, Any] = dict(mask_mod=causal_documents, inputs={"ids": document_ids(length)})
+    state = ag.attention_state(q, k, v, **options)
+    check(*(x[:, :, :4096] for x in (state.out, q, k, v)), **options)
+    if gradients:
+        return partial(ag.attention_backward, q, k, v, state, torch.randn_like(q), **options)
+    return partial(ag.attention, q, k, v, **options)
+
+
+def _compact_lists(length: int) -> Any:
+    q, k, v = (normal(1, 4, length, 64) for _ in "qkv")
+    rows = length // BLOCK
+    lists = torch.rand(1, 1, rows, rows, device="cuda").topk(8).indices.int()
+    counts = torch.full((1, 1, rows), 8, dtype=torch.int32, device="cuda")
+    block_mask = BlockMask.from_kv_blocks(
+        *(0 * counts, lists, counts, lists), seq_lengths=(length, length), compute_q_blocks=False
+    )
+    call = partial(attngen.torch.flex_attention, q, k, v, block_mask=block_mask)
+    keys = (lists[0, 0, -1, :, None] * BLOCK + torch.arange(BLOCK, device="cuda")).flatten()
+    check(call()[:, :, -BLOCK:], q[:, :, -BLOCK:], k[:, :, keys], v[:, :, keys])
+    return call

@@ -33,6 +33,9 @@ SUITES = {
     "cuda-table-scaling": Suite(
         "cuda_sparse.window_with_a_table", "a tenth of the length", "µs", has_mean=False
     ),
+    "cuda-sparse-scaling": Suite(
+        "cuda_sparse.without_a_window", "a tenth of the length", "µs", has_mean=False
+    ),
     "cuda-rope": Suite("cuda_rope.against_compiled_rope", "compiled RoPE, then cuDNN"),
     "cuda-decode": Suite("cuda_decode.against_cudnn", "cuDNN", "GB/s"),
     "cuda-decode-clean": Suite("cuda_decode.against_cudnn_on_a_clean_cache", "cuDNN", "GB/s"),

@@ -55,7 +55,7 @@ class Defaults:
         self._offers = [
             (
                 x,
-                family.fewest_heads(plan, multiprocessors),
+                family.fewest_heads(spec, plan, multiprocessors),
                 family.cost(spec, plan, multiprocessors),
             )
             for x, (family, plan) in plans.items()

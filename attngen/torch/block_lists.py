@@ -111,8 +111,7 @@ def _following(block_mask: Any) -> Mod:
     # Under torch.compile, this keeps them constants.
     rows, keys = map(operator.index, block_mask.BLOCK_SIZE)
     entries = sum(x.shape[-1] for x in (kv_indices, full_kv_indices) if x is not None)
-    blocks = block_mask.seq_lengths[1] // keys
-    is_short = True if blocks >= _MANY_BLOCKS and blocks >= _BLOCKS_TO_AN_ENTRY * entries else False  # noqa: SIM210
+    is_short = _is_short(entries, block_mask.seq_lengths[1] // keys)
 
     def listed_mask(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         # Sequences and heads share a summary unless the mask reads their index.
@@ -122,6 +121,13 @@ def _following(block_mask: Any) -> Mod:
         return is_full | (is_partial & mask_mod(b, h, q_idx, kv_idx))
 
     return listed_mask
+
+
+def _is_short(entries: int, blocks: int) -> bool:
+    """Under torch.compile, only a branch turns a symbolic answer into a constant."""
+    if blocks < _MANY_BLOCKS or blocks < _BLOCKS_TO_AN_ENTRY * entries:  # noqa: SIM103
+        return False
+    return True
 
 
 def _is_listed(

@@ -275,13 +275,12 @@ DEVICE void score_and_mask(const Params& p, const Strip& strip, int kv_first,
   const auto score = [&](float& value, const Row& row, const Column& column) {
     value = score_of(p, value);
   };
-  const auto mask = [&](float& value, const Row& row, const Column& column) {
-    if (!is_visible(column)) value = MINUS_INFINITY;
-  };
   // A positive scale keeps the order of the scores, so it can wait for the exponent.
   if (shows_all && p.scale > 0.0f) return;
   if (p.scale <= 0.0f) for_each_score(strip, kv_first, s, score);
-  for_each_score(strip, kv_first, s, mask);
+  for_each_score(strip, kv_first, s, [&](float& value, const Row& row, const Column& column) {
+    if (!is_visible(column)) value = MINUS_INFINITY;
+  });
 }
 
 // One step of a transpose within a quad: the lower lane's `b` trades with the upper lane's `a`.
@@ -292,16 +291,23 @@ DEVICE void trade(unsigned& a, unsigned& b, int distance) {
   b = upper ? b : received;
 }
 
+// Written as an assignment, this store is sometimes cut into four.
+DEVICE void store_if(bool stores, Element* place, const unsigned (&w)[4]) {
+  asm volatile("{ .reg .pred stores; setp.ne.b32 stores, %0, 0;\n"
+               "@stores st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :: "r"(int(stores)), "l"(place), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
+
 DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, int first_row,
                         const Output& o) {
-  const int quad_lane = threadIdx.x % 4;
+  const int quad_lane = threadIdx.x % 4, upper_row = first_row + threadIdx.x % 32 / 4;
+  float sums[2] = {strip.sum[0], strip.sum[1]};
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i % 2] += __shfl_xor_sync(ALL_LANES, sums[i % 2], 1 + i / 2);
   #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    float sum = strip.sum[r];
-    sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    const int row = first_row + threadIdx.x % 32 / 4 + 8 * r;
-    const float factor = finish_row(tile, row, sum);
+    const int row = upper_row + 8 * r;
+    const float factor = finish_row(tile, row, sums[r]);
     Element* out = out_row(p, tile, row) + 8 * quad_lane;
 
     // The quad transposes 32 columns, so that each lane stores 16 bytes.
@@ -317,9 +323,7 @@ DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, i
       trade(w[2], w[3], 1);
       trade(w[0], w[2], 2);
       trade(w[1], w[3], 2);
-      if (row < tile.rows && column + 8 * quad_lane < V_HEAD_DIM) {
-        *reinterpret_cast<uint4*>(out + column) = {w[0], w[1], w[2], w[3]};
-      }
+      store_if(row < tile.rows && column + 8 * quad_lane < V_HEAD_DIM, out + column, w);
     }
   }
 }

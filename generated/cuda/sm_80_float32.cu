@@ -262,25 +262,24 @@ DEVICE void score_and_mask(const Params& p, const Strip& strip, int kv_first,
   const auto score = [&](float& value, const Row& row, const Column& column) {
     value = score_of(p, value);
   };
-  const auto mask = [&](float& value, const Row& row, const Column& column) {
-    if (!is_visible(row, column)) value = MINUS_INFINITY;
-  };
   // A positive scale keeps the order of the scores, so it can wait for the exponent.
   if (shows_all && p.scale > 0.0f) return;
   if (p.scale <= 0.0f) for_each_score(strip, kv_first, s, score);
-  for_each_score(strip, kv_first, s, mask);
+  for_each_score(strip, kv_first, s, [&](float& value, const Row& row, const Column& column) {
+    if (!is_visible(row, column)) value = MINUS_INFINITY;
+  });
 }
 
 DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, int first_row,
                         const Output& o) {
-  const int quad_lane = threadIdx.x % 4;
+  const int quad_lane = threadIdx.x % 4, upper_row = first_row + threadIdx.x % 32 / 4;
+  float sums[2] = {strip.sum[0], strip.sum[1]};
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i % 2] += __shfl_xor_sync(ALL_LANES, sums[i % 2], 1 + i / 2);
   #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    float sum = strip.sum[r];
-    sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    const int row = first_row + threadIdx.x % 32 / 4 + 8 * r;
-    const float factor = finish_row(tile, row, sum);
+    const int row = upper_row + 8 * r;
+    const float factor = finish_row(tile, row, sums[r]);
     Element* out = out_row(p, tile, row) + 2 * quad_lane;
 
     #pragma unroll
@@ -755,13 +754,14 @@ DEVICE void attend(const Params& p, Shared& shared) {
   while (kv_first < tile.kv_len) {
     // Scores, while V arrives.
     gather<TILE_KV, V_HEAD_DIM>(shared.v, key < tile.kv_len ? v_row(p, tile, key) : nullptr);
+    const bool shows_all = shows_every_pair(tile, kv_first);
     const int upcoming = next_tile(tile, kv_first + TILE_KV);
     key = upcoming + gathered_row();
     Scores s = {};
     if (is_busy) {
       add_dot_products(s, shared_address(shared.q) + 16 * 128 * own_strip,
                        shared_address(shared.k));
-      score_and_mask(p, strip, kv_first, shows_every_pair(tile, kv_first), s);
+      score_and_mask(p, strip, kv_first, shows_all, s);
     }
     await_copies();
 
@@ -792,7 +792,8 @@ attention(const __grid_constant__ Params p) {
       const int drawn = threadIdx.x == 0 ? atomicAdd(p.tickets, 1) - p.blocks : 0;
       const int ticket = __shfl_sync(ALL_LANES, drawn, 0);
       const Job job = job_at(p, ticket, rank);
-      if (threadIdx.x == 0) shared.item = job.sequence < 0 ? Item{} : item_of(p, job, ticket);
+      const Item item = job.sequence < 0 ? Item{} : item_of(p, job, ticket);
+      if (threadIdx.x == 0) shared.item = item;
     }
     __syncthreads();
     if (shared.item.heads == 0) return;

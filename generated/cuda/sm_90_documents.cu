@@ -13,30 +13,34 @@
 //   out              float16[batch, heads, q_len, 64], output, 16-byte aligned,
 //     out_{batch,head,row}_stride
 //   in_document_ids  int32[in_document_ids_size0], input, in_document_ids_stride{0}
-//   key_minima       int32[minima_size], scratch
+//   key_minima       int32[key_minima_size], scratch
 //   summary          int32[summary_size], scratch
 //   work_counter     int32[1], scratch, to be zeroed once: each call leaves it so
 // Params, from those strides and batch, heads, q_len, kv_len:
 //   scale = 0.125, q_shift = 0, align_end = 1
 //   (align_end = 1 puts the last query at the last key, and 0 the first at q_shift)
 //   q_tiles = ceil_div(q_len, 128)
-//   measured_heads = 1
-//   measured_words = ceil_div(kv_len, 2048)
-//   measure_count = measured_heads * measured_words
-//   minima_size = measure_count * 34
 //   summary_batch = 1
 //   summary_heads = 1
-//   summary_words = ceil_div(kv_len, 2048)
+//   summary_room = if(min(256 <= (summary_batch * summary_heads * q_tiles), ((2 * 64) + 3) <=
+//     ceil_div(kv_len, 2048)), 64, 0)
+//   summary_words = if(summary_room, (2 * 64) + 3, ceil_div(kv_len, 2048))
 //   summary_size = summary_batch * summary_heads * q_tiles * summary_words
+//   key_trees = 1
+//   key_groups = ceil_div(kv_len, 2048)
+//   key_measure_count = key_trees * key_groups
+//   key_minima_size = key_measure_count * 64
+//   key_join_count = if(summary_room, key_measure_count, 0)
 //   run_words = max(min(ceil_div(summary_size, 4096), summary_words, 128), 1)
-//   summary_runs = ceil_div(summary_words, run_words)
+//   summary_runs = if(summary_room, 1, ceil_div(summary_words, run_words))
 //   summary_count = summary_batch * summary_heads * q_tiles * summary_runs
 //   all_heads = batch * heads
 //   work_count = batch * heads * q_tiles
 //   head_groups = ceil_div(all_heads, max(1, 65536 // max(kv_len, 1)))
 //   group_heads = ceil_div(all_heads, max(head_groups, 1))
 // Launch in this order.
-//   measure_keys: grid (measure_count, 1, 1), 128 threads; takes Params
+//   measure_keys: grid (key_measure_count, 1, 1), 128 threads; takes Params
+//   join_key_minima: grid (key_join_count, 1, 1), 128 threads; takes Params
 //   summarise_mask: grid (summary_count, 1, 1), 256 threads; takes Params
 //   attention: grid (min(work_count, multiprocessors), 1, 1), 384 threads, 98560 bytes of dynamic
 //     shared memory; takes Params, then the manifest's tensor maps of q, k, v
@@ -70,8 +74,9 @@ struct Params {
   int q_len;
   int kv_len;
   int q_tiles;
-  int measured_words;
+  int summary_room;
   int summary_words;
+  int key_groups;
   int run_words;
   int summary_runs;
   int all_heads;
@@ -211,83 +216,96 @@ DEVICE float score_of(const Params& p, float dot_product) { return dot_product *
 // If none shows a pair, the upper half counts further tiles that show none either.
 constexpr int WORD_KEYS = 16 * TILE_KV;
 
-DEVICE unsigned summary_word(const Params& p, const Tile& tile, unsigned index) {
+// Where the tile's words start.
+DEVICE int* summary_of(const Params& p, const Tile& tile) {
   const int head = min(tile.b, 1 - 1) +
                    min(tile.h, 1 - 1);
-  return __ldg(p.summary + (head * p.q_tiles + tile.slot) * p.summary_words + index / 16);
+  return p.summary + (head * p.q_tiles + tile.slot) * p.summary_words;
 }
 
-// The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
-DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first) {
-  const int keys = tile.kv_len;
-  for (unsigned index = unsigned(kv_first) / TILE_KV; int(index * TILE_KV) < keys;) {
-    const unsigned word = summary_word(p, tile, index), shown = (word & 0xffff) >> index % 16;
-    if (shown) return (index + __ffs(shown) - 1) * TILE_KV;
-    index = (index | 15) + 1 + (word & 0xffff ? 0 : word >> 16);
-  }
-  return tile.kv_len;
-}
-
-// Of a tile that is visited. Such a tile runs no mask code.
-DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first) {
-  const unsigned index = unsigned(kv_first) / TILE_KV;
-  return (summary_word(p, tile, index) >> (16 + index % 16) & 1) == 0;
-}
-
-// A word has the minima of the keys' terms in each of its 16 tiles, and then in all of them.
-constexpr int KEY_TERMS = 2;
-constexpr int WORD_MINIMA = 17 * KEY_TERMS;
+// The least values of the mask's terms lie in binary trees, whose leaves are tiles. The nodes go in
+// order, so leaf n is node 2 n. Each group of 16 leaves has its 31 nodes, and then a higher one.
 constexpr int MEASURE_THREADS = 128;
+
+// The lowest node above both leaves.
+DEVICE unsigned node_above(unsigned first, unsigned last) {
+  const unsigned others = (1u << (32 - __clz(first ^ last))) - 1;
+  return 2 * (first & ~others) + others;
+}
+
+DEVICE int first_leaf(int node) { return (node & (node + 1)) / 2; }
+DEVICE int last_leaf(int node) { return (node | (node + 1)) / 2; }
+
+constexpr int KEY_TERMS = 2;
+constexpr int KEY_LEAF = 128;
 
 extern "C" __global__ void __launch_bounds__(MEASURE_THREADS)
 measure_keys(const __grid_constant__ Params p) {
-  __shared__ int word_minima[WORD_MINIMA];
+  __shared__ int leaves[16 * KEY_TERMS];
   const int index = blockIdx.x, thread = threadIdx.x;
-  for (int i = thread; i < WORD_MINIMA; i += MEASURE_THREADS) word_minima[i] = 0x7fffffff;
+  for (int i = thread; i < 16 * KEY_TERMS; i += MEASURE_THREADS) leaves[i] = 0x7fffffff;
   __syncthreads();
 
-  const int own_tile = thread / (MEASURE_THREADS / 16);
-  const int kv_first = index % p.measured_words * WORD_KEYS + own_tile * TILE_KV;
-  const int end_key = min(kv_first + TILE_KV, p.kv_len);
+  const int own_leaf = thread / (MEASURE_THREADS / 16);
+  const int first = (index % p.key_groups * 16 + own_leaf) * KEY_LEAF;
+  const int end = min(first + KEY_LEAF, p.kv_len);
   int column_minimum0 = 0x7fffffff;
   int column_minimum1 = 0x7fffffff;
   #pragma unroll 4
-  for (int kv_idx = kv_first + thread % (MEASURE_THREADS / 16); kv_idx < end_key;
+  for (int kv_idx = first + thread % (MEASURE_THREADS / 16); kv_idx < end;
        kv_idx += MEASURE_THREADS / 16) {
     const int t0 = read_in_document_ids(p, min(kv_idx, p.in_document_ids_size0 - 1) *
                                         p.in_document_ids_stride0);
     column_minimum0 = min(column_minimum0, t0);
     column_minimum1 = min(column_minimum1, ~t0);
   }
-  atomicMin(&word_minima[own_tile * KEY_TERMS], column_minimum0);
-  atomicMin(&word_minima[16 * KEY_TERMS], column_minimum0);
-  atomicMin(&word_minima[own_tile * KEY_TERMS + 1], column_minimum1);
-  atomicMin(&word_minima[16 * KEY_TERMS + 1], column_minimum1);
+  atomicMin(&leaves[own_leaf * KEY_TERMS], column_minimum0);
+  atomicMin(&leaves[own_leaf * KEY_TERMS + 1], column_minimum1);
   __syncthreads();
-  for (int i = thread; i < WORD_MINIMA; i += MEASURE_THREADS) {
-    p.key_minima[index * WORD_MINIMA + i] = word_minima[i];
+
+  int* nodes = p.key_minima + index * 32 * KEY_TERMS;
+  for (int i = thread; i < 31 * KEY_TERMS; i += MEASURE_THREADS) {
+    int least = 0x7fffffff;
+    for (int leaf = first_leaf(i / KEY_TERMS); leaf <= last_leaf(i / KEY_TERMS); ++leaf) {
+      least = min(least, leaves[leaf * KEY_TERMS + i % KEY_TERMS]);
+    }
+    nodes[i] = least;
   }
 }
 
-// Where those of the word that holds `key` start.
-DEVICE int minima_of_word(int key) { return (key / WORD_KEYS) * WORD_MINIMA; }
+// A block fills the higher node of one group, from the tops of the groups below it.
+extern "C" __global__ void __launch_bounds__(MEASURE_THREADS)
+join_key_minima(const __grid_constant__ Params p) {
+  __shared__ int least[KEY_TERMS];
+  const int own_group = blockIdx.x % p.key_groups, node = 32 * own_group + 31, thread = threadIdx.x;
+  int* nodes = p.key_minima + (blockIdx.x - own_group) * 32 * KEY_TERMS;
+  if (thread < KEY_TERMS) least[thread] = 0x7fffffff;
+  __syncthreads();
+  const int end = min(last_leaf(node) / 16 + 1, p.key_groups) * KEY_TERMS;
+  for (int i = first_leaf(node) / 16 * KEY_TERMS + thread; i < end; i += MEASURE_THREADS) {
+    atomicMin(&least[i % KEY_TERMS], nodes[(i / KEY_TERMS * 32 + 15) * KEY_TERMS + i % KEY_TERMS]);
+  }
+  __syncthreads();
+  if (thread < KEY_TERMS) nodes[node * KEY_TERMS + thread] = least[thread];
+}
 
-constexpr int SUMMARY_THREADS = 256;
-constexpr int LONGEST_RUN = 128;
-// A thread tries a strip of a tile: so many rows, and columns that lie this far apart.
-constexpr int STRIP_ROWS = 16;
-constexpr int STRIP_LANES = 32;
+// No key from `first` to `last` has a lower value of the term.
+DEVICE int least_of_keys(const Params& p, unsigned first, unsigned last, int term) {
+  const int node = node_above(first / KEY_LEAF, last / KEY_LEAF);
+  return __ldg(p.key_minima + node * KEY_TERMS + term);
+}
+
 constexpr unsigned OPEN = 0;
 constexpr unsigned SHOWS = 1;
 constexpr unsigned HIDES = 0x10000;
 
 // SHOWS if the box surely shows every pair, HIDES if it surely shows none, and otherwise OPEN.
 DEVICE unsigned judge_box(const Params& p, const Tile& tile, const int* row_minima, int q_first,
-                          int q_last, int kv_first, int kv_last, int minima) {
+                          int q_last, int kv_first, int kv_last) {
   const int row_minimum0 = row_minima[0];
   const int row_minimum1 = row_minima[1];
-  const int column_minimum0 = __ldg(p.key_minima + minima);
-  const int column_minimum1 = __ldg(p.key_minima + minima + 1);
+  const int column_minimum0 = least_of_keys(p, kv_first, kv_last, 0);
+  const int column_minimum1 = least_of_keys(p, kv_first, kv_last, 1);
   const int t0 = tile.kv_len - 1;
   const int t1 = ~row_minimum1;
   const int t2 = ~column_minimum1;
@@ -298,23 +316,119 @@ DEVICE unsigned judge_box(const Params& p, const Tile& tile, const int* row_mini
   return everywhere ? SHOWS : somewhere ? OPEN : HIDES;
 }
 
-DEVICE bool may_show_in_word(const Params& p, const Tile& tile, const int* row_minima,
-                             int first_key) {
-  if (first_key >= tile.kv_len) return false;
-  const int minima = minima_of_word(first_key) + 16 * KEY_TERMS;
-  return judge_box(p, tile, row_minima, tile.q_first, tile.q_last, first_key,
-                   min(first_key + WORD_KEYS, tile.kv_len) - 1, minima) != HIDES;
+DEVICE unsigned judge_keys(const Params& p, const Tile& tile, const int* row_minima, int kv_first,
+                           int keys) {
+  if (kv_first >= tile.kv_len) return HIDES;
+  return judge_box(p, tile, row_minima, tile.q_first, tile.q_last, kv_first,
+                   min(kv_first + keys, tile.kv_len) - 1);
 }
+
+// In a long call, a tile keeps a list in the place of its words: a count, and then an entry for
+// each stretch of equal words, with the number at which it ends and the word.
+constexpr unsigned UNLISTED = 0xffff0000;  // past the end of a list that ran out of room
+
+// The whole warp must call this. Each lane tries an entry.
+DEVICE unsigned listed_word(const int* list, int number) {
+  const int count = __ldg(list);
+  #pragma unroll 1
+  for (int first = 0; first < count; first += 32) {
+    const int* entry = list + 2 * min(first + int(threadIdx.x % 32), count - 1) + 1;
+    const int words_left = __ldg(entry) - number - 1;
+    const unsigned word = __ldg(entry + 1), reach = __ballot_sync(ALL_LANES, words_left >= 0);
+    if (reach) return __shfl_sync(ALL_LANES, word ? word : 16u * min(words_left, 0xfff) << 16,
+                                  __ffs(reach) - 1);
+  }
+  return UNLISTED;
+}
+
+// For one thread, which gives it the words that show a pair, in order.
+struct ListWriter {
+  int* list;
+  int room;
+  int count = 0, end = 0;
+  unsigned last = UNLISTED;
+
+  DEVICE void extend(int new_end, unsigned word) {
+    count += word != last;
+    last = word;
+    end = new_end;
+    if (count > room) return;
+    list[0] = count;
+    list[2 * count - 1] = end;
+    list[2 * count] = word;
+  }
+
+  DEVICE void add(int number, unsigned word) {
+    if (number > end) extend(number, 0);
+    extend(number + 1, word);
+  }
+};
+
+// Those of the tile's rows end its list.
+DEVICE int* listed_minima(const Params& p, const Tile& tile) {
+  return summary_of(p, tile) + 2 * p.summary_room + 1;
+}
+
+// What bounds can tell of it. Half the warp takes its tiles, and half the words that follow.
+DEVICE unsigned unlisted_word(const Params& p, const Tile& tile, int number) {
+  const int lane = threadIdx.x % 32, keys = lane < 16 ? TILE_KV : WORD_KEYS;
+  const int first = number * WORD_KEYS + (lane < 16 ? lane : lane - 15) * keys;
+  const unsigned verdict = judge_keys(p, tile, listed_minima(p, tile), first, keys);
+  const unsigned shows = __ballot_sync(ALL_LANES, verdict != HIDES);
+  const unsigned hides = __ballot_sync(ALL_LANES, verdict != SHOWS || first + keys > tile.kv_len);
+  return shows & 0xffff ? (shows & 0xffff) | hides << 16 :
+         16 * (__ffs(shows >> 16 | 0x10000) - 1) << 16;
+}
+
+// The last word that a loop over one tile's keys has looked up.
+struct Bookmark {
+  mutable unsigned number = ~0u, word = 0;
+};
+
+// The whole warp must call this.
+DEVICE unsigned summary_word(const Params& p, const Tile& tile, unsigned index,
+                             const Bookmark& mark) {
+  if (index / 16 != mark.number) {
+    const int* words = summary_of(p, tile);
+    mark.number = index / 16;
+    mark.word = p.summary_room ? listed_word(words, mark.number) : __ldg(words + mark.number);
+    if (mark.word == UNLISTED) mark.word = unlisted_word(p, tile, mark.number);
+  }
+  return mark.word;
+}
+
+// The first key of the next tile to visit, from `kv_first` on; kv_len or more if there is none.
+DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first, const Bookmark& mark = {}) {
+  const int keys = tile.kv_len;
+  for (unsigned index = unsigned(kv_first) / TILE_KV; int(index * TILE_KV) < keys;) {
+    const unsigned word = summary_word(p, tile, index, mark), shown = (word & 0xffff) >> index % 16;
+    if (shown) return (index + __ffs(shown) - 1) * TILE_KV;
+    index = (index | 15) + 1 + (word & 0xffff ? 0 : word >> 16);
+  }
+  return tile.kv_len;
+}
+
+// Of a tile that is visited. Such a tile runs no mask code.
+DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first,
+                             const Bookmark& mark = {}) {
+  const unsigned index = unsigned(kv_first) / TILE_KV;
+  return (summary_word(p, tile, index, mark) >> (16 + index % 16) & 1) == 0;
+}
+
+constexpr int SUMMARY_THREADS = 256;
+constexpr int LONGEST_RUN = 128;
+// A thread tries a strip of a tile: so many rows, and columns that lie this far apart.
+constexpr int STRIP_ROWS = 16;
+constexpr int STRIP_LANES = 32;
 
 // Its two bits, or OPEN if bounds cannot tell.
 DEVICE unsigned judge_tile(const Params& p, const Tile& tile, const int* row_minima,
                            int first_key) {
   if (first_key >= tile.kv_len) return HIDES;
   const int last_key = min(first_key + TILE_KV, tile.kv_len) - 1;
-  const int minima = minima_of_word(first_key) + first_key / TILE_KV % 16 * KEY_TERMS;
   const unsigned bits = first_key + TILE_KV > tile.kv_len ? HIDES : 0;
   const unsigned verdict = judge_box(p, tile, row_minima, tile.q_first, tile.q_last, first_key,
-                                     last_key, minima);
+                                     last_key);
   return verdict == OPEN ? OPEN : bits | verdict;
 }
 
@@ -339,32 +453,86 @@ DEVICE unsigned try_strip(const Params& p, const Tile& tile, int kv_first, int s
   return (shown > 0 ? SHOWS : 0) | (shown < 4 * rows ? HIDES : 0);
 }
 
-DEVICE int next_live_word(const unsigned* live_bits, int after, int words) {
+struct Run {
+  unsigned words[LONGEST_RUN];
+  // The words that may show a pair, as bits and as a list; and the tiles that bounds leave open.
+  unsigned live_bits[(LONGEST_RUN + 31) / 32];
+  int live_words[LONGEST_RUN], live_count;
+  int open_tiles[16 * LONGEST_RUN], open_count;
+};
+
+DEVICE int next_live_word(const Run& run, int after, int words) {
   for (int word = after + 1; word < words; word = (word | 31) + 1) {
-    const unsigned live = live_bits[word / 32] >> word % 32;
+    const unsigned live = run.live_bits[word / 32] >> word % 32;
     if (live) return word + __ffs(live) - 1;
   }
   return words;
 }
 
-// A block takes a run of one tile's words. Bounds settle what they can of the words, and then of
-// the tiles in those that remain. Pairs are tried only in the tiles that remain after that.
+// Bounds settle what they can of the words, and then of the tiles in those that remain. Pairs are
+// tried only in the tiles that remain after that.
+DEVICE void judge_run(const Params& p, const Tile& tile, const int* row_minima, int first_key,
+                      int words, Run& run) {
+  const int thread = threadIdx.x;
+  if (thread < words) run.words[thread] = 0;
+  if (32 * thread < words) run.live_bits[thread] = 0;
+  if (thread == 0) run.live_count = run.open_count = 0;
+  __syncthreads();
+
+  if (thread < words && judge_keys(p, tile, row_minima, first_key + thread * WORD_KEYS,
+                                   WORD_KEYS) != HIDES) {
+    atomicOr(&run.live_bits[thread / 32], 1u << thread % 32);
+    run.live_words[atomicAdd(&run.live_count, 1)] = thread;
+  }
+  __syncthreads();
+
+  const int live_tiles = 16 * run.live_count;
+  #pragma unroll 1
+  for (int i = thread; i < live_tiles; i += SUMMARY_THREADS) {
+    const int place = 16 * run.live_words[i / 16] + i % 16;
+    const unsigned bits = judge_tile(p, tile, row_minima, first_key + place * TILE_KV);
+    atomicOr(&run.words[place / 16], bits << place % 16);
+    if (bits == OPEN) run.open_tiles[atomicAdd(&run.open_count, 1)] = place;
+  }
+  __syncthreads();
+
+  const int strips = ((tile.q_last - tile.q_first) / STRIP_ROWS + 1) * STRIP_LANES;
+  const int open_strips = strips * run.open_count;
+  #pragma unroll 1
+  for (int i = thread; i < open_strips; i += SUMMARY_THREADS) {
+    const int place = run.open_tiles[i / strips];
+    const unsigned bits = try_strip(p, tile, first_key + place * TILE_KV, i % strips);
+    atomicOr(&run.words[place / 16], bits << place % 16);
+  }
+  __syncthreads();
+}
+
+DEVICE void write_list(const Params& p, const Tile& tile, const int* row_minima, Run& run) {
+  ListWriter writer = {summary_of(p, tile), p.summary_room};
+  __syncthreads();
+  if (threadIdx.x < 2) listed_minima(p, tile)[threadIdx.x] = row_minima[threadIdx.x];
+  #pragma unroll 1
+  for (int first = 0; first * WORD_KEYS < tile.kv_len; first += LONGEST_RUN) {
+    if (judge_keys(p, tile, row_minima, first * WORD_KEYS, LONGEST_RUN * WORD_KEYS) == HIDES)
+        continue;
+    judge_run(p, tile, row_minima, first * WORD_KEYS, LONGEST_RUN, run);
+    for (int i = -1; threadIdx.x == 0 && (i = next_live_word(run, i, LONGEST_RUN)) < LONGEST_RUN;) {
+      if (run.words[i] & 0xffff) writer.add(first + i, run.words[i]);
+    }
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) writer.extend(0x7fffffff, 0);
+}
+
+// A block takes a run of one tile's words, or its whole list.
 extern "C" __global__ void __launch_bounds__(SUMMARY_THREADS)
 summarise_mask(const __grid_constant__ Params p) {
-  __shared__ unsigned run_bits[LONGEST_RUN];
-  // The run's words that may show a pair, as bits and as a list; and the tiles that bounds leave open.
-  __shared__ unsigned live_bits[(LONGEST_RUN + 31) / 32];
-  __shared__ int live_words[LONGEST_RUN], live_count;
-  __shared__ int open_tiles[16 * LONGEST_RUN], open_count;
+  __shared__ Run run;
   const int index = blockIdx.x, thread = threadIdx.x;
   const int slots = index / p.summary_runs, heads = slots / p.q_tiles;
   const Tile tile = locate(p, {heads, 0, slots % p.q_tiles});
   const int first_word = index % p.summary_runs * p.run_words;
-  const int words = min(p.summary_words - first_word, p.run_words);
   const int first_key = first_word * WORD_KEYS;
-  if (thread < words) run_bits[thread] = 0;
-  if (32 * thread < words) live_bits[thread] = 0;
-  if (thread == 0) live_count = open_count = 0;
   __shared__ int row_minima[2];
   if (thread < 2) row_minima[thread] = 0x7fffffff;
   __syncthreads();
@@ -376,38 +544,14 @@ summarise_mask(const __grid_constant__ Params p) {
     atomicMin(&row_minima[0], t1);
     atomicMin(&row_minima[1], ~t1);
   }
-  __syncthreads();
+  if (p.summary_room) return write_list(p, tile, row_minima, run);
 
-  if (thread < words && may_show_in_word(p, tile, row_minima, first_key + thread * WORD_KEYS)) {
-    atomicOr(&live_bits[thread / 32], 1u << thread % 32);
-    live_words[atomicAdd(&live_count, 1)] = thread;
-  }
-  __syncthreads();
-
-  const int live_tiles = 16 * live_count;
-  #pragma unroll 1
-  for (int i = thread; i < live_tiles; i += SUMMARY_THREADS) {
-    const int place = 16 * live_words[i / 16] + i % 16;
-    const unsigned bits = judge_tile(p, tile, row_minima, first_key + place * TILE_KV);
-    atomicOr(&run_bits[place / 16], bits << place % 16);
-    if (bits == OPEN) open_tiles[atomicAdd(&open_count, 1)] = place;
-  }
-  __syncthreads();
-
-  const int strips = ((tile.q_last - tile.q_first) / STRIP_ROWS + 1) * STRIP_LANES;
-  const int open_strips = strips * open_count;
-  #pragma unroll 1
-  for (int i = thread; i < open_strips; i += SUMMARY_THREADS) {
-    const int place = open_tiles[i / strips];
-    const unsigned bits = try_strip(p, tile, first_key + place * TILE_KV, i % strips);
-    atomicOr(&run_bits[place / 16], bits << place % 16);
-  }
-  __syncthreads();
-
+  const int words = min(p.summary_words - first_word, p.run_words);
+  judge_run(p, tile, row_minima, first_key, words, run);
   if (thread < words) {
-    const unsigned word = run_bits[thread];
-    const unsigned gap = 16 * (next_live_word(live_bits, thread, words) - thread - 1);
-    p.summary[slots * p.summary_words + first_word + thread] = word & 0xffff ? word : gap << 16;
+    const unsigned word = run.words[thread];
+    const unsigned gap = 16 * (next_live_word(run, thread, words) - thread - 1);
+    summary_of(p, tile)[first_word + thread] = word & 0xffff ? word : gap << 16;
   }
 }
 
@@ -528,13 +672,12 @@ DEVICE void score_and_mask(const Params& p, const Strip& strip, int kv_first,
   const auto score = [&](float& value, const Row& row, const Column& column) {
     value = score_of(p, value);
   };
-  const auto mask = [&](float& value, const Row& row, const Column& column) {
-    if (!is_visible(row, column)) value = MINUS_INFINITY;
-  };
   // A positive scale keeps the order of the scores, so it can wait for the exponent.
   if (shows_all && p.scale > 0.0f) return;
   if (p.scale <= 0.0f) for_each_score(p, strip, kv_first, s, score);
-  for_each_score(p, strip, kv_first, s, mask);
+  for_each_score(p, strip, kv_first, s, [&](float& value, const Row& row, const Column& column) {
+    if (!is_visible(row, column)) value = MINUS_INFINITY;
+  });
 }
 
 // One step of a transpose within a quad: the lower lane's `b` trades with the upper lane's `a`.
@@ -545,16 +688,23 @@ DEVICE void trade(unsigned& a, unsigned& b, int distance) {
   b = upper ? b : received;
 }
 
+// Written as an assignment, this store is sometimes cut into four.
+DEVICE void store_if(bool stores, Element* place, const unsigned (&w)[4]) {
+  asm volatile("{ .reg .pred stores; setp.ne.b32 stores, %0, 0;\n"
+               "@stores st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+               :: "r"(int(stores)), "l"(place), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
+
 DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, int first_row,
                         const Output& o) {
-  const int quad_lane = threadIdx.x % 4;
+  const int quad_lane = threadIdx.x % 4, upper_row = first_row + threadIdx.x % 32 / 4;
+  float sums[2] = {strip.sum[0], strip.sum[1]};
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i % 2] += __shfl_xor_sync(ALL_LANES, sums[i % 2], 1 + i / 2);
   #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    float sum = strip.sum[r];
-    sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-    const int row = first_row + threadIdx.x % 32 / 4 + 8 * r;
-    const float factor = finish_row(tile, row, sum);
+    const int row = upper_row + 8 * r;
+    const float factor = finish_row(tile, row, sums[r]);
     Element* out = out_row(p, tile, row) + 8 * quad_lane;
 
     // The quad transposes 32 columns, so that each lane stores 16 bytes.
@@ -570,9 +720,7 @@ DEVICE void store_strip(const Params& p, const Tile& tile, const Strip& strip, i
       trade(w[2], w[3], 1);
       trade(w[0], w[2], 2);
       trade(w[1], w[3], 2);
-      if (row < tile.rows && column + 8 * quad_lane < V_HEAD_DIM) {
-        *reinterpret_cast<uint4*>(out + column) = {w[0], w[1], w[2], w[3]};
-      }
+      store_if(row < tile.rows && column + 8 * quad_lane < V_HEAD_DIM, out + column, w);
     }
   }
 }
@@ -744,16 +892,18 @@ DEVICE void attend_in_place(const Params& p, const Tile& tile, const Row& row, T
       });
 }
 
-// Rows whose very scores are NaN have nothing to gain.
-DEVICE bool is_spoilt(const Strip& strip, const Output& o) {
+// Rows past the last query may hold anything, and must not move the bits of the others.
+DEVICE bool is_spoilt(const Tile& tile, const Strip& strip, int first_row, const Output& o) {
+  const int rows_below = tile.q_last - tile.q_first - first_row - threadIdx.x % 32 / 4;
   float even = 0.0f, odd = 0.0f;
   #pragma unroll
   for (int i = 0; i < V_HEAD_DIM / 2; i += 4) {
     even += o[i];
     odd += o[i + 1];
   }
-  return __any_sync(ALL_LANES, !isfinite(even + odd) &&
-                    !(isnan(strip.sum[0]) && isnan(strip.sum[1])));
+  // Rows whose very scores are NaN have nothing to gain.
+  const bool is_lost = isnan(strip.sum[0]) && (rows_below < 8 || isnan(strip.sum[1]));
+  return __any_sync(ALL_LANES, rows_below >= 0 && !isfinite(even + odd) && !is_lost);
 }
 
 DEVICE void redo_rows(const Params& p, const Tile& tile, int first_row, int count) {
@@ -919,6 +1069,8 @@ struct Shared {
   Barrier v_full[LANDINGS], v_free[STAGES];
   Barrier tail_landed;
   Work work[Q_STAGES];  // travels with Q; a negative slot ends the block
+  int first_keys[Q_STAGES];
+  int notes[STAGES];  // travel with K: twice the next tile's first key, and 1 if this one shows all
 };
 static_assert(sizeof(Shared) <= 98560);
 
@@ -929,10 +1081,11 @@ struct Producer {
   const bool leads = threadIdx.x % 32 == 0;
   unsigned k_uses = 0, v_uses = 0, tails = 0;
 
-  DEVICE void load_k(const Tile& tile, int kv_first) {
+  DEVICE void load_k(const Tile& tile, int kv_first, int note) {
     const unsigned stage = k_uses % STAGES, phase = k_uses++ / STAGES;
     if (!leads) return;
     wait(shared.k_free[stage], phase - 1);
+    shared.notes[stage] = note;
     copy_tile<K_BYTES, TILE_KV>(shared.k[stage], k_map, shared.k_full[stage],
                                 0 + kv_first, tile.h, tile.b);
   }
@@ -979,7 +1132,10 @@ struct Producer {
       }
       if (work.slot < 0) return;
       const Tile tile = locate(p, work);
+      Bookmark mark;
+      int kv_first = next_tile(p, tile, 0, mark);
       if (leads) {
+        shared.first_keys[stage] = kv_first;
         copy_tile<Q_BYTES, TILE_Q>(shared.q[stage], q_map, shared.q_full[stage], tile.q_start,
                                    tile.h, tile.b);
       }
@@ -987,11 +1143,13 @@ struct Producer {
       // K runs one tile ahead of V, as the consumers use them.
       int previous = -1;
       #pragma unroll 1
-      for (int kv_first = next_tile(p, tile, 0); kv_first < tile.kv_len;
-           kv_first = next_tile(p, tile, kv_first + TILE_KV)) {
-        load_k(tile, kv_first);
+      while (kv_first < tile.kv_len) {
+        const bool shows_all = shows_every_pair(p, tile, kv_first, mark);
+        const int upcoming = next_tile(p, tile, kv_first + TILE_KV, mark);
+        load_k(tile, kv_first, 2 * upcoming + shows_all);
         if (previous >= 0) load_v(tile, previous);
         previous = kv_first;
+        kv_first = upcoming;
       }
       // Each tile draws once, so the counter wraps back to zero for the next launch.
       if (leads) index = gridDim.x + atomicInc((unsigned*)p.work_counter, p.work_count - 1);
@@ -1005,6 +1163,11 @@ struct Producer {
 DEVICE Work from_first_lane(Work work) {
   return {__shfl_sync(ALL_LANES, work.array_batch, 0), __shfl_sync(ALL_LANES, work.h, 0),
           __shfl_sync(ALL_LANES, work.slot, 0)};
+}
+
+// Only that lane says when the warp is done with a buffer, so only it may read what travels there.
+DEVICE int read_note(const int& note) {
+  return __shfl_sync(ALL_LANES, threadIdx.x % 32 == 0 ? note : 0, 0);
 }
 
 struct Consumer {
@@ -1063,8 +1226,9 @@ struct Consumer {
   // Waits for the scores of the tile at `kv_first` and makes weights of them. Returns the next tile.
   template <int LATER_PRODUCTS>
   DEVICE int weigh(const Tile& tile, Strip& strip, int kv_first, Scores& s, Barrier& q_free) {
-    const int upcoming = next_tile(p, tile, kv_first + TILE_KV);
-    const bool shows_all = shows_every_pair(p, tile, kv_first);
+    const int note = read_note(shared.notes[k_uses % STAGES]);
+    const int upcoming = note >> 1;
+    const bool shows_all = note & 1;
     await_product<LATER_PRODUCTS>(s);
     release(shared.k_free[k_uses++ % STAGES]);
     if (upcoming >= tile.kv_len) release(q_free);
@@ -1077,12 +1241,11 @@ struct Consumer {
     return upcoming;
   }
 
-  DEVICE void attend(const Tile& tile, char* q_tile, Barrier& q_free) {
+  DEVICE void attend(const Tile& tile, int kv_first, char* q_tile, Barrier& q_free) {
     const int first_row = 64 * rank + 16 * (threadIdx.x / 32 % 4);
     const unsigned long long q = describe(q_tile + 64 * rank * 128, 0);
     Strip strip = start_strip(p, tile, first_row);
     Output o = {};
-    int kv_first = next_tile(p, tile, 0);
 
     if (kv_first < tile.kv_len) {
       Scores s;
@@ -1112,7 +1275,7 @@ struct Consumer {
       release(q_free);
     }
     store_strip(p, tile, strip, first_row, o);
-    if (is_spoilt(strip, o)) redo_rows(p, tile, first_row, 16);
+    if (is_spoilt(tile, strip, first_row, o)) redo_rows(p, tile, first_row, 16);
   }
 
   DEVICE void run() {
@@ -1122,7 +1285,8 @@ struct Consumer {
       wait(shared.q_full[stage], q_uses / Q_STAGES);
       const Work work = from_first_lane(threadIdx.x % 32 == 0 ? shared.work[stage] : Work{});
       if (work.slot < 0) return;
-      attend(locate(p, work), shared.q[stage], shared.q_free[stage]);
+      attend(locate(p, work), read_note(shared.first_keys[stage]), shared.q[stage],
+             shared.q_free[stage]);
     }
   }
 };

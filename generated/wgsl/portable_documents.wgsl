@@ -13,28 +13,28 @@
 //   out              float16[batch, heads, q_len, 64], output, 8-byte aligned,
 //     out_{batch,head,row}_stride
 //   in_document_ids  int32[in_document_ids_size0], input, in_document_ids_stride{0}
-//   key_minima       int32[minima_size], scratch
+//   key_minima       int32[key_minima_size], scratch
 //   summary          int32[summary_size], scratch
 // Params, from those strides and batch, heads, q_len, kv_len:
 //   scale = 0.125, q_shift = 0, align_end = 1
 //   (align_end = 1 puts the last query at the last key, and 0 the first at q_shift)
 //   q_end = if(align_end, kv_len, q_shift + q_len)
 //   q_tiles = ceil_div(q_len, 128)
-//   measured_heads = 1
-//   measured_words = ceil_div(kv_len, 256)
-//   measure_count = measured_heads * measured_words
-//   minima_size = measure_count * 34
 //   summary_batch = 1
 //   summary_heads = 1
 //   summary_words = ceil_div(kv_len, 256)
 //   summary_size = summary_batch * summary_heads * q_tiles * summary_words
+//   key_trees = 1
+//   key_groups = ceil_div(kv_len, 256)
+//   key_measure_count = key_trees * key_groups
+//   key_minima_size = key_measure_count * 64
 //   run_words = max(min(ceil_div(summary_size, 4096), summary_words, 128), 1)
 //   summary_runs = ceil_div(summary_words, run_words)
 //   summary_count = summary_batch * summary_heads * q_tiles * summary_runs
 //   work_count = batch * heads * q_tiles
 // Launch in this order. If an array outgrows its binding or a call takes seconds, use --sliced.
-//   measure_keys: grid (min(measure_count, 65535), ceil_div(measure_count, 65535), 1), 128 threads;
-//     binds 0=Params, 9=key_minima, 6=in_document_ids
+//   measure_keys: grid (min(key_measure_count, 65535), ceil_div(key_measure_count, 65535), 1), 128
+//     threads; binds 0=Params, 9=key_minima, 6=in_document_ids
 //   summarise_mask: grid (min(summary_count, 65535), ceil_div(summary_count, 65535), 1), 128
 //     threads; binds 0=Params, 7=key_minima, 8=summary, 6=in_document_ids
 //   attention: grid (min(work_count, 65535), ceil_div(work_count, 65535), 1), 128 threads; binds
@@ -49,9 +49,9 @@ struct Params {
   in_document_ids_stride0: i32,
   batch: i32, heads: i32, q_len: i32, kv_len: i32,
   q_end: i32,
-  measured_words: i32,
-  measure_count: i32,
   summary_words: i32,
+  key_groups: i32,
+  key_measure_count: i32,
   run_words: i32,
   summary_runs: i32,
   summary_count: i32,
@@ -365,45 +365,63 @@ fn shows_every_pair(tile: Tile, kv_first: i32) -> bool {
   return extractBits(summary_word(tile, index), 16u + index % 16u, 1u) == 0u;
 }
 
-// A word has the minima of the keys' terms in each of its 16 tiles, and then in all of them.
-const KEY_TERMS = 2;
-const WORD_MINIMA = 17 * KEY_TERMS;
+// The least values of the mask's terms lie in binary trees, whose leaves are tiles. The nodes go in
+// order, so leaf n is node 2 n. Each group of 16 leaves has its 31 nodes, and then a higher one.
 const MEASURE_THREADS = 128;
 
-var<workgroup> word_minima: array<atomic<i32>, WORD_MINIMA>;
+// The lowest node above both leaves.
+fn node_above(first: i32, last: i32) -> i32 {
+  let others = (1i << u32(32 - countLeadingZeros(first ^ last))) - 1;
+  return 2 * (first & ~others) + others;
+}
+
+fn first_leaf(node: i32) -> i32 { return (node & (node + 1)) / 2; }
+fn last_leaf(node: i32) -> i32 { return (node | (node + 1)) / 2; }
+
+const KEY_TERMS = 2;
+const KEY_LEAF = 16;
+
+var<workgroup> key_leaves: array<atomic<i32>, 16 * KEY_TERMS>;
 
 @compute @workgroup_size(MEASURE_THREADS)
-fn measure_keys(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn measure_keys(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) member: u32) {
   let index = i32(id.y * GRID_WIDTH + id.x);
-  if (index >= p.measure_count) { return; }
-  for (var i = i32(thread); i < WORD_MINIMA; i += MEASURE_THREADS) {
-      atomicStore(&word_minima[i], 0x7fffffff); }
+  if (index >= p.key_measure_count) { return; }
+  let thread = i32(member);
+  for (var i = thread; i < 16 * KEY_TERMS; i += MEASURE_THREADS) {
+      atomicStore(&key_leaves[i], 0x7fffffff); }
   workgroupBarrier();
 
-  let own_tile = i32(thread) / (MEASURE_THREADS / 16);
-  let kv_first = index % p.measured_words * WORD_KEYS + own_tile * TILE_KV;
-  let end_key = min(kv_first + TILE_KV, p.kv_len);
+  let own_leaf = thread / (MEASURE_THREADS / 16);
+  let first = (index % p.key_groups * 16 + own_leaf) * KEY_LEAF;
+  let end = min(first + KEY_LEAF, p.kv_len);
   var column_minimum0 = 0x7fffffff;
   var column_minimum1 = 0x7fffffff;
-  for (var kv_idx = kv_first + i32(thread) % (MEASURE_THREADS / 16); kv_idx < end_key;
+  for (var kv_idx = first + thread % (MEASURE_THREADS / 16); kv_idx < end;
        kv_idx += MEASURE_THREADS / 16) {
     let t0 = read_in_document_ids(min(kv_idx, p.in_document_ids_size0 - 1) *
                                   p.in_document_ids_stride0);
     column_minimum0 = min(column_minimum0, t0);
     column_minimum1 = min(column_minimum1, ~t0);
   }
-  atomicMin(&word_minima[own_tile * KEY_TERMS], column_minimum0);
-  atomicMin(&word_minima[16 * KEY_TERMS], column_minimum0);
-  atomicMin(&word_minima[own_tile * KEY_TERMS + 1], column_minimum1);
-  atomicMin(&word_minima[16 * KEY_TERMS + 1], column_minimum1);
+  atomicMin(&key_leaves[own_leaf * KEY_TERMS], column_minimum0);
+  atomicMin(&key_leaves[own_leaf * KEY_TERMS + 1], column_minimum1);
   workgroupBarrier();
-  for (var i = i32(thread); i < WORD_MINIMA; i += MEASURE_THREADS) {
-    new_key_minima[index * WORD_MINIMA + i] = u32(atomicLoad(&word_minima[i]));
+
+  for (var i = thread; i < 31 * KEY_TERMS; i += MEASURE_THREADS) {
+    var least = 0x7fffffff;
+    for (var leaf = first_leaf(i / KEY_TERMS); leaf <= last_leaf(i / KEY_TERMS); leaf++) {
+      least = min(least, atomicLoad(&key_leaves[leaf * KEY_TERMS + i % KEY_TERMS]));
+    }
+    new_key_minima[index * 32 * KEY_TERMS + i] = u32(least);
   }
 }
 
-// Where those of the word that holds `key` start.
-fn minima_of_word(key: i32) -> i32 { return (key / WORD_KEYS) * WORD_MINIMA; }
+// Where the minima lie that hold for the keys from `first` to `last`.
+fn minima_of_keys(first: i32, last: i32) -> i32 {
+  let node = node_above(first / KEY_LEAF, last / KEY_LEAF);
+  return (node) * KEY_TERMS;
+}
 
 const SUMMARY_THREADS = 128;
 const LONGEST_RUN = 128;
@@ -424,8 +442,8 @@ var<workgroup> open_tiles: array<i32, 16 * LONGEST_RUN>;
 var<workgroup> open_count: atomic<i32>;
 
 // SHOWS if the box surely shows every pair, HIDES if it surely shows none, and otherwise OPEN.
-fn judge_box(tile: Tile, q_first: i32, q_last: i32, kv_first: i32, kv_last: i32,
-             minima: i32) -> u32 {
+fn judge_box(tile: Tile, q_first: i32, q_last: i32, kv_first: i32, kv_last: i32) -> u32 {
+  let minima = minima_of_keys(kv_first, kv_last);
   let row_minimum0 = atomicLoad(&row_minima[0]);
   let row_minimum1 = atomicLoad(&row_minima[1]);
   let column_minimum0 = i32(key_minima[minima]);
@@ -442,18 +460,16 @@ fn judge_box(tile: Tile, q_first: i32, q_last: i32, kv_first: i32, kv_last: i32,
 
 fn may_show_in_word(tile: Tile, first_key: i32) -> bool {
   if (first_key >= tile.kv_len) { return false; }
-  let minima = minima_of_word(first_key) + 16 * KEY_TERMS;
   return judge_box(tile, tile.q_first, tile.q_last, first_key,
-                   min(first_key + WORD_KEYS, tile.kv_len) - 1, minima) != HIDES;
+                   min(first_key + WORD_KEYS, tile.kv_len) - 1) != HIDES;
 }
 
 // Its two bits, or OPEN if bounds cannot tell.
 fn judge_tile(tile: Tile, first_key: i32) -> u32 {
   if (first_key >= tile.kv_len) { return HIDES; }
   let last_key = min(first_key + TILE_KV, tile.kv_len) - 1;
-  let minima = minima_of_word(first_key) + first_key / TILE_KV % 16 * KEY_TERMS;
   let bits = select(0u, HIDES, first_key + TILE_KV > tile.kv_len);
-  let verdict = judge_box(tile, tile.q_first, tile.q_last, first_key, last_key, minima);
+  let verdict = judge_box(tile, tile.q_first, tile.q_last, first_key, last_key);
   return select(bits | verdict, OPEN, verdict == OPEN);
 }
 

@@ -20,14 +20,6 @@ def test_padding_and_neighbours_change_no_bit():
     assert np.abs(together - ag.reference(q, k, v, kv_lens=kv_lens, **options)).max() < 1e-5
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_a_padded_bias_is_not_staged(arch):
-    """That kernel redoes a whole strip if one of its rows is NaN, padding included."""
-    spec = ag.Spec(dtype="float16", bias_dtype="float16", takes=("bias", "q_lens"))
-    assert "StagedBias" in ag.emit(spec, arch=arch).source
-    assert "StagedBias" not in ag.emit(spec, arch=arch, batch_invariant=True).source
-
-
 def test_it_is_recorded_and_false_is_the_default():
     spec = ag.Spec(head_dim=64, dtype="bfloat16")
     program = ag.emit(spec, arch="sm_90", batch_invariant=True)

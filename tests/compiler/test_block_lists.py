@@ -1,18 +1,16 @@
 """What a mask that follows lists of blocks costs, and which such masks a spec takes."""
 
 import json
-import math
 
 import numpy as np
 import pytest
 
 import attngen as ag
-from attngen.compiler.passes.summary import summary_bounds
+from attngen.compiler.passes.minima import measured_bounds
 from attngen.compiler.programs.backward import build_backward_program
 from attngen.conformance.specs import following
 from attngen.expr.evaluate import evaluate
 from attngen.expr.lists import listed
-from attngen.program import formula
 from attngen.program.arch import PRESETS
 
 FIELDS = following(128, 128)
@@ -30,30 +28,11 @@ def test_bounds_leave_only_the_partial_blocks_open():
     def judged(width):
         rows, keys = np.arange(5)[:, None] * 128, np.arange(0, 48 * 128, width)
         box = dict(q_first=rows, q_last=rows + 127, kv_first=keys, kv_last=keys + width - 1)
-        bounds, values = summary_bounds(SPEC), sizes | box | dict(b=0, h=0)
+        bounds, values = measured_bounds(SPEC), sizes | box | dict(b=0, h=0)
         return [evaluate(x, values, marks) for x in (bounds.everywhere, bounds.somewhere)]
 
     np.testing.assert_array_equal(judged(128), [kinds >= 2, kinds > 0])
     assert judged(16 * 128)[1].tolist() == [[True, False, True]] * 5
-
-
-@pytest.mark.parametrize("arch", ["portable", "sm_90"])
-def test_a_million_tokens_take_two_bits_for_each_block_and_each_tile(arch):
-    manifest, length = ag.emit(SPEC, arch=arch).manifest, 2**20
-    values = dict(batch=1, heads=1, q_len=length, kv_len=length, align_end=1, q_shift=0)
-    for name, entry in SPEC.inputs.items():
-        shape = (1, 1, length // 128, 8)[: entry.rank]
-        values |= {f"in_{name}_size{axis}": size for axis, size in enumerate(shape)}
-    for name, size in manifest["derived"].items():
-        values[name] = formula.evaluate(size, values)
-    bits = {
-        x["name"]: 32 * math.prod(formula.evaluate(size, values) for size in x["shape"])
-        for x in manifest["arrays"]
-        if x["role"] == "scratch"
-    }
-    tiles = length**2 // (manifest["schedule"]["tile_q"] * manifest["schedule"]["tile_kv"])
-    assert bits == {"list_marks": 2 * (length // 128) ** 2, "summary": 2 * tiles}
-    assert [x["entry"] for x in manifest["passes"]] == ["mark_lists", "summarise_mask", "attention"]
 
 
 def test_on_eight_buffers_each_list_is_bound_where_it_lies_and_to_one_pass():

@@ -20,7 +20,7 @@ from attngen.spec.caches import CACHE_TYPES
 
 ARCHS = {"wgmma": "sm_90", "mma": "sm_80", "turing_mma": "sm_75", "general": "sm_80"}
 ARCHS |= {"wgmma_scheduled": "sm_90", "decode_mma": "sm_80", "decode_general": "sm_80"}
-ARCHS |= {"mma_scheduled": "sm_80", "short_mma": "sm_80"}
+ARCHS |= {"mma_scheduled": "sm_80", "short_mma": "sm_80", "short_wgmma": "sm_90"}
 DTYPES = dict.fromkeys((x for x in ARCHS if "mma" in x), "bfloat16") | {"turing_mma": "float16"}
 SIZES = ["64", "72", "80", "96", "128", "192/128", "256"]
 COMMON = [
@@ -123,6 +123,18 @@ def test_hopper_takes_wide_heads_small_caches_and_biases_on_wgmma(family, fields
     program = ag.emit(ag.Spec(**fields), arch="sm_90", schedule=schedule)
     assert program.manifest["schedule"]["family"] == family
     assert_no_spills(compiled(program, 90))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("head_dim", [32, 64])
+@pytest.mark.parametrize(
+    "fields", [{}, dict(takes=("mask",)), dict(takes=("bias",), bias_dtype="bfloat16")]
+)
+def test_wide_tiles_for_short_sequences_do_not_spill(fields, head_dim):
+    spec = ag.Spec(**fields, head_dim=head_dim, dtype="bfloat16")
+    for schedule in Defaults(spec, PRESETS["sm_90"], ag.Schedule(), 132).prefills:
+        if schedule.family == "short_wgmma":
+            assert_no_spills(compiled(ag.emit(spec, arch="sm_90", schedule=schedule), 90))
 
 
 @pytest.mark.wide

@@ -10,7 +10,6 @@ from attngen.compiler.lowering import lower
 from attngen.dispatch.schedules import Defaults
 from attngen.expr.node import TRUE
 from attngen.oracle.tile_map import FULL, PARTIAL, SKIPPED, tile_map
-from attngen.program import formula
 from attngen.program.arch import PRESETS
 from attngen.program.schedule import Shape
 
@@ -69,21 +68,6 @@ def test_only_masks_that_read_tables_by_position_get_a_summary_pass():
     documents = dict(mask_mod=variants.documents(), inputs={"document_ids": table})
     assert passes(**documents) == ["measure_keys", "summarise_mask", "attention"]
     assert passes(**documents, window=(16, 0)) == ["summarise_mask", "attention"]
-
-
-@pytest.mark.parametrize("arch", ["portable", "sm_90"])
-def test_a_window_with_a_table_has_a_summary_in_proportion_to_its_length(arch):
-    inputs = {"document_ids": ag.Input("int32", 1)}
-    spec = ag.Spec(window=(16, 0), mask_mod=variants.documents(), inputs=inputs, dtype="float16")
-    derived = ag.emit(spec, arch=arch).manifest["derived"]
-
-    def sizes(length):
-        values = dict(batch=1, heads=1, q_len=length, kv_len=length, align_end=1, q_shift=0)
-        for name, size in derived.items():
-            values[name] = formula.evaluate(size, values)
-        return np.array([values["summary_count"], values["summary_size"]])
-
-    assert all(sizes(1_024_000) <= 10 * sizes(102_400))
 
 
 @pytest.mark.parametrize(

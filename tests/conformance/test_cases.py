@@ -57,6 +57,11 @@ WIDE = [
     "gradients/variant/everything",
     "schedules/tile_sizes",
     "summaries/long_sequences/[abd]*",
+    "word_lists/*",
+    "schedules/many_short_*",
+    "block_lists/variant/short*",
+    "block_lists/lists_*/short",
+    "schedules/padding_rows_*/mask",
     "schedules/each_value_*",
     "schedules/repeats_are_bit_equal/every_pass",
     *(

@@ -42,6 +42,7 @@ CASES = [
     "custom/bias_of_16_bits/float16",
     "custom/key_padding_of_a_few_tiles/False",
     "caches/a_mixed_batch/int8_by_token",
+    "block_lists/lists_of_any_shape_and_content/short",
 ]
 NEEDS = {name: x.needs for name, x in SUBJECTS.items() if x.target == "cuda"}
 NEEDS |= {x.name: x.needs for x in BACKWARD_FAMILIES if x.target == "cuda"}

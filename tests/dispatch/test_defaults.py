@@ -24,7 +24,24 @@ def test_short_rows_get_tiles_that_pad_them_less():
     assert tiles(Shape(64, 12, 197, 197)) == (128, 112)
     assert tiles(Shape(256, 12, 77, 77), head_dim=128) == (128, 80)
     assert tiles(Shape(256, 12, 77, 77)) == (80, 80)
-    assert tiles(Shape(1024, 4, 144, 144), head_dim=32) == (48, 48)
+    assert tiles(Shape(1024, 4, 144, 144)) == (48, 48)
+
+
+@pytest.mark.parametrize(
+    ("fields", "length", "tile"),
+    [
+        (dict(head_dim=32), 100, 128),
+        (dict(), 197, 208),
+        (dict(takes=("mask",)), 128, 128),
+        (dict(head_dim=32, takes=("bias",), bias_dtype="bfloat16"), 49, 64),
+    ],
+)
+def test_thousands_of_sequences_with_much_work_for_each_byte_get_one_wide_tile(
+    fields, length, tile
+):
+    spec = ag.Spec(**dict(head_dim=64, dtype="bfloat16") | fields)
+    chosen = Defaults(spec, HOPPER, ag.Schedule(), 132).for_shape(Shape(1024, 4, length, length))
+    assert (chosen.family, chosen.tile_kv) == ("short_wgmma", tile)
 
 
 def test_a_few_short_sequences_of_any_length_need_few_kernels():

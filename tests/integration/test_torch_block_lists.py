@@ -108,6 +108,19 @@ def test_a_compiled_function_meets_other_block_sizes(torch_device, dynamic):
         assert_dense(function(q, k, v, block_mask=block_mask), q, k, v, mask=pairs_of(block_mask))
 
 
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize(("width", "has_trees"), [(4, True), (40, False)])
+def test_short_lists_of_many_blocks_keep_few_marks(torch_device, mode, width, has_trees):
+    q, k, v = qkv(torch_device, 70, 4200)
+    lists = drawn(torch_device, 2, 2, 5, width) + drawn(torch_device, 2, 2, 5, width)
+    block_mask = mask_of([x * 50 if x.ndim == 4 else x for x in lists], (16, 4))
+    block_mask.seq_lengths, function = (70, 4200), flex_attention
+    if mode == "compiled":
+        function = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_dense(function(q, k, v, block_mask=block_mask), q, k, v, mask=pairs_of(block_mask))
+    assert ("child_of" in ag.emit(flex_spec(None, block_mask)[0], arch="sm_90").source) == has_trees
+
+
 def test_one_boundless_block(torch_device):
     q, k, v = qkv(torch_device, *LENGTHS)
     counts = torch.tensor([[[1], [0]]], dtype=torch.int32, device=torch_device)

@@ -43,6 +43,7 @@ KERNELS = {
     "sm_80_packed": (PACKED, "sm_80"),
     "sm_90_vae": (ag.Spec(head_dim=512, dtype="bfloat16"), "sm_90"),
     "sm_90_vit": (VIT, "sm_90"),
+    "sm_80_swin": (SWIN, "sm_80"),
     "sm_90_swin": (SWIN, "sm_90"),
     "sm_90_llama": (LLAMA, "sm_90"),
     "sm_90_gemma": (GEMMA, "sm_90"),
@@ -55,6 +56,10 @@ KERNELS = {
     "desktop_paged_decode": (LLAMA_PAGED, "desktop"),
     "sm_80_paged_decode": (LLAMA_PAGED, "sm_80"),
 }
+SCHEDULES = {
+    "sm_80_swin": ag.Schedule(family="short_mma"),
+    "sm_90_swin": ag.Schedule(family="short_wgmma", tile_kv=64),
+}
 # With what they differentiate beside q, k and v.
 BACKWARD = {
     "portable_causal_backward": (ag.Spec(causal=True), "portable", ()),
@@ -66,9 +71,7 @@ BACKWARD = {
 
 def write(folder):
     for name, (spec, arch) in KERNELS.items():
-        schedule = ag.Schedule(
-            decode="decode" in name, family="short_mma" if spec is SWIN else None
-        )
+        schedule = SCHEDULES.get(name) or ag.Schedule(decode="decode" in name)
         program = ag.emit(spec, arch=arch, schedule=schedule)
         program.save(folder / program.manifest["target"], name=name)
     for name, (spec, arch, wrt) in BACKWARD.items():

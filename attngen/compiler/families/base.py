@@ -169,7 +169,7 @@ class Family(ABC):
         """An estimate of the time, good only for choosing among the default and those."""
         return lambda shape: 0
 
-    def fewest_heads(self, plan: Plan, multiprocessors: int) -> int:
+    def fewest_heads(self, spec: Spec, plan: Plan, multiprocessors: int) -> int:
         """Over all sequences, for one of those to be worth compiling."""
         return 0
 

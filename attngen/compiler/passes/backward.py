@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attngen.compiler.families.base import Plan, ceil_div
@@ -90,11 +89,7 @@ def _measuring(spec: Spec, plan: Plan, trees: list[Trees]) -> list[Pass]:
     shares = "mma" in plan.features or "wgmma" in plan.features
     heads = 1 if shares and "h" not in lower(spec).mask.reads else "heads"
     wanted: Formula = ["<=", _MEASURED_PAIRS, product("batch", heads, "q_len", "kv_len")]
-    passes = [launch for x in trees for launch in measuring(spec, x, wanted)]
-    if trees:
-        size: Formula = ["+", *(x.size for x in trees)] if trees[1:] else trees[0].size
-        passes[-1] = replace(passes[-1], scratch=(scratch("minima", size),))
-    return passes
+    return measuring(spec, trees, wanted)
 
 
 def stages_of(

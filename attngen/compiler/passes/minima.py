@@ -3,12 +3,12 @@
 They put the least values of its terms in binary trees. See templates/cuda/lib/minima.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from attngen.compiler.key_marks import for_bounds, mark_arrays
 from attngen.compiler.lowering import lower
-from attngen.compiler.manifest.parts import Pass, product
+from attngen.compiler.manifest.parts import Pass, product, scratch
 from attngen.expr.distances import key_distances
 from attngen.expr.node import Node
 from attngen.expr.table_bounds import TableBounds, table_bounds
@@ -65,8 +65,18 @@ def measured_bounds(spec: Spec) -> TableBounds:
     return table_bounds(for_bounds(lower(spec).mask), is_measurable)
 
 
-def measuring(spec: Spec, trees: Trees, wanted: Formula = 1, joined: Formula = 1) -> list[Pass]:
-    """The second pass fills the nodes above a workgroup's leaves, in calls that are `joined`."""
+def measuring(
+    spec: Spec, sides: list[Trees], wanted: Formula = 1, joined: Formula = 1
+) -> list[Pass]:
+    """Only calls that are `joined` get the nodes above a workgroup's leaves."""
+    passes = [x for trees in sides for x in _measuring(spec, trees, wanted, joined)]
+    if sides:
+        size: Formula = ["+", *(x.size for x in sides)] if sides[1:] else sides[0].size
+        passes[-1] = replace(passes[-1], scratch=(scratch(sides[0].array, size),))
+    return passes
+
+
+def _measuring(spec: Spec, trees: Trees, wanted: Formula, joined: Formula) -> list[Pass]:
     side, length = trees.side, "kv_len" if trees.side == "key" else "q_len"
     heads, groups, count = (f"{side}_{x}" for x in ("trees", "groups", "measure_count"))
     measure = Pass(

@@ -57,14 +57,13 @@ def row_words(spec: Spec, plan: Plan, keys: Formula) -> Formula:
 
 
 def key_trees(spec: Spec, plan: Plan) -> list[Trees]:
-    """They lie before the words, so that attention needs no binding for them."""
     terms = measured_bounds(spec).key_minima
-    return [Trees("key", terms, plan.tile_kv, "summary")] if terms else []
+    return [Trees("key", terms, plan.tile_kv, "key_minima")] if terms else []
 
 
-def list_needs(spec: Spec, plan: Plan) -> list[Formula]:
-    """None if it never has lists. A band's words are few as they are."""
-    if band_words(spec, plan):
+def list_needs(spec: Spec, plan: Plan, target: str) -> list[Formula]:
+    """None where words are few as they are: in a band, in a slice, and for few rows."""
+    if band_words(spec, plan) or target == "wgsl" or plan.split:
         return []
     return room_needed(spec, plan.tile_q, row_words(spec, plan, "kv_len"))
 
@@ -93,26 +92,16 @@ def summary_passes(spec: Spec, plan: Plan, target: str) -> list[Pass]:
         "summary_heads": copies("h" in reads, "heads", 1),
         "summary_words": words,
     }
-    if needs := list_needs(spec, plan):
+    if needs := list_needs(spec, plan, target):
         del sizes["summary_words"]
         spare = len(measured_bounds(spec).row_minima)
         sizes |= list_sizes("summary", needs, ["*", *rows], words, spare)
     sizes["summary_size"] = ["*", *rows, "summary_words"]
 
-    trees = key_trees(spec, plan)
-    passes = [
-        x for tree in trees for x in measuring(spec, tree, joined="summary_room" * bool(needs))
-    ]
+    joined = "summary_room" if needs else 0
+    passes = measuring(spec, key_trees(spec, plan), joined=joined)
     passes.append(_summarising(spec, plan, target, rows, has_lists=bool(needs)))
-    size: Formula = ["+", trees[0].size, "summary_size"] if trees else "summary_size"
-    passes[0] = replace(passes[0], sizes=sizes | passes[0].sizes)
-    passes[-1] = replace(
-        passes[-1],
-        sizes=passes[-1].sizes | {"summary_end": size},
-        indexed=("summary_end",),
-        scratch=(scratch("summary", "summary_end"),),
-    )
-    return passes
+    return [replace(passes[0], sizes=sizes | passes[0].sizes), *passes[1:]]
 
 
 def _summarising(
@@ -134,6 +123,8 @@ def _summarising(
             "summary_runs": ["if", "summary_room", 1, runs] if has_lists else runs,
             "summary_count": count,
         },
-        reads=mark_arrays(spec),
+        indexed=("summary_size",),
+        reads=(*(x.array for x in key_trees(spec, plan)), *mark_arrays(spec)),
         writes=("summary",),
+        scratch=(scratch("summary", "summary_size"),),
     )

@@ -91,7 +91,7 @@ def _drop_unread_parameters(function: Declaration, kept: list[Declaration]) -> N
     if not re.fullmatch(r"(?:template.*\n)?(?:fn|DEVICE .*)", head):
         return
     parameters, end = _arguments(rest, 0)
-    names = [re.findall(r"(\w+)(?::|\)?(?:\[.*)?$)", x)[0] for x in parameters if x]
+    names = [re.findall(r"(\w+)(?::|\)?(?:\[.*)?$)", x.split(" = ")[0])[0] for x in parameters if x]
     read = words_of(rest[end:])
     unread = [place for place, name in enumerate(names) if name not in read]
     returned = re.match(r"[^{]*\{\s*return (\w+);", rest)

@@ -44,7 +44,7 @@ def summary_code(
         columns=_COLUMNS,
         lanes=ceil_div(plan.tile_kv, _COLUMNS),
         follows_lists=function_marks(spec) is not None,
-        has_lists=bool(passes.list_needs(spec, plan)),
+        has_lists=bool(passes.list_needs(spec, plan, printer.target)),
         least_distance=band and band[0],
         bounds=printer.print([bounds.everywhere, bounds.somewhere], names),
         band_shows_all=printer.print([_band_shows_all(spec)], {**of_tile, KV_LAST: "kv_last"})

@@ -64,7 +64,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
     names = _TILE | {DOT: "dot_product"}
     row = terms_of(printer, "row", Q_IDX, lowered, names)
     column = terms_of(printer, "column", KV_IDX, lowered, names)
-    tile_bounds = lowered.bounds
+    tile_bounds, summary = lowered.bounds, summary_code(spec, plan, printer, _TILE)
     return SimpleNamespace(
         **shared_code(spec, lowered, printer, marks_of(spec, gathers=gathers(spec, plan))),
         cache=cache_code(spec),
@@ -97,10 +97,10 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         if tile_bounds.somewhere is TRUE
         else printer.print([tile_bounds.somewhere], _TILE),
         everywhere=printer.print([tile_bounds.everywhere], _TILE | {bounds.KV_LAST: _KV_LAST}),
-        summary=summary_code(spec, plan, printer, _TILE),
-        measured=measured_code(key_trees(spec, plan), printer, _TILE)
-        if is_summarised(spec, plan)
-        else [],
+        summary=summary,
+        # The argument by which a loop's searches remember their place in a list.
+        mark=", mark" if summary and summary.has_lists else "",
+        measured=measured_code(key_trees(spec, plan), printer, _TILE) if summary else [],
         rope=rope_code(spec, plan.alignments["q"] // dtypes.itemsize(spec.dtype)),
         keys=passes.key_array(plan),
         # The WGSL functions that give the attention pass a quad.

@@ -199,3 +199,38 @@ def a_sequence_has_the_same_bits_in_any_batch(subject: Subject, options: dict[st
         own = slice(starts[b], starts[b + 1])
         is_equal = np.array_equal(alone.out, out[own]) and np.array_equal(alone.lse, lse[:, own])
         assert_that(is_equal, f"sequence {b} has other bits when it is alone")
+
+
+@case(table=["bias", "mask"])
+def padding_rows_move_no_bits(subject: Subject, table: str) -> None:
+    """A kernel may redo a strip that holds NaN, by other arithmetic."""
+    if subject.decodes:
+        raise Refused
+    q, k, v = qkv(3, 2, 70, subject.head_dim, dtype=subject.dtype, keys=(3, 2, 150))
+    q_lens, pairs = np.array([21, 45, 64]), normal(3, 2, 70, 150, dtype=subject.dtype)
+    options = dict(q_lens=q_lens, batch_invariant=True)
+    clean = subject.attention(
+        q, k, v, **options, **{table: pairs if table == "bias" else pairs > 0}
+    )
+    for b, rows in enumerate(q_lens):
+        q[b, :, rows : rows + 3] = pairs[b, :, rows : rows + 3] = np.nan
+    found = subject.attention(
+        q, k, v, **options, **{table: pairs if table == "bias" else pairs > 0}
+    )
+    assert_that(np.array_equal(found, clean), "NaN in the padding moved the other rows")
+
+
+@case()
+def many_short_sequences(subject: Subject) -> None:
+    """More than a device holds at once, so that blocks go from one to the next."""
+    batch, rng = 5 if subject.is_software else 700, np.random.default_rng(0)
+    q, k, v = qkv(batch, 2, 70, subject.head_dim, dtype=subject.dtype, keys=(batch, 1, 60))
+    lengths = {f"{side}_lens": rng.integers(0, n + 1, batch) for side, n in (("q", 70), ("kv", 60))}
+    for b, keys in enumerate(lengths["kv_lens"]):
+        k[b, :, keys:] = v[b, :, keys:] = np.nan
+    for table in (
+        dict(mask=rng.random((batch, 1, 1, 60)) < 0.8),
+        dict(mask=rng.random((batch, 1, 70, 60)) < 0.8),
+        dict(bias=normal(1, 2, 70, 60, dtype=subject.dtype)),
+    ):
+        assert_close(subject.attention(q, k, v, **lengths, **table), q, k, v, **lengths, **table)

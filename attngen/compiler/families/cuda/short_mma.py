@@ -61,7 +61,7 @@ class CudaShortMma(Family):
 
         return estimate
 
-    def fewest_heads(self, plan: Plan, multiprocessors: int) -> int:
+    def fewest_heads(self, spec: Spec, plan: Plan, multiprocessors: int) -> int:
         return 0 if plan.tile_q in _USUAL_TILES else _FILLING_HEADS * multiprocessors
 
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:

@@ -6,7 +6,12 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import Family, Plan, Tiling, require, require_fit
-from attngen.compiler.families.cuda.short_mma import CudaShortMma, resident_blocks
+from attngen.compiler.families.cuda.short_mma import (
+    SHORT,
+    CudaShortMma,
+    resident_blocks,
+    short_schedules,
+)
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
@@ -24,12 +29,22 @@ _TILE_Q, _THREADS = 64, 128
 _BARRIER_BYTES = 32
 # What a thread needs beside its fragments: two tiles' places, and softmax state.
 _OVERHEAD_REGISTERS, _CUSTOM_REGISTERS = 32, 8
+# What it takes to search a mask and to redo rows, however small the fragments.
+_SEARCH_REGISTERS = 104
+# Each is another kernel to compile. A tile takes the lengths down to the one before it.
+_TILES = (48, 64, 96, 128, 144, 176, 208)
+# Below these tiles, for heads of up to 32 and 64, other families keep up with the memory as well.
+_LEAST_TILES = {"mask": (64, 64), "bias": (64, 144), None: (128, 208)}
+_MEASURED_FEATURES = {"mask", "bias", "lse", "q_lens", "kv_lens", "q_offset"}
+_QUERIES = range(_TILES[0], 257)
+# The heads to a multiprocessor at which it overtakes them. A mask or a bias slows them more.
+_PLAIN_HEADS, _CUSTOM_HEADS = 8, 2
 
 
 class CudaShortWgmma(Family):
     name = "short_wgmma"
     accepts = CudaShortMma.accepts
-    knobs: ClassVar = dict(tile_kv=(64, 80, 96, 112, 128, 144, 160, 176, 192, 208))
+    knobs: ClassVar = dict(tile_kv=(64, 80, 96, 112, 128, 144, 160, 176, 208))
     target = "cuda"
     template = "cuda/short_wgmma.cu.jinja"
     summary = "wgmma, fed by TMA, in small blocks that take one short sequence after another"
@@ -41,6 +56,14 @@ class CudaShortWgmma(Family):
         for tile_kv in (128, 64, 32):
             yield Schedule(tile_q=_TILE_Q, tile_kv=tile_kv, threads=_THREADS)
 
+    def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
+        """Less than any other family's for the shapes that the tile suits."""
+        keys = range(max(x for x in (0, *_TILES) if x < plan.tile_kv) + 1, plan.tile_kv + 1)
+        return lambda shape: 0 if shape.kv_len in keys and shape.q_len in _QUERIES else math.inf
+
+    def fewest_heads(self, spec: Spec, plan: Plan, multiprocessors: int) -> int:
+        return (_CUSTOM_HEADS if is_custom(spec) else _PLAIN_HEADS) * multiprocessors
+
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         require_spec(spec)
         tile_kv = tiling.tile_kv
@@ -51,7 +74,10 @@ class CudaShortWgmma(Family):
         require(tile_kv % 16 == 0 and tile_kv <= 256, "tile_kv must be a multiple of 16, up to 256")
         registers = (value_dim(spec) + tile_kv) // 2 + _OVERHEAD_REGISTERS
         require(registers < 256, f"these tiles need {registers} registers a thread")
-        registers += _CUSTOM_REGISTERS * (is_custom(spec) + bool(spec.rope or spec.dropout))
+        registers += _CUSTOM_REGISTERS * (
+            bool(spec.mask_mod or lower(spec).score) + bool(spec.rope or spec.dropout)
+        )
+        registers = max(registers, _SEARCH_REGISTERS * lower(spec).bounds.opaque)
         buffers = dict(
             q_bytes=tile_bytes(_TILE_Q, spec.head_dim),
             k_bytes=tile_bytes(tile_kv, spec.head_dim),
@@ -74,8 +100,20 @@ class CudaShortWgmma(Family):
                 buffers,
                 clears_v_tail=may_load_unseen_values(spec),
                 masks_by_key=_masks_by_key(spec),
+                masks_by_pair=lower(spec).bounds.opaque and "q_idx" in lower(spec).mask.reads,
             ),
         )
+
+
+def hopper_short_schedules(spec: Spec) -> Iterator[Schedule]:
+    """This family's tiles, and those of short_mma for what they leave."""
+    size, least = max(spec.head_dim, value_dim(spec)), math.inf
+    reads_bias_by_pair = "bias" in spec.takes and not spec.bias_dtype
+    if size <= 64 and lower(spec).features <= _MEASURED_FEATURES and not reads_bias_by_pair:
+        kind = next((name for name in ("mask", "bias") if name in spec.takes), None)
+        least = _LEAST_TILES[kind][size > 32]
+    yield from (x for x in short_schedules(spec) if (x.tile_kv or 0) <= max(SHORT, least - 1))
+    yield from (Schedule(family=CudaShortWgmma.name, tile_kv=x) for x in _TILES if x >= least)
 
 
 def _masks_by_key(spec: Spec) -> bool:

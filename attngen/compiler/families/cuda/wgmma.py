@@ -17,7 +17,7 @@ from attngen.compiler.families.base import (
     require_fit,
 )
 from attngen.compiler.families.cuda import cache_mma
-from attngen.compiler.families.cuda.short_mma import short_schedules
+from attngen.compiler.families.cuda.short_wgmma import hopper_short_schedules
 from attngen.compiler.families.cuda.tensor_cores import (
     TensorCorePlan,
     bias_bytes,
@@ -79,7 +79,7 @@ class CudaWgmma(Family):
         for tile_kv in (112, 80):
             if _is_roomy(spec, tile_kv):
                 yield Schedule(tile_q=128, tile_kv=tile_kv)
-        yield from short_schedules(spec)
+        yield from hopper_short_schedules(spec)
         # The cost knows only these two masks, and a narrow one wastes most of a tall tile.
         plain = replace(spec, mask_mod=None, window=None)
         masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
