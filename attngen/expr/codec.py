@@ -76,9 +76,9 @@ def _decode_step(role: str, step: Any, earlier: list[Node], tables: TableTypes) 
             if any(index.type != "int" for index in indices):
                 raise TypeError("indices must be integers")
             return make("lookup", tables[name][0], indices, name)
-        case ["listed", keys, first, count, key, is_short]:
+        case ["listed", keys, first, count, key, *hint]:
             keys = checks.integer("the keys in a block", keys, 1, MOST_KEYS)
-            return make("listed", "bool", operands([first, count, key, is_short]), keys)
+            return make("listed", "bool", operands([first, count, key, *hint]), keys)
         case [op, *_] if op in _LEAVES:
             raise TypeError(f"{op} takes one value")
         case [op, *positions]:

@@ -1,8 +1,8 @@
 """Whether a key's block is in a counted list, which is how a BlockMask names its blocks.
 
 The node has the block's keys as its value. Its operands are lookups of the list's first entry and
-of its count, `kv_idx`, and a constant that says whether the list is far shorter than a row of
-blocks. So whatever finds, checks or renames a function's tables sees these too.
+of its count, and `kv_idx`. So whatever finds, checks or renames a function's tables sees these too.
+A fourth, the constant true, says that the list is far shorter than a row of blocks.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from attngen.base.errors import InputError
-from attngen.expr.node import FALSE, KV_IDX, TRUE, Node, const, make, walk
+from attngen.expr.node import KV_IDX, TRUE, Node, make, walk
 
 # The bits of a block's lists share a word.
 MOST_LISTS = 2
@@ -30,7 +30,7 @@ def listed(
     `place` is three indices, and each is clamped to each table, a negative one too.
     """
     if hasattr(type(kv_idx), "node"):
-        operands = entries[(*place, 0)].node, counts[place].node, kv_idx.node, const(is_short)
+        operands = entries[(*place, 0)].node, counts[place].node, kv_idx.node, *(TRUE,) * is_short
         return type(kv_idx)(make("listed", "bool", operands, keys))
     place = tuple(np.maximum(index, 0) for index in place)
     count, block = counts[place], kv_idx // keys
@@ -47,7 +47,7 @@ def lists_of(root: Node) -> dict[tuple[str, str], int]:
 
 
 def are_short(root: Node) -> bool:
-    return all(node.args[3] is TRUE for node in walk(root) if node.op == "listed")
+    return all(node.args[-1] is TRUE for node in walk(root) if node.op == "listed")
 
 
 def check_lists(role: str, root: Node) -> None:
@@ -64,9 +64,7 @@ def check_lists(role: str, root: Node) -> None:
 
 
 def _is_well_formed(test: Node) -> bool:
-    first, count, key, is_short = test.args
+    first, count, key, *hint = test.args
     kinds = [(x.op, x.type, len(x.args)) for x in (first, count)]
     are_tables = kinds == [("lookup", "int", 4), ("lookup", "int", 3)]
-    return (
-        are_tables and first.args[:3] == count.args and key is KV_IDX and is_short in (TRUE, FALSE)
-    )
+    return are_tables and first.args[:3] == count.args and key is KV_IDX and hint in ([], [TRUE])

@@ -238,7 +238,7 @@ def _stack(tensors: Sequence[Value], dim: int = 0) -> Value:
 
 def _listed(first: Value, count: Value, kv_idx: Value, keys: int, is_short: bool) -> Value:
     def test(*operands: Node) -> Node:
-        return make("listed", "bool", (*operands, const(is_short)), keys)
+        return make("listed", "bool", (*operands, *(const(True),) * is_short), keys)
 
     return values.broadcast(test, [first, count, kv_idx])
 

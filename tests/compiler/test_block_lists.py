@@ -70,7 +70,8 @@ def test_a_damaged_step_is_refused():
     record = json.loads(SPEC.to_json())
     step = next(step for step in record["mask_mod"] if step[0] == "listed")
     _, keys, first, count, key = step
-    for operands in ([0, first, count, key], [keys, count, first, key], [keys, first, count]):
+    damaged = [0, first, count, key], [keys, count, first, key], [keys, first, count]
+    for operands in (*damaged, [keys, first, count, key, key]):
         step[1:] = operands
         with pytest.raises(ag.InputError, match="mask_mod"):
             ag.Spec.from_json(json.dumps(record))

@@ -48,8 +48,8 @@ def test_on_cuda(arch, mask):
     spec = ag.Spec(**MASKS[mask], dtype="float16")
     backward = build_backward_program(spec, PRESETS[arch], deterministic=True)
     for program in (ag.emit(spec, arch=arch), backward):
-        short, long = (costs(program.manifest, n) for n in (2**19, 2**21))
-        assert all(long <= 4.01 * short)
+        short, long = (costs(program.manifest, n) for n in (2**20, 2**21))
+        assert all(long <= 2.01 * short)
         assert 4 * long[0] <= 48 * 2**21
 
 

@@ -38,6 +38,8 @@ _MOST_STAGES = 4
 # Tiles of an 8-bit cache that are on their way, or wait to be widened.
 _FEWEST_SLOTS, _MOST_SLOTS = 3, 8
 _WIDENER_REGISTERS, _ROTATOR_REGISTERS = 40, 56
+# A producer that searches a summary's lists takes some from its two consumers.
+_SEARCHING_REGISTERS = 56, 224
 # Fitted to a sweep of tiles and shapes on Hopper. The unit is one key's time in a step of 64 rows.
 _TILE_COST, _STEP_COST = 96, 16
 # The scheduling pass and the joining of splits; and a key's time with them.
@@ -118,6 +120,8 @@ class CudaWgmma(Family):
             consumers < 3 or value_dim(spec) <= 192, "tile_q=192 takes values of up to 192 columns"
         )
         producer_registers, consumer_registers = self.registers[consumers]
+        if consumers == 2 and lower(spec).bounds.opaque and (spec.mask_mod or spec.block_size):
+            producer_registers, consumer_registers = _SEARCHING_REGISTERS
         if preparer := _preparer_registers(spec, tiling.k_rotation):
             consumer_registers = min((512 - producer_registers - preparer) // consumers, 256)
         needed = _fragment_registers(spec, tile_kv) + _OVERHEAD_REGISTERS
