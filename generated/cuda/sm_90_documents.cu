@@ -380,19 +380,18 @@ DEVICE unsigned unlisted_word(const Params& p, const Tile& tile, int number) {
          16 * (__ffs(shows >> 16 | 0x10000) - 1) << 16;
 }
 
-// The last word that a loop over one tile's keys has looked up.
+// For a loop in which each search starts right after the tile that the last one found.
 struct Bookmark {
-  mutable unsigned number = ~0u, word = 0;
+  mutable unsigned word = 0;  // that tile's
 };
 
 // The whole warp must call this.
 DEVICE unsigned summary_word(const Params& p, const Tile& tile, unsigned index,
                              const Bookmark& mark) {
-  if (index / 16 != mark.number) {
+  if (index % 16 == 0 || mark.word == 0) {
     const int* words = summary_of(p, tile);
-    mark.number = index / 16;
-    mark.word = p.summary_room ? listed_word(words, mark.number) : __ldg(words + mark.number);
-    if (mark.word == UNLISTED) mark.word = unlisted_word(p, tile, mark.number);
+    mark.word = p.summary_room ? listed_word(words, index / 16) : __ldg(words + index / 16);
+    if (mark.word == UNLISTED) mark.word = unlisted_word(p, tile, index / 16);
   }
   return mark.word;
 }
@@ -409,10 +408,12 @@ DEVICE int next_tile(const Params& p, const Tile& tile, int kv_first, const Book
 }
 
 // Of a tile that is visited. Such a tile runs no mask code.
+// A `mark` must be that of the search which found it, and then has its word.
 DEVICE bool shows_every_pair(const Params& p, const Tile& tile, int kv_first,
-                             const Bookmark& mark = {}) {
+                             const Bookmark* mark = nullptr) {
   const unsigned index = unsigned(kv_first) / TILE_KV;
-  return (summary_word(p, tile, index, mark) >> (16 + index % 16) & 1) == 0;
+  const unsigned word = mark ? mark->word : summary_word(p, tile, index, {});
+  return (word >> (16 + index % 16) & 1) == 0;
 }
 
 constexpr int SUMMARY_THREADS = 256;
@@ -453,7 +454,7 @@ DEVICE unsigned try_strip(const Params& p, const Tile& tile, int kv_first, int s
   return (shown > 0 ? SHOWS : 0) | (shown < 4 * rows ? HIDES : 0);
 }
 
-struct Run {
+struct WordRun {
   unsigned words[LONGEST_RUN];
   // The words that may show a pair, as bits and as a list; and the tiles that bounds leave open.
   unsigned live_bits[(LONGEST_RUN + 31) / 32];
@@ -461,7 +462,7 @@ struct Run {
   int open_tiles[16 * LONGEST_RUN], open_count;
 };
 
-DEVICE int next_live_word(const Run& run, int after, int words) {
+DEVICE int next_live_word(const WordRun& run, int after, int words) {
   for (int word = after + 1; word < words; word = (word | 31) + 1) {
     const unsigned live = run.live_bits[word / 32] >> word % 32;
     if (live) return word + __ffs(live) - 1;
@@ -472,7 +473,7 @@ DEVICE int next_live_word(const Run& run, int after, int words) {
 // Bounds settle what they can of the words, and then of the tiles in those that remain. Pairs are
 // tried only in the tiles that remain after that.
 DEVICE void judge_run(const Params& p, const Tile& tile, const int* row_minima, int first_key,
-                      int words, Run& run) {
+                      int words, WordRun& run) {
   const int thread = threadIdx.x;
   if (thread < words) run.words[thread] = 0;
   if (32 * thread < words) run.live_bits[thread] = 0;
@@ -507,7 +508,7 @@ DEVICE void judge_run(const Params& p, const Tile& tile, const int* row_minima, 
   __syncthreads();
 }
 
-DEVICE void write_list(const Params& p, const Tile& tile, const int* row_minima, Run& run) {
+DEVICE void write_list(const Params& p, const Tile& tile, const int* row_minima, WordRun& run) {
   ListWriter writer = {summary_of(p, tile), p.summary_room};
   __syncthreads();
   if (threadIdx.x < 2) listed_minima(p, tile)[threadIdx.x] = row_minima[threadIdx.x];
@@ -527,7 +528,7 @@ DEVICE void write_list(const Params& p, const Tile& tile, const int* row_minima,
 // A block takes a run of one tile's words, or its whole list.
 extern "C" __global__ void __launch_bounds__(SUMMARY_THREADS)
 summarise_mask(const __grid_constant__ Params p) {
-  __shared__ Run run;
+  __shared__ WordRun run;
   const int index = blockIdx.x, thread = threadIdx.x;
   const int slots = index / p.summary_runs, heads = slots / p.q_tiles;
   const Tile tile = locate(p, {heads, 0, slots % p.q_tiles});
@@ -1144,7 +1145,7 @@ struct Producer {
       int previous = -1;
       #pragma unroll 1
       while (kv_first < tile.kv_len) {
-        const bool shows_all = shows_every_pair(p, tile, kv_first, mark);
+        const bool shows_all = shows_every_pair(p, tile, kv_first, &mark);
         const int upcoming = next_tile(p, tile, kv_first + TILE_KV, mark);
         load_k(tile, kv_first, 2 * upcoming + shows_all);
         if (previous >= 0) load_v(tile, previous);
@@ -1317,10 +1318,10 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
   // The producer's warpgroup hands most of its registers to the consumers.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
   if (warp < 4) {
-    if (THREADS > 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (THREADS > 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (warp == 0) Producer{p, shared, q_map, k_map, v_map}.run();
   } else {
-    if (THREADS > 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (THREADS > 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     Consumer{p, shared, warp / 4 - 1}.run();
   }
 }

@@ -33,8 +33,12 @@ _OVERHEAD_REGISTERS, _CUSTOM_REGISTERS = 32, 8
 _SEARCH_REGISTERS = 104
 # Each is another kernel to compile. A tile takes the lengths down to the one before it.
 _TILES = (48, 64, 96, 128, 144, 176, 208)
-# Below these tiles, for heads of up to 32 and 64, other families keep up with the memory as well.
-_LEAST_TILES = {"mask": (64, 64), "bias": (64, 144), None: (128, 208)}
+# For heads of up to 32 and up to 64. At other lengths, other families are as fast.
+_OFFERED = {
+    "mask": (_TILES[1:], _TILES[1:]),
+    "bias": ((64, 128, 144, 176, 208), (144, 176, 208)),
+    None: ((128, 144, 176, 208), (208,)),
+}
 _MEASURED_FEATURES = {"mask", "bias", "lse", "q_lens", "kv_lens", "q_offset"}
 _QUERIES = range(_TILES[0], 257)
 # The heads to a multiprocessor at which it overtakes them. A mask or a bias slows them more.
@@ -107,13 +111,15 @@ class CudaShortWgmma(Family):
 
 def hopper_short_schedules(spec: Spec) -> Iterator[Schedule]:
     """This family's tiles, and those of short_mma for what they leave."""
-    size, least = max(spec.head_dim, value_dim(spec)), math.inf
+    size = max(spec.head_dim, value_dim(spec))
+    tiles: tuple[int, ...] = ()
     reads_bias_by_pair = "bias" in spec.takes and not spec.bias_dtype
     if size <= 64 and lower(spec).features <= _MEASURED_FEATURES and not reads_bias_by_pair:
         kind = next((name for name in ("mask", "bias") if name in spec.takes), None)
-        least = _LEAST_TILES[kind][size > 32]
-    yield from (x for x in short_schedules(spec) if (x.tile_kv or 0) <= max(SHORT, least - 1))
-    yield from (Schedule(family=CudaShortWgmma.name, tile_kv=x) for x in _TILES if x >= least)
+        tiles = _OFFERED[kind][size > 32]
+    covers_tall = 96 in tiles
+    yield from (x for x in short_schedules(spec) if (x.tile_kv or 0) <= SHORT or not covers_tall)
+    yield from (Schedule(family=CudaShortWgmma.name, tile_kv=x) for x in tiles)
 
 
 def _masks_by_key(spec: Spec) -> bool:
