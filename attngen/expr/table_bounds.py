@@ -56,6 +56,7 @@ def table_bounds(mask: Node, is_measurable: Callable[[Node], bool]) -> TableBoun
     steady: dict[Node, Node] = {}
     cells: dict[Node, Cell] = {}
     corners = {Q_IDX: Q_FIRST, KV_IDX: KV_FIRST}
+    # Those whose bounds may be any integers, so that arithmetic on them may wrap.
     unchecked: set[Node] = set()
     read_once: list[Node] = []
     for node in walk(mask):
@@ -68,6 +69,7 @@ def table_bounds(mask: Node, is_measurable: Callable[[Node], bool]) -> TableBoun
         cells[node] = _cell(node, [cells[x] for x in node.args])
         if node in measured:
             span: Interval | None = _extremes(node, minima[level(node)])
+            unchecked.add(node)
         elif (span := interval(node, spans)) and node in unchecked:
             span = _unless_it_wraps(node, span, spans)
         if span and (node in measured or _levels_off(node)):
@@ -76,6 +78,7 @@ def table_bounds(mask: Node, is_measurable: Callable[[Node], bool]) -> TableBoun
         if not span and node.type != "float" and is_large(cells[node]):
             span = _if_steady(steady[node], corners[node])
             read_once.append(node)
+            unchecked.add(node)
         if span or node.type == "bool":
             spans[node] = span or UNDECIDED
     used = set(walk(*spans[mask]))
@@ -119,7 +122,7 @@ def _extremes(term: Node, minima: dict[Node, Node]) -> Interval:
 
 
 def _unless_it_wraps(node: Node, span: Interval, spans: dict[Node, Interval]) -> Interval:
-    """No call checks the entries of a device's table, so arithmetic on them may overflow."""
+    """No call checks the entries of a device's table, and what is unknown spans all integers."""
     if span[0] is node or node.type == "bool":
         return span
     operands = [spans[arg] for arg in node.args]

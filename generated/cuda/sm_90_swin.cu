@@ -914,11 +914,11 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
       score_pairs(p, tile, strip, kv_first, s, bias);
       mask.apply(s);
     }
-    const bool keeps_bias = stays && next.slot == tile.slot &&
-                            (p.bias_size0 == 1 || p.bias_stride0 == 0);
-    if (upcoming < next.kv_len && !keeps_bias) {
+    const bool shares_bias = p.bias_size0 == 1 || p.bias_stride0 == 0;
+    if (upcoming < next.kv_len && !(shares_bias && stays && next.slot == tile.slot)) {
       bias.start(p, next, first_row, shared.bias + first_row);
-      if (next.q_first + first_row <= next.q_last) bias.fetch(p, upcoming);
+      // Rows that are padding here may be queries in a later sequence, for which the bias stays.
+      if (shares_bias || next.q_first + first_row <= next.q_last) bias.fetch(p, upcoming);
     }
     if (has_keys) {
       if (attends) {

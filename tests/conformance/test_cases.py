@@ -58,6 +58,7 @@ WIDE = [
     "schedules/tile_sizes",
     "summaries/long_sequences/[abd]*",
     "word_lists/*",
+    "schedules/a_shared_bias_*",
     "schedules/many_short_*",
     "block_lists/variant/short*",
     "block_lists/lists_*/short",

@@ -1,5 +1,8 @@
 """Bounds that see into tables never contradict the pairs, and settle the boxes that they should."""
 
+import operator
+import random
+
 import numpy as np
 import pytest
 
@@ -44,6 +47,37 @@ def test_verdicts_on_tiles(name):
         assert np.all(by_tile(mask, arrays).all((1, 3)) >= full)
         assert np.all(by_tile(mask, arrays).any((1, 3)) <= some)
         assert np.mean(full | ~some) >= share
+
+
+def drawn_term(rng, q, kv, depth):
+    if depth == 0:
+        return rng.choice((q, kv, q // 8, kv // 8))
+    left = drawn_term(rng, q, kv, depth - 1)
+    if rng.random() < 0.5:
+        return rng.choice((left ^ 1, left & 12, left | 7, left + 1, 3 * left, abs(left), -left))
+    join = rng.choice((operator.xor, operator.and_, operator.add, operator.sub, operator.mul))
+    return join(left, drawn_term(rng, q, kv, depth - 1))
+
+
+@pytest.mark.parametrize("is_measurable", [True, False])
+def test_arithmetic_on_what_is_unknown_does_not_wrap(is_measurable):
+    """A small call leaves terms unmeasured, and a box of many cells leaves their value open."""
+    index, firsts = np.arange(64, dtype=np.int32), np.arange(0, 64, 16, dtype=np.int32)
+    fixed = dict(b=0, h=0, valid_keys=np.int32(64))
+    box = fixed | dict(q_first=firsts[:, None], q_last=firsts[:, None] + 15)
+    box |= dict(kv_first=firsts, kv_last=firsts + 15)
+    for seed in range(150):
+        spec = ag.Spec(
+            mask_mod=lambda b, h, q, kv, seed=seed: drawn_term(random.Random(seed), q, kv, 3) > 2
+        )
+        mask = lower(spec).mask
+        bounds = table_bounds(mask, lambda term: is_measurable)
+        unknown = {x.value: np.int32(-(2**31)) for x in bounds.row_minima | bounds.key_minima}
+        pairs = evaluate(mask, fixed | dict(q_idx=index[:, None], kv_idx=index), {})
+        tiles = np.broadcast_to(pairs, (64, 64)).reshape(4, 16, 4, 16)
+        full, some = (evaluate(x, box | unknown, {}) for x in (bounds.everywhere, bounds.somewhere))
+        assert np.all(tiles.all((1, 3)) >= full), seed
+        assert np.all(tiles.any((1, 3)) <= some), seed
 
 
 @pytest.mark.parametrize(

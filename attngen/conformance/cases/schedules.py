@@ -234,3 +234,13 @@ def many_short_sequences(subject: Subject) -> None:
         dict(bias=normal(1, 2, 70, 60, dtype=subject.dtype)),
     ):
         assert_close(subject.attention(q, k, v, **lengths, **table), q, k, v, **lengths, **table)
+
+
+@case()
+def a_shared_bias_reaches_rows_that_were_padding(subject: Subject) -> None:
+    """A block may keep it from a sequence that had fewer queries, and others before that."""
+    batch = 3 if subject.is_software else 2400
+    q, k, v = qkv(batch, 1, 64, subject.head_dim, dtype=subject.dtype, keys=(batch, 1, 160))
+    q_lens, kv_lens = np.repeat([[64, 5, 64], [160, 16, 16]], batch // 3, axis=1)
+    options = dict(q_lens=q_lens, kv_lens=kv_lens, bias=normal(1, 1, 64, 160, dtype=subject.dtype))
+    assert_close(subject.attention(q, k, v, **options), q, k, v, **options)

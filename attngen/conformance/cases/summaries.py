@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from attngen.conformance.asserts import assert_close, qkv
+from attngen.conformance.asserts import assert_close, assert_sample, qkv
 from attngen.conformance.case import case
+from attngen.conformance.gradient_checks import assert_gradients
 from attngen.conformance.subject import Subject
+from attngen.oracle.samples import make_sample
 
 _KEYS = 9000
 _RNG = np.random.default_rng(0)
@@ -45,3 +47,17 @@ def long_sequences(subject: Subject, options: dict[str, Any]) -> None:
     for q_offset in (0, 4000, _KEYS - 200):
         out = subject.attention(q, k, v, q_offset=q_offset, **options)
         assert_close(out, q, k, v, q_offset=q_offset, **options)
+
+
+@case(
+    per_family=False,
+    mask_mod={
+        "of each index": lambda b, h, q, kv: (q ^ 1) + (kv ^ 1) >= 100,
+        "of blocks": lambda b, h, q, kv: ((q // 8) ^ (kv // 8)) + 1 > 2,
+    },
+)
+def arithmetic_on_bit_operations(subject: Subject, mask_mod: Any) -> None:
+    """Their bounds may be all integers, and must not wrap."""
+    kernel = subject.compile(mask_mod=mask_mod)
+    assert_sample(kernel, q_len=150, kv_len=150)
+    assert_gradients(subject, kernel, make_sample(kernel.spec, q_len=150, kv_len=150))
