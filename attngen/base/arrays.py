@@ -174,8 +174,11 @@ def tangents_may_exist() -> bool:
 
 def needs_gradients(name: str, tensor: Any) -> bool:
     """Refuses the derivatives that attngen cannot give."""
-    torch = sys.modules["torch"]
-    if tangents_may_exist() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    # Dynamo traces this, and fails on sys.modules if anything is imported while it copies that.
+    import torch  # noqa: PLC0415
+
+    forward = torch.autograd.forward_ad
+    if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
         raise UnsupportedError(f"{name} has a tangent, and attngen has no forward mode.")
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return False

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from attngen import variants
 from attngen.base.arrays import Array
 from attngen.compiler.families import choose
 from attngen.compiler.passes.word_lists import FEWEST_LISTS, TILES_PER_WORD
@@ -15,7 +14,7 @@ from attngen.conformance.case import case
 from attngen.conformance.gradient_checks import expected_for
 from attngen.conformance.subject import Subject
 from attngen.oracle.samples import Sample
-from attngen.spec import Input, Spec
+from attngen.spec import Input, Spec, variants
 
 # More than a list takes.
 _WORDS = 150
