@@ -1,7 +1,9 @@
 """Programs kept on disk: a new process takes longer to parse the templates than to load a cubin."""
 
 import json
+import os
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,6 +14,18 @@ from attngen.spec import Spec
 
 # By name, since importing the package's face from within would run against the layers.
 _PACKAGE = sys.modules["attngen"]
+# Threads take turns. Side by side, each of hundreds of looks at the disk would wait for the
+# interpreter's lock, and they could not build any faster.
+_turn = threading.RLock()
+
+
+def _renew_turn() -> None:
+    global _turn  # noqa: PLW0603
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # The thread that held it does not live on in a child.
+    os.register_at_fork(after_in_child=_renew_turn)
 
 
 def stored_program(build: Callable[..., Program], **arguments: Any) -> Program:
@@ -20,6 +34,11 @@ def stored_program(build: Callable[..., Program], **arguments: Any) -> Program:
     Modules and templates load on first use. So once the package has changed on disk, this process
     may hold parts of two releases, and what it builds belongs to neither.
     """
+    with _turn:
+        return _stored_or_built(build, arguments)
+
+
+def _stored_or_built(build: Callable[..., Program], arguments: dict[str, Any]) -> Program:
     if (installation := _installation()) is None:
         return build(**arguments)
     causes = {name: x.to_json() if isinstance(x, Spec) else x for name, x in arguments.items()}
