@@ -20,7 +20,7 @@ _turn = threading.RLock()
 
 
 def _renew_turn() -> None:
-    global _turn  # noqa: PLW0603
+    global _turn
     _turn = threading.RLock()
 
 
