@@ -8,7 +8,7 @@ from attngen.base.arrays import Array, View
 from attngen.base.errors import UnsupportedError
 from attngen.program import Program, Record
 from attngen.program.arch import Arch
-from attngen.program.formula import Formula
+from attngen.program.formula import Formula, evaluate
 
 Grid = tuple[int, int, int]
 Overrides = tuple[tuple[str, int], ...]
@@ -83,6 +83,14 @@ class Device(Hashable, Protocol):
 
     def seconds(self, call: Callable[[], object], repeats: int) -> float:
         """The device time of one `call`, with host time kept out."""
+
+
+def check_preconditions(manifest: Record, values: Mapping[str, Any], *, may_survey: bool) -> None:
+    for condition in manifest["preconditions"]:
+        waived = condition.get("waived", 0) if may_survey else 0
+        if not (evaluate(condition["holds"], values) or evaluate(waived, values)):
+            sizes = ", ".join(f"{name} {values[name]}" for name in manifest["sizes"])
+            raise UnsupportedError(f"For this kernel, {condition['message']}; found {sizes}.")
 
 
 def scratch_arrays(manifest: Record) -> list[Record]:

@@ -10,7 +10,15 @@ from attngen.base.errors import UnsupportedError
 from attngen.program import Program, Record
 from attngen.program.formula import Formula, evaluate
 from attngen.program.sheet import Sheet, result_of
-from attngen.runtime.device import Device, Launch, Memory, NeedsSlices, Overrides, scratch_arrays
+from attngen.runtime.device import (
+    Device,
+    Launch,
+    Memory,
+    NeedsSlices,
+    Overrides,
+    check_preconditions,
+    scratch_arrays,
+)
 
 # An array's name, shape and strides.
 Layout = tuple[str, Sequence[Any], Sequence[Any]]
@@ -64,11 +72,8 @@ class Launcher:
         self, given: Mapping[str, Any], layouts: Sequence[Layout], overrides: Overrides = ()
     ) -> Launch:
         """All that does not depend on where the arrays lie, given that none needs a copy."""
-        values, manifest = self.sheet(given, layouts, overrides).values(), self.program.manifest
-        for condition in manifest["preconditions"]:
-            if not evaluate(condition["holds"], values):
-                sizes = ", ".join(f"{name} {values[name]}" for name in manifest["sizes"])
-                raise UnsupportedError(f"For this kernel, {condition['message']}; found {sizes}.")
+        values = self.sheet(given, layouts, overrides).values()
+        check_preconditions(self.program.manifest, values, may_survey=True)
         try:
             return self.executable.prepare(result_of(self.executable.wants(values), values))
         except NeedsSlices:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import cycle, product
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import jsonschema
 import pytest
 
 import attngen as ag
+from attngen import variants
 from attngen.compiler.families import BACKWARD_FAMILIES, choose
 from attngen.compiler.programs.backward import build_backward_program
 from attngen.conformance import specs
@@ -55,6 +57,15 @@ def test_wgsl_takes_every_head_size(arch):
 
 def test_the_manifest_follows_its_schema():
     jsonschema.validate(program_of(UNPAGED["t5"], "portable", sliced=True).manifest, SCHEMA)
+
+
+def test_programs_with_a_survey_are_lean_and_follow_the_schema():
+    spec = ag.Spec(mask_mod=variants.documents(), inputs={"document_ids": ag.Input("int32", 1)})
+    roomy = replace(PRESETS["portable"], storage_buffers=9)
+    for program in (ag.emit(spec, sliced=True), build_backward_program(spec, roomy, sliced=True)):
+        assert "survey" in program.manifest["slices"]
+        assert waste(program) == complaints(program.source) == []
+        jsonschema.validate(program.manifest, SCHEMA)
 
 
 def halves(head_dim, **fields):

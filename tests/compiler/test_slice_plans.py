@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import attngen as ag
+from attngen import variants
 from attngen.base.arrays import packed_strides
 from attngen.runtime.launch import Launcher
 from attngen.runtime.webgpu.slices import slices_of
@@ -22,8 +23,9 @@ PLACES = ("first_batch", "first_head", "first_row", "first_key")
 COUNTS = ("slice_batch", "slice_heads", "slice_rows", "slice_keys")
 
 
-def plan(spec, program, limits, batch, kv_heads, q_len, kv_len):
-    heads, shapes = kv_heads * spec.q_heads_per_kv, {}
+def plan(spec, program, limits, batch, kv_heads, q_len, kv_len, **findings):
+    heads = kv_heads * spec.q_heads_per_kv
+    shapes = {f"in_{name}": (kv_len,) for name in spec.inputs}
     v_dim = spec.v_head_dim or spec.head_dim
     for name, count, length, dim in (
         ("q", heads, q_len, spec.head_dim),
@@ -37,7 +39,7 @@ def plan(spec, program, limits, batch, kv_heads, q_len, kv_len):
     launcher = Launcher(program, SimpleNamespace(values=limits, load=lambda _: executable))
     sizes = dict(batch=batch, heads=heads, q_len=q_len, kv_len=kv_len)
     layouts = tuple((name, shape, packed_strides(shape)) for name, shape in shapes.items())
-    return sizes, list(slices_of(program.manifest, launcher.prepare(sizes, layouts)))
+    return sizes, list(slices_of(program.manifest, launcher.prepare(sizes, layouts) | findings))
 
 
 @pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"])
@@ -77,3 +79,20 @@ def test_slices_of_a_long_prefill_fill_a_large_gpu(group):
     )
     assert min(part.values["work_count"] for part in slices) >= 1024
     assert len(slices) < 400
+
+
+@pytest.mark.parametrize("work", [2**37, 2**40])
+def test_surveyed_documents_need_slices_in_proportion_to_their_length(work):
+    inputs = {"document_ids": ag.Input("int32", 1)}
+    spec = ag.Spec(head_dim=64, dtype="float16", mask_mod=variants.documents(), inputs=inputs)
+    program = ag.emit(spec, arch="desktop", sliced=True)
+
+    def slices(length, **findings):
+        limits = dict(max_binding_bytes=2**31 - 16, max_work=work)
+        return len(plan(spec, program, limits, 1, 4, length, length, **findings)[1])
+
+    short, long = (slices(n, surveyed_keys=10_240) for n in (409_600, 1_024_000))
+    assert long <= 2.5 * short + 4
+    assert long <= 1.5 * 4 * 1_024_000 * 10_240 * 288 / work
+    # A host that makes no survey plans for every pair.
+    assert slices(102_400) >= 4 * 102_400**2 * 288 / work

@@ -1,10 +1,12 @@
 """Build the manifest: all that a host needs to launch a program. See docs/manifest.md."""
 
+from collections.abc import Iterable
+
 from attngen.base import dtypes
 from attngen.base.errors import InputError
 from attngen.compiler.manifest.bindings import cuda_bindings, wgsl_bindings
 from attngen.compiler.manifest.contract import completed
-from attngen.compiler.manifest.parts import Pass, Slicing
+from attngen.compiler.manifest.parts import Pass, Slicing, Survey
 from attngen.program import MANIFEST_SCHEMA, Record
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula, replaced
@@ -41,20 +43,27 @@ def build_manifest(
         scalars = scalars | {f"{array['name']}_base": 0 for array in arrays}
     scratch = [array for launch in passes for array in launch.scratch]
     derived = derived | {name: size for launch in passes for name, size in launch.sizes.items()}
-    conditions = [*conditions, *(slicing.conditions if slicing else ())]
-    further = list(slicing.passes) if slicing and sliced else []
+    preconditions = _preconditions(conditions)
+    further = slicing.further_passes(sliced=sliced) if slicing else []
     if slicing:
+        survey = slicing.survey
+        waiver = {"waived": survey.when} if survey and slicing.waives else {}
+        preconditions += [x | waiver for x in _preconditions(slicing.conditions)]
+        whole = slicing.whole
+        if survey and sliced:
+            derived |= {name: x for launch in survey.passes for name, x in launch.sizes.items()}
+            whole = whole | survey.findings
         renames = slicing.renames if sliced else []
         bases = {f"{name}_base": 0 for name in slicing.windows if not offsets}
-        derived = bases | slicing.whole | {n: replaced(x, renames) for n, x in derived.items()}
+        derived = bases | whole | {n: replaced(x, renames) for n, x in derived.items()}
         scratch = [x | {"shape": [replaced(n, renames) for n in x["shape"]]} for x in scratch]
     derived = {name: x for launch in passes for name, x in launch.whole_sizes.items()} | derived
     arrays = arrays + scratch
-    conditions = conditions + [
+    preconditions += _preconditions(
         (["<=", size, _MOST_BLOCKS], f"{size} must fit in 31 bits")
         for launch in passes
         for size in (launch.count, *launch.indexed)
-    ]
+    )
     bind = cuda_bindings if arch.target == "cuda" else wgsl_bindings
     # Bindings are numbered from the last pass back, and those of slices should follow the rest.
     bindings, types = bind(arch, arrays, further + passes)
@@ -66,7 +75,7 @@ def build_manifest(
         "sizes": sizes,
         "scalars": scalars,
         "derived": derived,
-        "preconditions": [{"holds": holds, "message": message} for holds, message in conditions],
+        "preconditions": preconditions,
         "arrays": arrays,
         "params": _params(arch, types, arrays, [*sizes, *derived], scalars),
         "passes": launches[len(further) :],
@@ -77,6 +86,10 @@ def build_manifest(
     return manifest | ({"work": slicing.work} if slicing else {})
 
 
+def _preconditions(conditions: Iterable[tuple[Formula, str]]) -> list[Record]:
+    return [{"holds": holds, "message": message} for holds, message in conditions]
+
+
 def _offset_step(array: Record) -> int:
     """An array with no strides may be written a word at a time."""
     step: int = array.get("alignment", dtypes.itemsize(array["dtype"]) if "strides" in array else 4)
@@ -85,6 +98,7 @@ def _offset_step(array: Record) -> int:
 
 def _slices(slicing: Slicing, launches: list[Record]) -> Record:
     sizes = {name: size for launch in slicing.passes for name, size in launch.sizes.items()}
+    own, survey = len(slicing.passes), slicing.survey
     return {
         "work": slicing.work,
         "derived": slicing.derived,
@@ -93,7 +107,18 @@ def _slices(slicing: Slicing, launches: list[Record]) -> Record:
         "windows": slicing.windows,
         "redirects": list(slicing.redirects),
         "arrays": [array for launch in slicing.passes for array in launch.scratch],
+        "passes": launches[:own],
+        **({"survey": _survey(survey, launches[own:])} if survey else {}),
+    }
+
+
+def _survey(survey: Survey, launches: list[Record]) -> Record:
+    return {
+        "when": survey.when,
+        "array": survey.array,
         "passes": launches,
+        "findings": list(survey.findings),
+        "holds": survey.holds,
     }
 
 

@@ -34,6 +34,19 @@ class Pass:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Survey:
+    """Passes that a host may run first, to learn that longer slices are safe."""
+
+    when: Formula
+    passes: tuple[Pass, ...]
+    array: Record
+    findings: dict[str, Formula]
+    """The name of each word of `array`, with its value for a call that is not surveyed."""
+    holds: Formula
+    """Whether the findings may be used, given the cuts that they lead to."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Slicing:
     """How a WGSL call that is too large runs in slices. docs/manifest.md explains the terms."""
 
@@ -49,6 +62,13 @@ class Slicing:
     redirects: tuple[Record, ...] = ()
     passes: tuple[Pass, ...] = ()
     conditions: tuple[tuple[Formula, str], ...] = ()
+    survey: Survey | None = None
+    waives: bool = False
+    """Whether the survey's `holds` stands in for the `conditions`."""
+
+    def further_passes(self, *, sliced: bool) -> list[Pass]:
+        """Those that only the sliced program has."""
+        return [*self.passes, *(self.survey.passes if self.survey else ())] * sliced
 
 
 def array_record(name: str, role: str, dtype: str, shape: Iterable[Formula]) -> Record:

@@ -32,11 +32,11 @@ def trimmed(
             launch["bindings"] = [
                 x for x in launch["bindings"] if "name" not in x or x["name"] in names
             ]
-        return holder | {"passes": passes}
+        inner = {key: used(holder[key]) for key in ("slices", "survey") if key in holder}
+        return holder | {"passes": passes} | inner
 
     fields = [x for x in manifest["params"]["fields"] if x["name"] in parameters]
     result = used(manifest) | {"params": _struct(manifest["target"], fields), "derived": {}}
-    result |= {"slices": used(manifest["slices"])} if "slices" in manifest else {}
     needed = set(names_in(result))
     for name, formula in reversed(manifest["derived"].items()):
         needed.update(names_in(formula) if name in needed else ())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attngen.compiler.families.base import Plan, ceil_div
@@ -18,6 +19,7 @@ from attngen.compiler.manifest.parts import (
 )
 from attngen.compiler.passes.minima import Trees, measured_bounds, measures_keys, measuring
 from attngen.compiler.passes.slices import most_seen
+from attngen.compiler.passes.survey import FINDINGS, survey_of
 from attngen.program.arch import Arch
 from attngen.program.formula import Formula
 from attngen.spec import Spec, value_dim
@@ -31,6 +33,10 @@ _LEAST_BLOCKS = 16
 _KEY_BUFFERS = 7
 # Trying fewer pairs than this costs less than the passes that measure a mask's terms.
 _MEASURED_PAIRS = 2**26
+_TOO_LONG = (
+    "the sequences must be shorter, or one workgroup's gradients could outlast the device's "
+    "watchdog"
+)
 
 
 class Stages(NamedTuple):
@@ -92,8 +98,14 @@ def _measuring(spec: Spec, plan: Plan, trees: list[Trees]) -> list[Pass]:
     return measuring(spec, trees, wanted)
 
 
+def _with_own_count(launch: Pass) -> Pass:
+    """Later slices skip the pass, and still learn from its usual count that it has run."""
+    name = f"blocks_of_{launch.entry}"
+    return replace(launch, count=name, sizes=launch.sizes | {name: launch.count})
+
+
 def stages_of(
-    spec: Spec, arch: Arch, plan: Plan, tables: Mapping[str, bool], *, sinks: bool
+    spec: Spec, arch: Arch, plan: Plan, tables: Mapping[str, bool], *, sinks: bool, sliced: bool
 ) -> Stages:
     """`tables` names the gradients of tables, each with whether any pair adds to it."""
 
@@ -108,7 +120,7 @@ def stages_of(
     operands += (*mark_arrays(spec), *["minima"] * bool(trees))
     statistics = scratch("statistics", array_batch(spec), "heads", "q_len", 4, dtype="float32")
     opening = [
-        *_measuring(spec, plan, trees),
+        *(_with_own_count(x) if sliced else x for x in _measuring(spec, plan, trees)),
         launch(
             "find_deltas",
             "q_blocks",
@@ -144,33 +156,32 @@ def stages_of(
     return Stages(opening, by_query, by_key, closing)
 
 
-def _block_work(spec: Spec, plan: Plan) -> dict[str, Formula]:
+def _block_work(spec: Spec, plan: Plan, *, surveyed: bool) -> dict[str, Formula]:
     """The operations of one workgroup that owns rows, and of one that owns keys."""
     pair = plan.tile_kv * (4 * (spec.head_dim + value_dim(spec)) + _PAIR_OPERATIONS)
+    seen = {x: most_seen(spec, plan, x, FINDINGS[x] if surveyed else None) for x in FINDINGS}
     return {
-        "q": product(["max", most_seen(spec, plan, "kv"), 1], pair),
-        "kv": product(["max", most_seen(spec, plan, "q"), 1], pair * spec.q_heads_per_kv),
+        "q": product(["max", seen["kv"], 1], pair),
+        "kv": product(["max", seen["q"], 1], pair * spec.q_heads_per_kv),
     }
 
 
-def watchdog_condition(spec: Spec, plan: Plan) -> tuple[Formula, str]:
-    longest = ["*", ["max", *_block_work(spec, plan).values()], _LEAST_BLOCKS]
-    return ["<=", longest, "max_work"], (
-        "the sequences must be shorter, or one workgroup's gradients could outlast the device's "
-        "watchdog"
-    )
+def _is_timely(work: Mapping[str, Formula]) -> Formula:
+    return ["<=", ["*", ["max", *work.values()], _LEAST_BLOCKS], "max_work"]
 
 
-def backward_slicing(spec: Spec, plan: Plan, stages: Stages) -> Slicing:
+def backward_slicing(spec: Spec, arch: Arch, plan: Plan, stages: Stages) -> Slicing:
     """Runs of workgroups: all that own rows, then all that own keys. Arrays are bound whole."""
-    work = _block_work(spec, plan)
-    work["q"] = product(work["q"], len(stages.by_query))
-    work["kv"] = product(work["kv"], len(stages.by_key))
+    trees = mask_trees(spec, arch, plan)
+    dense, work = (_block_work(spec, plan, surveyed=x) for x in (False, bool(trees)))
+    visits = {"q": len(stages.by_query), "kv": len(stages.by_key)}
+    whole: Formula = ["+", *(["*", f"{x}_blocks", product(dense[x], visits[x])] for x in visits)]
+    measures = _measuring(spec, plan, trees)
     derived: dict[str, Formula] = {}
     each: dict[str, Formula] = {}
     for side, passes, start in (("q", stages.by_query, 0), ("kv", stages.by_key, "q_slices")):
         blocks, step, first = f"{side}_blocks", f"{side}_step", f"first_{side}_block"
-        derived[step] = ["max", ["//", "max_work", work[side]], 1]
+        derived[step] = ["max", ["//", "max_work", product(work[side], visits[side])], 1]
         derived[f"{side}_slices"] = ["max", ["ceil_div", blocks, step], 1]
         each[first] = ["*", ["-", "slice", start], step]
         count = ["if", ["<=", start, "slice"], ["min", step, ["-", blocks, first]], 0]
@@ -181,9 +192,14 @@ def backward_slicing(spec: Spec, plan: Plan, stages: Stages) -> Slicing:
     return Slicing(
         whole={"first_q_block": 0, "first_kv_block": 0},
         renames=[],
-        work=["+", *(["*", f"{side}_blocks", x] for side, x in work.items())],
+        work=whole,
         derived=derived,
         count=total,
         each=each,
         windows={},
+        conditions=((_is_timely(dense), _TOO_LONG),),
+        survey=survey_of(spec, list(FINDINGS), measures, whole, _is_timely(work))
+        if trees
+        else None,
+        waives=True,
     )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from attngen.compiler.families.base import Plan, ceil_div, gathers
 from attngen.compiler.families.cells import fits_cells
+from attngen.compiler.key_marks import marks_of
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.bindings import pooled_tables
 from attngen.compiler.manifest.boxes import Box, Reach, reaches_into
@@ -12,6 +13,7 @@ from attngen.compiler.manifest.parts import (
     SMALL_PASS_THREADS,
     Pass,
     Slicing,
+    Survey,
     array_batch,
     product,
     results,
@@ -21,7 +23,9 @@ from attngen.compiler.manifest.parts import (
 from attngen.compiler.passes.decode import PARTIAL_BYTES, partial_words
 from attngen.compiler.passes.key_blocks import listed_keys
 from attngen.compiler.passes.marking import marking
-from attngen.compiler.passes.summary import row_words
+from attngen.compiler.passes.minima import measured_bounds, measures_keys, measuring
+from attngen.compiler.passes.summary import key_trees, row_words
+from attngen.compiler.passes.survey import FINDINGS, survey_of
 from attngen.compiler.passes.word_lists import PACKED_SKEW
 from attngen.expr.distances import key_distances
 from attngen.program import Record
@@ -34,6 +38,8 @@ from attngen.spec.operands import OPERANDS, PAIR_AXES
 _FILLING_ROWS = 2**17
 # Fewer rows leave even a small GPU partly idle, and so take as long as this many.
 _LEAST_ROWS = 2**12
+# A call counts as sparse from so many keys for each that a tile visits.
+_SPARSE = 8
 _SOFTMAX_OPERATIONS = 32
 _CARRY_BYTES = 2**28
 _KEYS_ARE_SLICED: Formula = ["<=", 2, "key_slices"]
@@ -73,7 +79,10 @@ def attention_slicing(
         each["switch_count"] = ["if", ["==", "slice", 0], tiles, 0]
     for launch in marking(spec, arch.target, gathers=gathers(spec, plan)):
         each[launch.count] = ["if", ["==", "slice", 0], launch.sizes[launch.count], 0]
-    slicing = _with_budgets(spec, plan, box, summarises="summarise_mask" in entries).slicing()
+    summarises = "summarise_mask" in entries
+    work: Formula = ["*", _busy_rows(spec, plan), most_seen(spec, plan, "kv"), _pair_work(spec)]
+    survey = _survey(spec, plan, work) if summarises else None
+    slicing = _with_budgets(spec, plan, box, summarises=summarises, surveys=bool(survey)).slicing()
     # An axis of size 1 broadcasts, whatever stride the host gave it.
     strides: dict[str, Formula] = {
         f"{x}_stride{axis}": ["if", ["==", f"{x}_size{axis}", 1], 0, f"{x}_stride{axis}"]
@@ -83,13 +92,35 @@ def attention_slicing(
     return replace(
         slicing,
         whole=slicing.whole | whole,
-        work=["*", _busy_rows(spec, plan), most_seen(spec, plan, "kv"), _pair_work(spec)],
+        work=work,
         derived=strides | slicing.derived,
         each=slicing.each | each,
         redirects=({"when": _KEYS_ARE_SLICED, "array": "out", "to": "carry"},),
         passes=(_join(spec),),
         conditions=_whole_keys(spec, plan, box) if plan.batch_invariant else (),
+        survey=survey,
     )
+
+
+def _survey(spec: Spec, plan: Plan, work: Formula) -> Survey | None:
+    """None where bounds have no minima to search by, and for the few rows of a decode kernel."""
+    bounds = measured_bounds(spec)
+    has_minima = measures_keys(spec) and (bounds.row_minima or bounds.key_minima)
+    if not has_minima or marks_of(spec) or plan.split:
+        return None
+    # Slices of less than a tile have tiles that the survey never judged.
+    keeps_tiles: Formula = ["<=", ["min", "q_len", plan.tile_q], "row_step"]
+    return survey_of(spec, ["kv"], measuring(spec, key_trees(spec, plan)), work, keeps_tiles)
+
+
+def _surveyed_keys(spec: Spec, plan: Plan) -> Formula:
+    """Each word of the summary, which covers the hidden keys too, counts as one pair."""
+    keys: Formula = FINDINGS["kv"]
+    if plan.stream:
+        # Streaming visits longer tiles, and those that any head of a group sees.
+        heads = spec.q_heads_per_kv if "h" in lower(spec).mask.reads else 1
+        keys = product(keys, plan.stream.tile_kv // plan.tile_kv * heads)
+    return ["+", keys, ["ceil_div", row_words(spec, plan, "kv_len"), plan.tile_q]]
 
 
 def _whole_keys(spec: Spec, plan: Plan, box: Box) -> tuple[tuple[Formula, str], ...]:
@@ -109,7 +140,7 @@ def _rotated_keys(spec: Spec, box: Box) -> Reach:
     return Reach("rotated_k", spec.dtype, width, strides, is_scratch=True)
 
 
-def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
+def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool, surveys: bool) -> Box:
     """The watchdog and the scratch arrays each allow a slice only so many rows in all."""
     pair, row_bytes = _pair_work(spec), 4 * partial_words(spec)
     timely: Formula = ["//", "max_work", ["*", pair, ["max", ["min", "seen_keys", "key_step"], 1]]]
@@ -122,13 +153,19 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool) -> Box:
         words = row_words(spec, plan, box.key_reach)
         limits.append(product(["//", "room_bytes", ["*", 4, words]], plan.tile_q))
     filling: Formula = ["min", _busy_rows(spec, plan), _FILLING_ROWS]
-    keys: Formula = ["if", ["<=", "seen_keys", "timely_keys"], "kv_len", "timely_keys"]
+    seen = most_seen(spec, plan, "kv", _surveyed_keys(spec, plan) if surveys else None)
+    uncut: Formula = "timely_keys"
+    if surveys:
+        # Where most slices of the keys would be empty, those of fewer rows cost less.
+        sparsity: Formula = ["//", "kv_len", ["*", _SPARSE, ["max", FINDINGS["kv"], 1]]]
+        uncut = ["*", uncut, ["max", ["min", sparsity, ["//", filling, _LEAST_ROWS]], 1]]
+    keys: Formula = ["if", ["<=", "seen_keys", uncut], "kv_len", "timely_keys"]
     group_rows: Formula = ["max", ["//", "row_budget", box.group], 1]
     return replace(
         box,
         budget_terms={
             "keys": {
-                "seen_keys": most_seen(spec, plan, "kv"),
+                "seen_keys": seen,
                 "timely_keys": ["//", "max_work", ["*", pair, filling]],
             },
             "rows": {"row_budget": ["min", *limits], "padded_rows": _padded_rows(spec, plan)},
@@ -161,10 +198,10 @@ def _busy_rows(spec: Spec, plan: Plan) -> Formula:
     return rows if plan.split else ["max", rows, _LEAST_ROWS]
 
 
-def most_seen(spec: Spec, plan: Plan, side: str) -> Formula:
+def most_seen(spec: Spec, plan: Plan, side: str, surveyed: Formula | None = None) -> Formula:
     """The most keys ("kv") that a tile of rows visits, or rows ("q") that a tile of keys does."""
     length = f"{side}_len"
-    limits: list[Formula] = []
+    limits: list[Formula] = [surveyed] if surveyed else []
     if band := key_distances(lower(spec).mask):
         limits.append(band[1] - band[0] + plan.tile_q + 2 * plan.tile_kv)
     follows_lists = plan.split or (any(lower(spec).cell) and fits_cells(spec, plan))

@@ -36,8 +36,10 @@ def assemble(
     values, functions = _sizes_in_source(
         manifest, manifest["derived"] if contiguous else worked_out
     )
-    slices = manifest.get("slices")
-    passes = manifest["passes"] + (slices["passes"] if slices else [])
+    slices = manifest.get("slices", {})
+    passes = [
+        x for part in (manifest, slices, slices.get("survey")) if part for x in part["passes"]
+    ]
     entries = [launch["entry"] for launch in passes]
     bindings = {x.get("binding", 0): x for launch in passes for x in launch["bindings"]}
     context |= dict(bindings=[x for _, x in sorted(bindings.items())], sliced=bool(slices))

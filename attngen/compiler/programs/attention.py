@@ -42,6 +42,7 @@ def build_program(
         description["suits"] = suits_decoding(spec, arch)
     arrays, passes = _arrays(spec, plan), passes_of(spec, plan, arch.target)
     reported = reported_faults(spec, arch.target)
+    slicing = attention_slicing(spec, plan, arch, arrays, passes)
     manifest = build_manifest(
         arch,
         description,
@@ -53,7 +54,7 @@ def build_program(
         conditions=call_conditions(spec),
         arrays=arrays,
         passes=passes,
-        slicing=attention_slicing(spec, plan, arch, arrays, passes),
+        slicing=slicing,
         sliced=sliced,
         offsets=offsets,
     )
@@ -66,7 +67,7 @@ def build_program(
         contiguous=contiguous,
         worked_out=() if is_given_sizes else ("q_tiles", *passes[-1].sizes),
         known=_known_of_tiles(spec, sliced=sliced),
-        beside=passes,
+        beside=passes + (slicing.further_passes(sliced=sliced) if slicing else []),
         plan=plan,
         variant=variant_code(spec, plan, arch.target),
         faults=reported,

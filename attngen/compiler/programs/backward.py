@@ -51,7 +51,7 @@ def build_backward_program(
     tables = table_gradients(spec, wanted)
     variant = backward_code(spec, arch.target, tables, passes.mask_trees(spec, arch, plan))
     summed = {name: bool(code.results) for name, code in variant.lookups.items()}
-    stages = passes.stages_of(spec, arch, plan, summed, sinks="sinks" in wanted)
+    stages = passes.stages_of(spec, arch, plan, summed, sinks="sinks" in wanted, sliced=sliced)
     # Before any pass that reads the mask.
     stages.opening[:0] = marks = marking(spec, arch.target)
     if isinstance(family, CudaMmaBackward):
@@ -67,9 +67,10 @@ def build_backward_program(
         conditions.append(
             (["<=", elements, _MOST_ELEMENTS], f"{table.name} must have under 2**31 elements")
         )
-    if is_wgsl := arch.target == "wgsl":
+    slicing = None
+    if arch.target == "wgsl":
         derived["q_end"] = QUERIES_END
-        conditions.append(passes.watchdog_condition(spec, plan))
+        slicing = passes.backward_slicing(spec, arch, plan, stages)
     manifest = build_manifest(
         arch,
         description_of(spec, family, plan),
@@ -79,7 +80,7 @@ def build_backward_program(
         conditions=conditions,
         arrays=arrays,
         passes=[launch for stage in stages for launch in stage],
-        slicing=passes.backward_slicing(spec, plan, stages) if is_wgsl else None,
+        slicing=slicing,
         sliced=sliced,
         offsets=offsets,
     )
@@ -91,7 +92,7 @@ def build_backward_program(
         backward_title_lines(spec, arch, family, manifest, flags, contiguous=contiguous),
         contiguous=contiguous,
         known={f"tile.{field}": value for field, value in known.items()},
-        beside=marks,
+        beside=marks + (slicing.further_passes(sliced=sliced) if slicing else []),
         key_passes=passes.key_passes(spec, arch),
         plan=plan,
         variant=variant,

@@ -91,7 +91,7 @@ class WebGpuDevice:
         }
         self._timing, self._last_timed = threading.local(), -math.inf
         self._pipeline = lru_cache(maxsize=16)(self._compile_utility)
-        self.launching = threading.Lock()
+        self.launching = threading.RLock()
         self._scratch: dict[str, Any] = {}
         forking.note_opening("wgsl", _abandon_driver)
 

@@ -4,8 +4,8 @@ import contextlib
 import re
 import struct
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,15 +13,33 @@ import wgpu
 
 from attngen.base.errors import DeviceError, Error, UnsupportedError
 from attngen.program import Program, Record
+from attngen.program.formula import evaluate
 from attngen.runtime import forking
-from attngen.runtime.device import Grid, Launch, NeedsSlices, bytes_of, scratch_arrays
+from attngen.runtime.device import (
+    Grid,
+    Launch,
+    NeedsSlices,
+    bytes_of,
+    check_preconditions,
+    scratch_arrays,
+)
 from attngen.runtime.webgpu.buffers import HostBuffer, Visit
 from attngen.runtime.webgpu.dawn_link import Remote
-from attngen.runtime.webgpu.slices import Window, array_bytes, needs_slices, padded, slices_of
+from attngen.runtime.webgpu.slices import (
+    Window,
+    array_bytes,
+    cuts_of,
+    needs_slices,
+    padded,
+    rounded_up,
+    slices_of,
+)
 
 _BUFFER_TYPES = {"read": "read-only-storage", "read_write": "storage"}
 # For each pass. A model binds a cache of its own in every layer.
 _MOST_BIND_GROUPS = 512
+# For each surveyed call: the findings whose slices stay worked out.
+_MOST_PLANS = 8
 # For the arrays of each binding: its buffer, and if there are several, their padded sizes.
 _Buffers = dict[tuple[str, ...], Any]
 _Pools = dict[tuple[str, ...], list[int]]
@@ -115,6 +133,9 @@ class WebGpuExecutable:
         load = partial(_Pass, device.handle, device.handle.create_shader_module(code=source))
         self._passes = list(map(load, program.manifest["passes"]))
         self._slice_passes = list(map(load, program.manifest.get("slices", {}).get("passes", ())))
+        self._survey = survey = program.manifest.get("slices", {}).get("survey")
+        # Most sliced calls have no use for them.
+        self._survey_passes = cache(lambda: list(map(load, survey["passes"])))
         self._shared = {names for p in self._passes for names in p.arrays.values() if names[1:]}
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         size = program.manifest["params"]["bytes"]
@@ -140,13 +161,50 @@ class WebGpuExecutable:
         if needs_slices(self._manifest, values, nbytes):
             if "slices" not in self._manifest:
                 raise NeedsSlices("This call is too large for one launch. Emit with sliced=True.")
+            if self._survey and (launch := self._prepare_survey(values, nbytes, scratch, pools)):
+                return launch
             return self._prepare_slices(values, scratch, pools)
         steps = [(p, grid) for p, grid in zip(self._passes, grids, strict=True) if 0 not in grid]
         return partial(self._launch, self._packed(values), steps, scratch, pools)
 
+    def _prepare_survey(
+        self,
+        values: Mapping[str, Any],
+        nbytes: Mapping[str, int],
+        scratch: list[Scratch],
+        pools: _Pools,
+    ) -> Launch | None:
+        """None if the call is not worth one, or if it would need too large a binding."""
+        survey, array = self._survey, self._survey["array"]
+        bound = {x for p in survey["passes"] for b in p["bindings"] for x in b.get("arrays", ())}
+        fits = all(nbytes.get(name, 0) <= self._device.largest_binding for name in bound)
+        if not (fits and evaluate(survey["when"], values)):
+            return None
+
+        @lru_cache(maxsize=_MOST_PLANS)
+        def plan(*findings: int) -> Launch:
+            found = {**values, **dict(zip(survey["findings"], findings, strict=True))}
+            if evaluate(survey["holds"], cuts_of(self._manifest, found)):
+                return self._prepare_slices(found, scratch, pools, is_surveyed=True)
+            return self._prepare_slices(values, scratch, pools)
+
+        own = [x for x in scratch if x.name in bound]
+        own.append(Scratch(array["name"], evaluate(bytes_of(array), values), array["role"]))
+        grids: list[Any] = [tuple(evaluate(n, values) for n in p["grid"]) for p in survey["passes"]]
+        with device_errors("compiling a kernel"):
+            pairs = zip(self._survey_passes(), grids, strict=True)
+        steps = [(p, grid) for p, grid in pairs if 0 not in grid]
+        return partial(self._launch_surveyed, self._packed(values), steps, own, pools, plan)
+
     def _prepare_slices(
-        self, values: Mapping[str, Any], scratch: list[Scratch], pools: _Pools
+        self,
+        values: Mapping[str, Any],
+        scratch: list[Scratch],
+        pools: _Pools,
+        *,
+        is_surveyed: bool = False,
     ) -> Launch:
+        check_preconditions(self._manifest, values, may_survey=is_surveyed)
         roles = {name: role for name, _, role in scratch}
         roles |= {array["name"]: array["role"] for array in self._manifest["slices"]["arrays"]}
         most, pieces = dict.fromkeys(roles, 0), []
@@ -185,6 +243,23 @@ class WebGpuExecutable:
             buffers = self._buffers(encoder, handles, scratch, pools)
             self._write(params)
             device.dispatch(encoder, [(p.pipeline, p.group(buffers), grid) for p, grid in steps])
+
+    def _launch_surveyed(
+        self,
+        params: bytes,
+        steps: list[tuple[_Pass, Grid]],
+        scratch: list[Scratch],
+        pools: _Pools,
+        plan: Callable[..., Launch],
+        memory: Any,
+        handles: dict[str, Any],
+    ) -> None:
+        """Tables may change from one call to the next, so each has a survey of its own."""
+        device, (name, nbytes, _) = self._device, scratch[-1]  # That of the findings.
+        with device.launching, device_errors("running a kernel"):
+            self._launch(params, steps, scratch, pools, memory, handles)
+            words = device.handle.queue.read_buffer(device.scratch(name, nbytes), 0, nbytes)
+        plan(*(rounded_up(x) for (x,) in struct.iter_unpack("<I", words)))(memory, handles)
 
     def _launch_slices(
         self,

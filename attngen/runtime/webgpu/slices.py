@@ -53,10 +53,20 @@ def needs_slices(manifest: Record, values: Mapping[str, Any], nbytes: Mapping[st
     return bool(max(nbytes.values()) > values["max_binding_bytes"] or work > values["max_work"])
 
 
-def slices_of(manifest: Record, given: Mapping[str, Any]) -> Iterator[Slice]:
-    slices, whole = manifest["slices"], dict(given)
-    for name, formula in slices["derived"].items():
+def rounded_up(finding: int) -> int:
+    """By at most a quarter, so that similar tables share their slices."""
+    return finding + -finding % (1 << max(finding.bit_length() - 3, 0))
+
+
+def cuts_of(manifest: Record, given: Mapping[str, Any]) -> dict[str, Any]:
+    whole = dict(given)
+    for name, formula in manifest["slices"]["derived"].items():
         whole[name] = evaluate(formula, whole)
+    return whole
+
+
+def slices_of(manifest: Record, given: Mapping[str, Any]) -> Iterator[Slice]:
+    slices, whole = manifest["slices"], cuts_of(manifest, given)
     each = slices["each"]
     formulas = each | {name: x for name, x in manifest["derived"].items() if name not in each}
     arrays, passes = (manifest[key] + slices[key] for key in ("arrays", "passes"))
