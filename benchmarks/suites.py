@@ -75,6 +75,9 @@ SUITES = {
     "wgsl-score-functions": Suite("wgsl_prefill.score_functions", "plain attngen"),
     "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
     "wgsl-table-scaling": Suite("wgsl_sparse.window_with_a_table", "a tenth of the length", "µs"),
+    "wgsl-sparse-scaling": Suite(
+        "wgsl_sparse.without_a_window", "a tenth of the length", "µs", has_mean=False
+    ),
     "wgsl-backward": Suite("wgsl_backward.against_forward", "the forward pass"),
     "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),
     "wgsl-serving": Suite("wgsl_serving.against_one_kernel", "unscheduled", "µs"),

@@ -21,13 +21,13 @@ def against_forward() -> Iterator[Result]:
         q, k, v = (ag.to_device(x, target="wgsl") for x in arrays)
         state = ag.attention_state(q, k, v, **options)
         call = partial(ag.attention_backward, q, k, v, state, q, **options)
-        _check(call().q.numpy(), *arrays, **options)
+        check_gradient(call().q.numpy(), *arrays, **options)
         backward = partial(open_device("wgsl").seconds, call, REPEATS)
         forward = attngen_timer(arrays, causal=shape[-1])
         yield compare(name(shape, dtype), flops(shape), backward, forward)
 
 
-def _check(grad_q: Any, q: Any, k: Any, v: Any, **options: Any) -> None:
+def check_gradient(grad_q: Any, q: Any, k: Any, v: Any, **options: Any) -> None:
     """Compare the first head's last rows with the oracle."""
     rows, head = np.s_[:1, -64:, :1], np.s_[:1, :, :1]
     wanted = ag.reference_backward(q[rows], k[head], v[head], q[rows], q_offset="end", **options).q

@@ -1,6 +1,7 @@
 """How the time of a sparse mask grows with the length, in WGSL."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import attngen as ag
 from attngen import variants
 from attngen.runtime import open_device
-from benchmarks.compare import Result, compare, flops_of
+from benchmarks.compare import Result, Timer, compare, flops_of
+from benchmarks.wgsl_backward import check_gradient
 from benchmarks.wgsl_prefill import check
 
 DIM, REPEATS = 16, 3
@@ -36,3 +38,43 @@ def window_with_a_table() -> Iterator[Result]:
         if len(timers) > 1:
             flops, short = flops_of(17 * length, DIM), timers[-2]
             yield compare(f"{length:,}", flops, timers[-1], lambda short=short: 10 * short())
+
+
+def without_a_window() -> Iterator[Result]:
+    """One call of a million tokens, against ten times the time of a tenth of them."""
+    timers = zip(_documents(102_400), _documents(1_024_000), strict=True)
+    for name, (short, long) in zip(("causal documents", "their gradients"), timers, strict=True):
+        yield compare(name, 0, long, lambda short=short: 10 * short())
+
+
+def _documents(length: int) -> Iterator[Timer]:
+    """Those of the forward call and of its gradients."""
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(np.log(500), 0.9, length // 100).clip(1, 8192).astype(int)
+    ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[:length]
+    arrays = [rng.standard_normal((1, length, 4, 64), np.float32).astype(np.float16) for _ in "qkv"]
+    q, k, v, table = (ag.to_device(x, target="wgsl") for x in (*arrays, ids))
+    mask: dict[str, Any] = dict(causal=True, mask_mod=variants.documents())
+    options = mask | dict(layout="bshd", inputs={"document_ids": table})
+    # The last rows see no key before these.
+    tail = [x[:, -8192 - 64 :] for x in arrays]
+    of_tail = mask | dict(inputs={"document_ids": ids[-8192 - 64 :]})
+
+    state = ag.attention_state(q, k, v, **options)
+    forward = partial(ag.attention, q, k, v, **options)
+    check(forward().numpy(), *tail, **of_tail)
+    yield partial(_host_seconds, forward)
+    backward = partial(ag.attention_backward, q, k, v, state, q, **options)
+    check_gradient(backward().q.numpy(), *tail, layout="bshd", **of_tail)
+    yield partial(_host_seconds, backward)
+
+
+def _host_seconds(call: Callable[[], object]) -> float:
+    """Timestamps would leave out the wait for a survey, and the host's time between slices."""
+    marker, marks = ag.to_device(np.zeros(1, np.int32), target="wgsl"), []
+    # The first call lets an idle GPU raise its clock.
+    for _ in range(1 + REPEATS):
+        call()
+        marker.numpy()
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks)))
