@@ -52,6 +52,20 @@ def test_conformance(case):
     task.run()
 
 
+def test_a_survey_is_read_back_from_dawn(monkeypatch):
+    device, dispatch, submissions = open_matrix_device(), WebGpuDevice.dispatch, []
+    monkeypatch.setitem(device.values, "max_work", 2**28)
+    monkeypatch.setattr(WebGpuDevice, "dispatch", lambda *a: submissions.append(1) or dispatch(*a))
+    q, k, v = qkv(1, 1, 8192, 8, dtype="float16")
+    ids = np.arange(8192) // 64
+    options = dict(mask_mod=lambda b, h, q, kv, *, run: run[q] == run[kv], inputs={"run": ids})
+    out = ag.attention(
+        q, k, v, arch="dawn-matrix", schedule=ag.Schedule(family="matrix"), **options
+    )
+    assert_close(*(x[:, :, :256] for x in (out, q, k, v)), **options)
+    assert len(submissions) == 2
+
+
 def test_two_strips_a_subgroup():
     arch = open_matrix_device().arch
     schedule = ag.Schedule(tile_q=4 * arch.matrix_size, threads=2 * arch.subgroup_size)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 from itertools import cycle, product
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def test_variants():
             specs.ALL.items(), ("portable", "desktop"), forms, (False, True)
         )
     }
+    assert complaints(sources) == {}
+
+
+def test_surveys():
+    roomy, sources = replace(PRESETS["desktop"], storage_buffers=9), {}
+    for name in ("documents", "documents by sequence", "combined masks"):
+        spec = ag.Spec(**specs.ALL[name])
+        sources[name] = ag.emit(spec, sliced=True).source
+        sources[f"{name}, backward"] = build_backward_program(spec, roomy, sliced=True).source
+    assert all("fn survey_keys" in source for source in sources.values())
     assert complaints(sources) == {}
 
 
