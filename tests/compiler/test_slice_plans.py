@@ -96,3 +96,6 @@ def test_surveyed_documents_need_slices_in_proportion_to_their_length(work):
     assert long <= 1.5 * 4 * 1_024_000 * 10_240 * 288 / work
     # A host that makes no survey plans for every pair.
     assert slices(102_400) >= 4 * 102_400**2 * 288 / work
+    limits = dict(max_binding_bytes=2**31 - 16, max_work=work)
+    _, longest = plan(spec, program, limits, 1, 1, 2**22, 2**22, surveyed_keys=256)
+    assert max(part.nbytes["summary"] for part in longest) <= 2**28

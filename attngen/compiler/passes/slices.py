@@ -41,7 +41,7 @@ _LEAST_ROWS = 2**12
 # A call counts as sparse from so many keys for each that a tile visits.
 _SPARSE = 8
 _SOFTMAX_OPERATIONS = 32
-_CARRY_BYTES = 2**28
+_SCRATCH_BYTES = 2**28
 _KEYS_ARE_SLICED: Formula = ["<=", 2, "key_slices"]
 
 
@@ -144,14 +144,16 @@ def _with_budgets(spec: Spec, plan: Plan, box: Box, *, summarises: bool, surveys
     """The watchdog and the scratch arrays each allow a slice only so many rows in all."""
     pair, row_bytes = _pair_work(spec), 4 * partial_words(spec)
     timely: Formula = ["//", "max_work", ["*", pair, ["max", ["min", "seen_keys", "key_step"], 1]]]
-    carried: Formula = ["//", ["min", "room_bytes", _CARRY_BYTES], 2 * row_bytes]
+    carried: Formula = ["//", ["min", "room_bytes", _SCRATCH_BYTES], 2 * row_bytes]
     limits: list[Formula] = [timely, ["if", _KEYS_ARE_SLICED, carried, "max_work"]]
     if plan.split or plan.stream:
         # A schedule keeps half the room for further splits.
         limits.append(["//", "room_bytes", row_bytes * (2 if plan.stream else 1)])
     if summarises:
         words = row_words(spec, plan, box.key_reach)
-        limits.append(product(["//", "room_bytes", ["*", 4, words]], plan.tile_q))
+        # The long slices that a survey allows could otherwise fill a whole binding with words.
+        room: Formula = ["min", "room_bytes", _SCRATCH_BYTES] if surveys else "room_bytes"
+        limits.append(product(["//", room, ["*", 4, words]], plan.tile_q))
     filling: Formula = ["min", _busy_rows(spec, plan), _FILLING_ROWS]
     seen = most_seen(spec, plan, "kv", _surveyed_keys(spec, plan) if surveys else None)
     uncut: Formula = "timely_keys"
