@@ -16,7 +16,7 @@
 //   sequence_step = min(max((5 * multiprocessors) // max(heads * q_tiles, 1), 1), batch)
 //   work_count = sequence_step * (heads * q_tiles)
 // Launch in this order.
-//   attention: grid (work_count, 1, 1), 128 threads, 33824 bytes of dynamic shared memory; takes
+//   attention: grid (work_count, 1, 1), 128 threads, 21536 bytes of dynamic shared memory; takes
 //     Params, then the manifest's tensor maps of q, k, v
 
 using Element = unsigned short;  // the bits of a float16
@@ -668,26 +668,26 @@ DEVICE void wait(Barrier& barrier, unsigned phase) {
                :: "r"(shared_address(&barrier)), "r"(phase & 1) : "memory");
 }
 
-// Copies a tile as panels of 64 columns, and arrives on `landed` once all of it is there.
+// Copies a tile as panels of 32 columns, and arrives on `landed` once all of it is there.
 template <int BYTES, int ROWS>
 DEVICE void copy_tile(char* tile, const TensorMap& map, Barrier& landed, int row, int head,
                       int batch) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :: "r"(shared_address(&landed)), "n"(BYTES) : "memory");
   #pragma unroll
-  for (int panel = 0; panel < BYTES / (ROWS * 128); ++panel) {
+  for (int panel = 0; panel < BYTES / (ROWS * 64); ++panel) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                 :: "r"(shared_address(tile) + panel * ROWS * 128), "l"(&map),
-                    "r"(shared_address(&landed)), "r"(64 * panel), "r"(row), "r"(head), "r"(batch)
+                 :: "r"(shared_address(tile) + panel * ROWS * 64), "l"(&map),
+                    "r"(shared_address(&landed)), "r"(32 * panel), "r"(row), "r"(head), "r"(batch)
                  : "memory");
   }
 }
 
-// Describes a tile with the 128-byte swizzle and 1024 bytes to every 8 rows. Counts in 16 bytes.
+// Describes a tile with the 64-byte swizzle and 512 bytes to every 8 rows. Counts in 16 bytes.
 DEVICE unsigned long long describe(const char* tile, unsigned panel_bytes) {
   const unsigned low = (shared_address(tile) & 0x3ffff) / 16 | panel_bytes / 16 << 16;
-  return low | (1024ull / 16) << 32 | 1ull << 62;
+  return low | (512ull / 16) << 32 | 2ull << 62;
 }
 
 // s = q k^T for 16 dimensions, or s += q k^T if `accumulate`.
@@ -790,14 +790,16 @@ struct MaskBits {
 // A block is one warpgroup, and several share a multiprocessor, so that the softmax of one runs
 // beside the products of another. Each buffer is loaded again as soon as its product is done.
 
+constexpr int ROW_BYTES = 64;  // of a panel
+
 struct Shared {
-  char q[8192];
-  char k[8192];
-  char v[8192];
+  char q[4096];
+  char k[4096];
+  char v[4096];
   BiasRow bias[TILE_Q];
   Barrier q_full, k_full, v_full;
 };
-static_assert(sizeof(Shared) <= 33824);
+static_assert(sizeof(Shared) <= 21536);
 
 // A block takes a run of one head's tiles in every `sequence_step`th sequence. So a sequence's heads,
 // whose rows may share lines of memory, are read at the same time.
@@ -814,20 +816,20 @@ DEVICE void find_scores(Scores& s, const Shared& shared) {
   begin_product();
   #pragma unroll
   for (int step = 0; step < (HEAD_DIM + 15) / 16; ++step) {
-    const int panel = step / 4, column_bytes = step % 4 * 32;
-    wgmma_scores(s, q + (panel * TILE_Q * 128 + column_bytes) / 16,
-                 k + (panel * TILE_KV * 128 + column_bytes) / 16, step > 0);
+    const int panel = 32 * step / ROW_BYTES, column_bytes = 32 * step % ROW_BYTES;
+    wgmma_scores(s, q + (panel * TILE_Q * ROW_BYTES + column_bytes) / 16,
+                 k + (panel * TILE_KV * ROW_BYTES + column_bytes) / 16, step > 0);
   }
   commit_product();
 }
 
 DEVICE void add_values(Output& o, const Weights& weights, const Shared& shared) {
-  const unsigned long long v = describe(shared.v, TILE_KV * 128);
+  const unsigned long long v = describe(shared.v, TILE_KV * ROW_BYTES);
   pin(o);
   begin_product();
   #pragma unroll
   for (int step = 0; step < TILE_KV / 16; ++step) {
-    wgmma_output(o, &weights[4 * step], v + step * 16 * 128 / 16);
+    wgmma_output(o, &weights[4 * step], v + step * 16 * ROW_BYTES / 16);
   }
   commit_product();
   await_product<0>(o);
@@ -839,7 +841,7 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int first_row = 16 * __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  const bool leads = threadIdx.x == 0;
+  const bool leads = threadIdx.x == THREADS - 32;  // the last warp is the likeliest to have no rows
   const auto load_q = [&](const Tile& tile) {
     copy_tile<sizeof(shared.q), TILE_Q>(shared.q, q_map, shared.q_full, tile.q_start, tile.h,
                                         tile.b);
@@ -874,12 +876,15 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
   unsigned q_loads = kv_first < tile.kv_len, key_loads = q_loads;
   Strip strip = start_strip(p, tile, first_row);
   Output o = {};
+  bool is_new = true;
+  MaskBits mask;
+  bool knows_mask = false;
 
   #pragma unroll 1
   for (;;) {
     const bool has_keys = kv_first < tile.kv_len;
     const bool attends = has_keys && tile.q_first + first_row <= tile.q_last;
-    MaskBits mask;
+    if (!knows_mask) mask = {};
     if (has_keys) {
       wait(shared.q_full, q_loads - 1);
       wait(shared.k_full, key_loads - 1);
@@ -901,7 +906,9 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
     const bool needs_queries = goes_on && upcoming < next.kv_len;
     const bool keeps_keys = stays && next.b == tile.b;
     const bool needs_keys = upcoming < next.kv_len && !keeps_keys;
-    if (attends) mask.try_keys(p, tile, strip, kv_first);
+    const bool tries_keys = attends && !knows_mask;
+    if (tries_keys) mask.try_keys(p, tile, strip, kv_first);
+    knows_mask = (knows_mask || tries_keys) && stays;
     await_product<0>(s);
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
@@ -923,7 +930,7 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
     if (has_keys) {
       if (attends) {
         softmax_step(strip, s);
-        rescale_output(strip, o);
+        if (!is_new) rescale_output(strip, o);
       }
       Weights weights;
       pack_weights(s, weights);
@@ -943,6 +950,7 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
       #pragma unroll
       for (float& x : o) x = 0.0f;
     }
+    is_new = ends;
     q_loads += needs_queries;
     key_loads += needs_keys;
     tile = next;

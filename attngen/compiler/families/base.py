@@ -25,6 +25,9 @@ _CACHE_BYTES = 16 * 2**20
 WITH_DROPOUT = SHARED_FEATURES | {"dropout"}
 CACHE_FEATURES = frozenset({"kv_dtype", "k_scale", "v_scale", "v_in_k"})
 
+# In shared memory a tile of 16-bit elements is panels of so many columns, each with swizzled rows.
+PANEL_COLUMNS = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
@@ -107,6 +110,8 @@ class Plan(Tiling):
     """The shared memory through which a 16-bit bias passes, if it does."""
     tensor_map_rows: dict[str, int] = field(default_factory=dict)
     """For each array that is read through a tensor map, the rows of one copy."""
+    panel_columns: int = PANEL_COLUMNS
+    """And its columns."""
     split: Split | None = None
     """For decode kernels."""
     ragged: Ragged | None = None

@@ -18,14 +18,14 @@ def cuda_bindings(arch: Arch, arrays: list[Record], passes: list[Pass]) -> Bindi
     bindings = [
         [
             {"kind": "params"},
-            *(_tensor_map(by_name[n], rows) for n, rows in p.tensor_map_rows.items()),
+            *(_tensor_map(by_name[n], *box) for n, box in p.tensor_map_boxes.items()),
         ]
         for p in passes
     ]
     return bindings, dict.fromkeys(by_name, "pointer")
 
 
-def _tensor_map(array: Record, rows: int) -> Record:
+def _tensor_map(array: Record, rows: int, columns: int) -> Record:
     """Axes run from the innermost out, as cuTensorMapEncodeTiled takes them."""
     shape, names = array["shape"], row_strides(array["name"])
     axes: list[tuple[Formula, Formula]]
@@ -39,8 +39,8 @@ def _tensor_map(array: Record, rows: int) -> Record:
         "element_bytes": 2,
         "sizes": [shape[-1], *(["max", size, 1] for size, _ in axes)],
         "byte_strides": [["*", stride, 2] for _, stride in axes],
-        "box": [64, rows, 1, 1],
-        "swizzle_bytes": 128,
+        "box": [columns, rows, 1, 1],
+        "swizzle_bytes": 2 * columns,
     }
 
 

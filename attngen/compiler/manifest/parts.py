@@ -28,7 +28,8 @@ class Pass:
     scratch: tuple[Record, ...] = ()
     dynamic_shared: int = 0
     persistent: bool = False
-    tensor_map_rows: dict[str, int] = field(default_factory=dict)
+    tensor_map_boxes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each array that is read through a tensor map, the rows and columns of one copy."""
     template: str | None = None
     """That of its code, if the family's template lacks it."""
 

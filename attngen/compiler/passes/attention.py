@@ -56,8 +56,8 @@ def _attention(spec: Spec, plan: Plan, target: str, reads: tuple[str, ...]) -> P
         scratch=counter,
         dynamic_shared=plan.shared_bytes if target == "cuda" else 0,
         persistent=plan.persistent,
-        tensor_map_rows={
-            key_array(plan) if name == "k" else name: rows
+        tensor_map_boxes={
+            key_array(plan) if name == "k" else name: (rows, plan.panel_columns)
             for name, rows in plan.tensor_map_rows.items()
         },
     )

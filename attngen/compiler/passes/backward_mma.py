@@ -68,9 +68,10 @@ def _visiting(spec: Spec, plan: Plan, launch: Pass, side: str) -> Pass:
     q, k = (f"rotated_{x}" if x in rotated_arrays(spec) else x for x in "qk")
     rows, keys = (q, "grad_out"), (k, "v")
     owned, visited = (keys, rows) if side == "kv" else (rows, keys)
-    maps = dict.fromkeys(owned, plan.tile_kv) | dict.fromkeys(visited, plan.tile_q)
+    heights = dict.fromkeys(owned, plan.tile_kv) | dict.fromkeys(visited, plan.tile_q)
+    boxes = {name: (height, plan.panel_columns) for name, height in heights.items()}
     threads = plan.threads + PRODUCER_THREADS
-    return replace(launch, threads=threads, persistent=True, tensor_map_rows=maps)
+    return replace(launch, threads=threads, persistent=True, tensor_map_boxes=boxes)
 
 
 def _narrowed(spec: Spec, array: dict[str, object]) -> dict[str, object]:

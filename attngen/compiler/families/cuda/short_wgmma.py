@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from attngen.compiler.families.base import Family, Plan, Tiling, require, require_fit
+from attngen.compiler.families.base import PANEL_COLUMNS, Family, Plan, Tiling, require, require_fit
 from attngen.compiler.families.cuda.short_mma import (
     SHORT,
     CudaShortMma,
@@ -27,6 +27,8 @@ from attngen.spec import Spec, value_dim
 
 _TILE_Q, _THREADS = 64, 128
 _BARRIER_BYTES = 32
+# Small heads would fill half of each usual panel with zeros, which take time to write.
+_NARROW_PANEL = 32
 # What a thread needs beside its fragments: two tiles' places, and softmax state.
 _OVERHEAD_REGISTERS, _CUSTOM_REGISTERS = 32, 8
 # What it takes to search a mask and to redo rows, however small the fragments.
@@ -82,10 +84,13 @@ class CudaShortWgmma(Family):
             bool(spec.mask_mod or lower(spec).score) + bool(spec.rope or spec.dropout)
         )
         registers = max(registers, _SEARCH_REGISTERS * lower(spec).bounds.opaque)
+        # RoPE's code knows only the usual panels.
+        is_narrow = max(spec.head_dim, value_dim(spec)) <= _NARROW_PANEL and not spec.rope
+        panel = _NARROW_PANEL if is_narrow else PANEL_COLUMNS
         buffers = dict(
-            q_bytes=tile_bytes(_TILE_Q, spec.head_dim),
-            k_bytes=tile_bytes(tile_kv, spec.head_dim),
-            v_bytes=tile_bytes(tile_kv, value_dim(spec)),
+            q_bytes=tile_bytes(_TILE_Q, spec.head_dim, panel),
+            k_bytes=tile_bytes(tile_kv, spec.head_dim, panel),
+            v_bytes=tile_bytes(tile_kv, value_dim(spec), panel),
         )
         shared_bytes = sum(buffers.values()) + _BARRIER_BYTES
         staged_bias = bias_bytes(spec, tiling, arch.shared_bytes - shared_bytes)
@@ -100,10 +105,12 @@ class CudaShortWgmma(Family):
             residents=resident_blocks(arch, _THREADS, registers, shared_bytes),
             run_tiles=1 if staged_bias else 4,
             tensor_map_rows={"q": _TILE_Q, "k": tile_kv, "v": tile_kv},
+            panel_columns=panel,
             details=dict(
                 buffers,
                 clears_v_tail=may_load_unseen_values(spec),
                 masks_by_key=_masks_by_key(spec),
+                sequences_differ=_sequences_differ(spec),
                 masks_by_pair=lower(spec).bounds.opaque and "q_idx" in lower(spec).mask.reads,
             ),
         )
@@ -126,3 +133,9 @@ def _masks_by_key(spec: Spec) -> bool:
     """Whether all rows see the same keys, if any `mask` array has one row."""
     takes = tuple(name for name in spec.takes if name != "mask")
     return "q_idx" not in lower(replace(spec, takes=takes)).mask.reads
+
+
+def _sequences_differ(spec: Spec) -> bool:
+    """In the keys that they see."""
+    lengths = {"q_lens", "kv_lens", "q_offset"}
+    return "b" in lower(spec).mask.reads or not lengths.isdisjoint(spec.takes)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from attngen.compiler.families.base import Plan, Tiling, ceil_div, require
+from attngen.compiler.families.base import PANEL_COLUMNS, Plan, Tiling, ceil_div, require
 from attngen.compiler.lowering import lower
 from attngen.spec import Spec, is_packed, value_dim
 
@@ -41,6 +41,5 @@ def bias_bytes(spec: Spec, tiling: Tiling, room: int) -> int:
     return needed if spec.bias_dtype and needed <= room else 0
 
 
-def tile_bytes(rows: int, dim: int) -> int:
-    """In shared memory a tile is panels of 64 columns, each with swizzled 128-byte rows."""
-    return ceil_div(dim, 64) * rows * 128
+def tile_bytes(rows: int, dim: int, panel_columns: int = PANEL_COLUMNS) -> int:
+    return ceil_div(dim, panel_columns) * rows * 2 * panel_columns
