@@ -11,13 +11,23 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def _has_dynamo() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# As torch.compiler.assume_constant_result does. If Dynamo traced the lookup, it would copy
+# sys.modules, and fail whenever something was imported meanwhile.
+_has_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def compilable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """While torch traces, or if the call needs torch, an operator stands in for the function."""
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if "torch._dynamo" in sys.modules:
-            torch = sys.modules["torch"]
+        if _has_dynamo():
+            import torch  # noqa: PLC0415
+
             if torch.compiler.is_compiling():
                 # Dynamo carries an import out, where it would trace any other way to register.
                 from attngen.torch.calls import record  # noqa: PLC0415
