@@ -60,6 +60,7 @@ WIDE = [
     "word_lists/*",
     "schedules/a_shared_bias_*",
     "schedules/many_short_*",
+    "schedules/several_tiles_*",
     "block_lists/variant/short*",
     "block_lists/lists_*/short",
     "schedules/padding_rows_*/mask",

@@ -119,6 +119,23 @@ def more_sequences_than_blocks(subject: Subject, form: str) -> None:
     assert_close(out, q, k, v, lse=lse, **options)
 
 
+@case(form=["plain", "by head", "by sequence", "array"], wide=[False, True])
+def several_tiles_of_rows_in_many_sequences(subject: Subject, form: str, wide: bool) -> None:
+    """A block that goes on to other rows may keep its keys and their mask, or need new ones."""
+    if subject.family is None or not subject.family.name.startswith("short"):
+        raise Refused
+    rng, batch, heads, keys = np.random.default_rng(0), 45, 23, 43
+    dim = 40 if wide else 24
+    q, k, v = qkv(batch, heads, 133, dim, dtype=subject.dtype, keys=(batch, heads, keys))
+    forms: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "by head": dict(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx % 5 != h % 5),
+        "by sequence": dict(mask_mod=lambda b, h, q_idx, kv_idx: kv_idx % 7 != b % 7),
+        "array": dict(mask=rng.random((batch, 1, 1, keys)) < 0.7),
+    }
+    assert_close(subject.attention(q, k, v, **forms[form]), q, k, v, **forms[form])
+
+
 @case(
     fields={
         "causal": dict(causal=True, takes=("lse",)),
