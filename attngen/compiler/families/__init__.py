@@ -127,7 +127,8 @@ def _first_plan(family: Family, spec: Spec, arch: Arch, wanted: Schedule) -> Pla
         numbers = {name: getattr(wanted, name) or x for name, x in chosen_fields(candidate).items()}
         try:
             tiling = replace(Tiling(**numbers), k_rotation=k_rotation)
-            plan = replace(family.plan(spec, arch, tiling), k_rotation=k_rotation)
+            plan = family.plan(spec, arch, tiling)
+            plan = replace(plan, k_rotation=k_rotation, decodes=family.decodes)
             if is_invariant:
                 plan = _invariant(spec, plan)
             else:

@@ -88,6 +88,7 @@ class Tiling:
 class Plan(Tiling):
     """A family's decisions for one spec. Its template sees this, and never the spec."""
 
+    decodes: bool = False
     batch_invariant: bool = False
     shared_bytes: int
     alignments: dict[str, int]

@@ -63,7 +63,7 @@ def key_trees(spec: Spec, plan: Plan) -> list[Trees]:
 
 def list_needs(spec: Spec, plan: Plan, target: str) -> list[Formula]:
     """None where words are few as they are: in a band, in a slice, and for few rows."""
-    if band_words(spec, plan) or target == "wgsl" or plan.split:
+    if band_words(spec, plan) or target == "wgsl" or plan.decodes:
         return []
     return room_needed(spec, plan.tile_q, row_words(spec, plan, "kv_len"))
 
