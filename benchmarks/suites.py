@@ -76,7 +76,7 @@ SUITES = {
     "wgsl-rope": Suite("wgsl_prefill.with_rope", "plain attngen"),
     "wgsl-table-scaling": Suite("wgsl_sparse.window_with_a_table", "a tenth of the length", "µs"),
     "wgsl-sparse-scaling": Suite(
-        "wgsl_sparse.without_a_window", "a tenth of the length", "µs", has_mean=False
+        "wgsl_sparse.without_a_window", "at the rate of a tenth", "µs", has_mean=False
     ),
     "wgsl-backward": Suite("wgsl_backward.against_forward", "the forward pass"),
     "wgsl-decode": Suite("wgsl_decode.against_copy", "a device copy", "GB/s"),

@@ -41,17 +41,22 @@ def window_with_a_table() -> Iterator[Result]:
 
 
 def without_a_window() -> Iterator[Result]:
-    """One call of a million tokens, against ten times the time of a tenth of them."""
-    timers = zip(_documents(102_400), _documents(1_024_000), strict=True)
+    """One call of a million tokens, against a tenth of them at the same time for each pair."""
+    tables = [_document_ids(length) for length in (102_400, 1_024_000)]
+    few, many = (int((x * (x + 1)).sum()) for x in map(np.bincount, tables))
+    timers = zip(*map(_documents, tables), strict=True)
     for name, (short, long) in zip(("causal documents", "their gradients"), timers, strict=True):
-        yield compare(name, 0, long, lambda short=short: 10 * short())
+        yield compare(name, 0, long, lambda short=short: many / few * short())
 
 
-def _documents(length: int) -> Iterator[Timer]:
+def _document_ids(length: int) -> Any:
+    lengths = np.random.default_rng(0).lognormal(np.log(500), 0.9, length // 100).clip(1, 8192)
+    return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths.astype(int))[:length]
+
+
+def _documents(ids: Any) -> Iterator[Timer]:
     """Those of the forward call and of its gradients."""
-    rng = np.random.default_rng(0)
-    lengths = rng.lognormal(np.log(500), 0.9, length // 100).clip(1, 8192).astype(int)
-    ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[:length]
+    rng, length = np.random.default_rng(0), len(ids)
     arrays = [rng.standard_normal((1, length, 4, 64), np.float32).astype(np.float16) for _ in "qkv"]
     q, k, v, table = (ag.to_device(x, target="wgsl") for x in (*arrays, ids))
     mask: dict[str, Any] = dict(causal=True, mask_mod=variants.documents())
