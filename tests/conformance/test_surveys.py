@@ -239,6 +239,6 @@ def test_gradients_are_refused_only_if_the_survey_finds_a_workgroup_too_long(sma
     for found, exact in zip(sparse(), (wanted.q, wanted.k, wanted.v), strict=True):
         np.testing.assert_allclose(found[:, :, :320], exact, atol=1e-4)
     submissions.clear()
-    with pytest.raises(ag.UnsupportedError, match="could outlast the device's watchdog"):
+    with pytest.raises(ag.UnsupportedError, match=r"device's watchdog.* a long document"):
         dense()
     assert len(submissions) == 1

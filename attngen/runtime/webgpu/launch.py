@@ -40,6 +40,10 @@ _BUFFER_TYPES = {"read": "read-only-storage", "read_write": "storage"}
 _MOST_BIND_GROUPS = 512
 # For each surveyed call: the findings whose slices stay worked out.
 _MOST_PLANS = 8
+_TOO_DENSE = (
+    "Sparser tables would allow these sizes, but the mask leaves one tile too much to visit: a "
+    "long document, ids in no order, or a key that every row sees."
+)
 # For the arrays of each binding: its buffer, and if there are several, their padded sizes.
 _Buffers = dict[tuple[str, ...], Any]
 _Pools = dict[tuple[str, ...], list[int]]
@@ -186,6 +190,10 @@ class WebGpuExecutable:
             found = {**values, **dict(zip(survey["findings"], findings, strict=True))}
             if evaluate(survey["holds"], cuts_of(self._manifest, found)):
                 return self._prepare_slices(found, scratch, pools, is_surveyed=True)
+            try:
+                check_preconditions(self._manifest, values, may_survey=False)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{error} {_TOO_DENSE}") from None
             return self._prepare_slices(values, scratch, pools)
 
         own = [x for x in scratch if x.name in bound]
