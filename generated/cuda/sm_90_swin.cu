@@ -946,14 +946,16 @@ attention(const __grid_constant__ Params p, const __grid_constant__ TensorMap q_
       if (first_row < tile.rows) store_strip(p, tile, strip, first_row, o);
       if (is_spoilt(tile, strip, first_row, o)) redo_rows(p, tile, first_row, 16);
       if (!goes_on) return;
-      strip = start_strip(p, next, first_row);
+      // Found again, since holding two tiles through the softmax would spill registers.
+      asm volatile("" : "+r"(work.array_batch), "+r"(work.slot));
+      tile = locate(p, work);
+      strip = start_strip(p, tile, first_row);
       #pragma unroll
       for (float& x : o) x = 0.0f;
     }
     is_new = ends;
     q_loads += needs_queries;
     key_loads += needs_keys;
-    tile = next;
     kv_first = upcoming;
   }
 }

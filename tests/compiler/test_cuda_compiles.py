@@ -128,7 +128,13 @@ def test_hopper_takes_wide_heads_small_caches_and_biases_on_wgmma(family, fields
 @pytest.mark.wide
 @pytest.mark.parametrize("head_dim", [32, 64])
 @pytest.mark.parametrize(
-    "fields", [{}, dict(takes=("mask",)), dict(takes=("bias",), bias_dtype="bfloat16")]
+    "fields",
+    [
+        {},
+        dict(takes=("mask",)),
+        dict(takes=("mask", "kv_lens", "lse")),
+        dict(takes=("bias",), bias_dtype="bfloat16"),
+    ],
 )
 def test_wide_tiles_for_short_sequences_do_not_spill(fields, head_dim):
     spec = ag.Spec(**fields, head_dim=head_dim, dtype="bfloat16")
