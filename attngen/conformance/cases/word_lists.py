@@ -71,6 +71,20 @@ def each_head(subject: Subject, mask: Callable[[int], Options]) -> None:
         assert_close(out[:, heads], q[:, heads], k, v, q_offset=0, **options(heads))
 
 
+@case()
+def in_an_8_bit_cache(subject: Subject) -> None:
+    fields = _wanted_documents(1000)(slice(None))
+    inputs = {name: Input("int32", x.ndim) for name, x in fields["inputs"].items()}
+    fields |= dict(inputs=inputs, q_heads_per_kv=FEWEST_LISTS, kv_dtype="int8")
+    keys = _WORDS * TILES_PER_WORD * _tile_kv(subject, **fields) - 5
+    shape = 1, FEWEST_LISTS, _ROWS, subject.head_dim
+    q, k, v = qkv(*shape, dtype=subject.dtype, keys=(1, 1, keys))
+    k, v = (x.round().astype(np.int8) for x in (k, v))
+    options, fixed = _wanted_documents(keys), dict[str, Any](q_offset=0, kv_dtype="int8")
+    out = subject.attention(q, k, v, **fixed, **options(slice(None)))
+    assert_close(out[:, :6], q[:, :6], k, v, **fixed, **options(slice(6)))
+
+
 def _same_ids(b: Any, h: Any, q: Any, kv: Any, *, ids: Any) -> Any:
     return ids[b, q] == ids[b, kv]
 
