@@ -188,6 +188,11 @@ def gathers(spec: Spec, plan: Plan) -> bool:
     return bool(spec.block_size and plan.split)
 
 
+def lengths_differ(spec: Spec) -> bool:
+    """Whether each sequence has lengths or an offset of its own."""
+    return not {"q_lens", "kv_lens", "q_offset"}.isdisjoint(spec.takes)
+
+
 def cached_keys(spec: Spec) -> int:
     return _CACHE_BYTES // ((spec.head_dim + value_dim(spec)) * dtypes.itemsize(spec.dtype))
 

@@ -6,7 +6,7 @@ and heads that share a mask share words. templates/wgsl/lib/summary says what a 
 
 from dataclasses import replace
 
-from attngen.compiler.families.base import Plan, ceil_div, gathers
+from attngen.compiler.families.base import Plan, ceil_div, gathers, lengths_differ
 from attngen.compiler.key_marks import mark_arrays
 from attngen.compiler.lowering import lower
 from attngen.compiler.manifest.parts import Pass, array_batch, scratch
@@ -84,11 +84,10 @@ def summary_passes(spec: Spec, plan: Plan, target: str) -> list[Pass]:
             return ["if", ["min", 1, *shared], ["min", size, 1], size]
         return ["min", f"mask_size{axis}", size] if "mask" in spec.takes else 1
 
-    lengths_differ = not {"q_lens", "kv_lens", "q_offset"}.isdisjoint(spec.takes)
     rows = ("summary_batch", "summary_heads", "q_tiles")
     words = row_words(spec, plan, "kv_len")
     sizes = {
-        "summary_batch": copies("b" in reads or lengths_differ, array_batch(spec), 0),
+        "summary_batch": copies("b" in reads or lengths_differ(spec), array_batch(spec), 0),
         "summary_heads": copies("h" in reads, "heads", 1),
         "summary_words": words,
     }

@@ -5,7 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from attngen.compiler.families.base import PANEL_COLUMNS, Family, Plan, Tiling, require, require_fit
+from attngen.compiler.families.base import (
+    PANEL_COLUMNS,
+    Family,
+    Plan,
+    Tiling,
+    lengths_differ,
+    require,
+    require_fit,
+)
 from attngen.compiler.families.cuda.short_mma import (
     SHORT,
     CudaShortMma,
@@ -110,7 +118,7 @@ class CudaShortWgmma(Family):
                 buffers,
                 clears_v_tail=may_load_unseen_values(spec),
                 masks_by_key=_masks_by_key(spec),
-                sequences_differ=_sequences_differ(spec),
+                sequences_differ="b" in lower(spec).mask.reads or lengths_differ(spec),
                 masks_by_pair=lower(spec).bounds.opaque and "q_idx" in lower(spec).mask.reads,
             ),
         )
@@ -133,9 +141,3 @@ def _masks_by_key(spec: Spec) -> bool:
     """Whether all rows see the same keys, if any `mask` array has one row."""
     takes = tuple(name for name in spec.takes if name != "mask")
     return "q_idx" not in lower(replace(spec, takes=takes)).mask.reads
-
-
-def _sequences_differ(spec: Spec) -> bool:
-    """In the keys that they see."""
-    lengths = {"q_lens", "kv_lens", "q_offset"}
-    return "b" in lower(spec).mask.reads or not lengths.isdisjoint(spec.takes)
