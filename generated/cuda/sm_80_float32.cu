@@ -392,11 +392,17 @@ schedule(const __grid_constant__ Params p) {
       return (long long)x.tiles * x.keys; });
   const float share = fminf(float(all_keys) / p.blocks, 0x1p29f);
   // An item may take a little over a block's share of all keys if every block then has just one.
-  // Otherwise it takes half a share, so that the blocks finish together.
+  // Otherwise it takes half a share, so that the blocks finish together. Items that are all alike
+  // would gain nothing by that, so a few such tiles are split as often as one round allows.
   int most_keys = max(int(1.1f * share), LEAST_SPLIT_KEYS);
   if (sum_over_sequences(p, [&](Demand x) { return x.tiles * splits_of(x, most_keys);
                          }) > p.blocks) {
-    most_keys = max(int(0.51f * share), LEAST_SPLIT_KEYS);
+    const Demand first = demand_of(p, 0);
+    const long long tiles = (long long)first.tiles * p.batch;
+    const bool are_few_and_alike = tiles > 0 && 2 * tiles <= p.blocks &&
+                                   tiles * first.keys == all_keys;
+    most_keys = max(are_few_and_alike ? ceil_div(first.keys, p.blocks / int(tiles)) :
+                    int(0.51f * share), LEAST_SPLIT_KEYS);
   }
 
   // Sort by counting. The order within a bucket varies, and changes no result.

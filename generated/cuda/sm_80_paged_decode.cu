@@ -26,8 +26,14 @@
 //   all_rows = batch * heads * q_len
 //   split_items = batch * (heads // 4) * q_tiles
 //   filling_blocks = (19 * multiprocessors) // 20
-//   filling_splits = max(1, ceil_div(filling_blocks, max(split_items, 1)))
-//   splits = max(1, min(max(filling_splits, min(ceil_div(kv_len, 2048 * filling_splits) *
+//   round_splits = max(1, min(ceil_div(filling_blocks, max(split_items, 1)), ceil_div(kv_len, 128),
+//     multiprocessors // max(split_items, 1)))
+//   filling_splits = if((24 * min(q_len, 16)) <= ((kv_len // 16) - (kv_len // round_splits)),
+//     round_splits, min(round_splits, 16))
+//   long_splits = if((round_splits == 1) * (((3 * max(split_items, 1)) + 1) <= (2 *
+//     (multiprocessors * ceil_div(max(split_items, 1), multiprocessors)))) * (3072 <= kv_len), 3,
+//     filling_splits)
+//   splits = max(1, min(max(long_splits, min(ceil_div(kv_len, 2048 * filling_splits) *
 //     filling_splits, 8192 // max(split_items, 1))), 127100 // max(all_rows, 1), ceil_div(kv_len,
 //     128), 128))
 //   work_count = split_items * splits
@@ -73,6 +79,7 @@ struct Params {
   int split_items;
   int filling_blocks;
   int filling_splits;
+  int long_splits;
   int splits;
   int partial_slots;
   float scale;
@@ -377,6 +384,7 @@ DEVICE int next_own_tile(const Share& share, int kv_first) {
 
 // How many blocks share `span` keys. The whole warp must call this.
 DEVICE int splits_for(const Params& p, int span) {
+  const int filling = span < 3072 ? p.filling_splits : p.long_splits;
   float total = 0.0f;
   for (int b = threadIdx.x % 32; b < p.batch; b += 32)
       total += min(max(read_kv_lens(p, b), 0), p.kv_len);
@@ -385,7 +393,7 @@ DEVICE int splits_for(const Params& p, int span) {
   // that fill the device. The grid has room for them, and the blocks not needed leave at once.
   const float excess = float(span) * p.batch / fmaxf(total, 1.0f);
   const int wanted = excess > 1.25f ? ceilf(2.0f * excess * p.filling_blocks / p.split_items) : 0;
-  return min(min(max(wanted, p.filling_splits), p.splits), (span - 1) / TILE_KV + 1);
+  return min(min(max(wanted, filling), p.splits), (span - 1) / TILE_KV + 1);
 }
 
 DEVICE Share share_of(const Params& p, int unit) {

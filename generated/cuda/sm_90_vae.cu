@@ -20,8 +20,14 @@
 //   all_rows = batch * heads * q_len
 //   split_items = batch * heads * q_tiles
 //   filling_blocks = (19 * multiprocessors) // 20
-//   filling_splits = max(1, ceil_div(filling_blocks, max(split_items, 1)))
-//   splits = max(1, min(filling_splits, 32513 // max(all_rows, 1), ceil_div(kv_len, 32), 128))
+//   round_splits = max(1, min(ceil_div(filling_blocks, max(split_items, 1)), ceil_div(kv_len, 32),
+//     multiprocessors // max(split_items, 1)))
+//   filling_splits = if((6 * min(q_len, 64)) <= ((kv_len // 16) - (kv_len // round_splits)),
+//     round_splits, min(round_splits, 16))
+//   long_splits = if((round_splits == 1) * (((3 * max(split_items, 1)) + 1) <= (2 *
+//     (multiprocessors * ceil_div(max(split_items, 1), multiprocessors)))) * (3072 <= kv_len), 3,
+//     filling_splits)
+//   splits = max(1, min(long_splits, 32513 // max(all_rows, 1), ceil_div(kv_len, 32), 128))
 //   work_count = split_items * splits
 //   partial_slots = if(splits <= 1, 0, splits + ceil_div(splits, 16))
 // Launch in this order.
@@ -54,6 +60,8 @@ struct Params {
   int kv_len;
   int q_tiles;
   int split_items;
+  int filling_splits;
+  int long_splits;
   int splits;
   int partial_slots;
   float scale;
@@ -285,7 +293,10 @@ DEVICE int next_own_tile(const Share& share, int kv_first) {
 }
 
 // How many blocks share `span` keys. The whole warp must call this.
-DEVICE int splits_for(const Params& p, int span) { return min(p.splits, (span - 1) / TILE_KV + 1); }
+DEVICE int splits_for(const Params& p, int span) {
+  const int filling = span < 3072 ? p.filling_splits : p.long_splits;
+  return min(min(filling, p.splits), (span - 1) / TILE_KV + 1);
+}
 
 DEVICE Share share_of(const Params& p, int unit) {
   const unsigned item = blockIdx.x % p.split_items, head_blocks = p.heads * HEAD_BLOCKS;

@@ -72,6 +72,11 @@ def test_few_rows_are_spread_over_the_device():
     assert tiles(Shape(1, 12, 197, 197))[0] == 64
 
 
+def test_a_chunk_of_small_heads_on_many_keys_is_decoded_two_strips_at_a_time():
+    assert tiles(Shape(1, 4, 50, 5000))[0] == 32
+    assert tiles(Shape(1, 4, 50, 5000), q_heads_per_kv=4)[0] == 8
+
+
 def test_tall_tiles_are_for_masks_that_show_much():
     shape = Shape(4, 32, 8192, 8192)
     assert tiles(shape, causal=True)[0] == 192
@@ -105,6 +110,10 @@ PAGED = ("cu_seqlens_q", "kv_lens", "page_table")
         ("sm_90", PAGED, (300, 32, 1, 9000), "wgmma_scheduled"),
         ("sm_90", PAGED, (2, 32, 3000, 9000), "wgmma_scheduled"),
         ("sm_90", (), (1, 32, 40, 30_000), "wgmma_scheduled"),
+        ("sm_90", (), (1, 8, 40, 5000), "wide_wgmma"),
+        ("sm_90", ("mask",), (1, 8, 40, 5000), "wgmma_scheduled"),
+        # Whole tiles would leave nearly half of the device idle.
+        ("sm_90", (), (1, 72, 128, 30_000), "wgmma_scheduled"),
         ("sm_90", (), (1, 32, 3000, 30_000), "wgmma"),
         ("sm_90", (), (1, 32, 200, 200), "wgmma"),
         ("desktop", (), (1, 16, 32, 4096), "decode_subgroup"),

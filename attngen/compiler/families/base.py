@@ -42,6 +42,8 @@ class Split:
     """A long sequence may get one more block for every so many keys."""
     filling_blocks: Formula
     """How many blocks keep the device busy."""
+    runs_alone: bool = False
+    """Whether a block leaves no room for another on its multiprocessor."""
 
 
 @dataclass(frozen=True, kw_only=True)

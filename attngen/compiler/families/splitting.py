@@ -1,12 +1,14 @@
 """What the decode families share: how heads, queries and keys are laid over a block's units."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from attngen.compiler.families.base import Split, Tiling, ceil_div, require
+from attngen.compiler.families.base import Plan, Split, Tiling, ceil_div, require
 from attngen.compiler.families.teams import Teams, patches
-from attngen.program.arch import REGISTER_BUDGET
+from attngen.program.arch import REGISTER_BUDGET, Arch
 from attngen.program.formula import Formula
-from attngen.program.schedule import Schedule
+from attngen.program.schedule import Schedule, Shape
 from attngen.spec import Spec
 
 MOST_QUERIES = 16
@@ -14,6 +16,8 @@ DECODE_TEAM_KNOBS: dict[str, tuple[int, ...]] = dict(
     tile_kv=(32, 64, 128), threads=(64, 128, 256), lanes=(4, 8, 16, 32)
 )
 _MOST_TEAMS = 16
+# In the unit of wgmma's costs, and fitted like them.
+_JOIN_COST = 1400
 
 
 def queries_in(rows: int, spec: Spec) -> int:
@@ -49,6 +53,30 @@ def split_of(
         split_keys=split_keys,
         filling_blocks=filling_blocks,
     )
+
+
+def beside_others(split: Split, arch: Arch, shared_bytes: int) -> Split:
+    return replace(split, runs_alone=2 * shared_bytes > arch.shared_bytes)
+
+
+def splitting_cost(
+    spec: Spec, plan: Plan, multiprocessors: int, *, key_cost: float
+) -> Callable[[Shape], float]:
+    """For a call whose blocks are too few to fill the device without splitting their keys."""
+    assert plan.split
+    group = spec.q_heads_per_kv
+    head_blocks = ceil_div(group, plan.split.block_heads)
+
+    def estimate(shape: Shape) -> float:
+        items = (
+            shape.batch * shape.heads // group * head_blocks * ceil_div(shape.q_len, plan.tile_q)
+        )
+        if not 0 < 2 * items <= multiprocessors:
+            return math.inf
+        steps = ceil_div(shape.kv_len, plan.tile_kv * (multiprocessors // items))
+        return _JOIN_COST + key_cost * steps * plan.tile_kv
+
+    return estimate
 
 
 def decode_team_schedules(

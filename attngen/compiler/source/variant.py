@@ -14,7 +14,7 @@ from attngen.compiler.lowering import DOT, SCALE, Lowered, bias_of, hasty_score,
 from attngen.compiler.manifest.parts import SMALL_PASS_THREADS
 from attngen.compiler.manifest.reports import reported_faults
 from attngen.compiler.passes import attention as passes
-from attngen.compiler.passes.decode import FAN_IN
+from attngen.compiler.passes.decode import FAN_IN, LONG_KEYS
 from attngen.compiler.passes.summary import is_summarised, key_trees
 from attngen.compiler.source.rope import rope_code
 from attngen.compiler.source.summary import measured_code, summary_code
@@ -112,6 +112,7 @@ def variant_code(spec: Spec, plan: Plan, target: str) -> SimpleNamespace:
         prepass_keys=passes.PREPASS_KEYS[target],
         small_pass_threads=SMALL_PASS_THREADS,
         fan_in=FAN_IN,
+        long_keys=LONG_KEYS,
         max_length=MAX_LENGTH,
     )
 

@@ -5,7 +5,7 @@ from itertools import product
 
 from attngen.compiler.families.base import Plan, Tiling, ceil_div, require, require_fit
 from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, is_custom, tile_bytes
-from attngen.compiler.families.splitting import queries_in, split_of
+from attngen.compiler.families.splitting import beside_others, queries_in, split_of
 from attngen.program.arch import Arch
 from attngen.program.schedule import Schedule
 from attngen.spec import Spec, cache_type, converts_cache, value_dim
@@ -77,7 +77,7 @@ def plan(spec: Spec, arch: Arch, tiling: Tiling, *, decodes: bool) -> Plan:
         template="cuda/cache_mma.cu.jinja",
         shared_bytes=shared_bytes,
         features=("mma",),
-        split=split,
+        split=beside_others(split, arch, shared_bytes + _STATIC_BYTES),
         details=dict(
             unit_warps=warps,
             k_bytes=k_bytes,

@@ -1,6 +1,6 @@
 """CUDA for a few queries, with and without tensor cores."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import ClassVar
 
@@ -21,14 +21,16 @@ from attngen.compiler.families.cuda.storage import element_alignments
 from attngen.compiler.families.cuda.tensor_cores import TensorCorePlan, require_spec, tile_bytes
 from attngen.compiler.families.splitting import (
     DECODE_TEAM_KNOBS,
+    beside_others,
     decode_team_schedules,
     decode_teams,
     queries_in,
     split_of,
+    splitting_cost,
     team_split,
 )
 from attngen.program.arch import Arch
-from attngen.program.schedule import Schedule
+from attngen.program.schedule import Schedule, Shape
 from attngen.spec import Spec, is_paged, value_dim
 
 _WARP, _STRIP = 32, 16
@@ -63,6 +65,9 @@ class CudaMmaDecode(Family):
             if wanted.tile_kv or _stage_bytes(spec, tile_kv) <= _STAGE_BYTES:
                 yield Schedule(tile_q=tile_q, tile_kv=tile_kv, threads=threads, stages=stages)
 
+    def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
+        return splitting_cost(spec, plan, multiprocessors, key_cost=3.0)
+
     def for_short_streams(self, spec: Spec) -> Schedule | None:
         if cache_mma.is_needed(spec) or spec.block_size:
             return None
@@ -95,7 +100,7 @@ class CudaMmaDecode(Family):
             **vars(tiling),
             shared_bytes=shared_bytes,
             features=self.needs,
-            split=split,
+            split=beside_others(split, arch, shared_bytes + _STATIC_BYTES),
             details=dict(block_rows=block_rows, k_bytes=k_bytes, stage_bytes=stage_bytes),
         )
 

@@ -87,6 +87,7 @@ class CudaWgmma(Family):
         masks = [lower(replace(plain, causal=causal)).mask for causal in (False, True)]
         if any(lower(spec).mask is mask for mask in masks):
             yield Schedule(family=CudaScheduledWgmma.name)
+            yield from _splitting_schedules(spec)
             if _head_size(spec) <= max(_TALL_COSTS) and not is_custom(spec):
                 yield Schedule(tile_q=192)
 
@@ -104,7 +105,9 @@ class CudaWgmma(Family):
                 return rate * math.ceil(waves) * longest
             # Long tiles go first, so the short ones even out the last wave.
             mean = _TILE_COST + key_cost * _mean_causal_keys(plan, shape, q_tiles)
-            return rate * max(longest, waves * mean)
+            # But after many earlier keys, none is short.
+            shortest = key_cost * (kv_len - q_len)
+            return rate * max(longest, waves * mean, math.ceil(waves) * shortest)
 
         return estimate
 
@@ -201,9 +204,10 @@ class CudaScheduledWgmma(CudaWgmma):
             batch, heads, q_len, keys = shape
             head_blocks = -(-group // (strips // -(-q_len // 16) or 1)) if q_len else 1
             tiles = batch * heads // group * head_blocks * -(-q_len // plan.tile_q)
-            if 2 * tiles > multiprocessors and head_blocks == group:
+            splits = _scheduled_splits(max(tiles, 1), multiprocessors)
+            splits = min(splits, keys // Ragged.least_split_keys) or 1
+            if splits == 1 and head_blocks == group:
                 return math.inf
-            splits = min(multiprocessors // max(tiles, 1), keys // Ragged.least_split_keys) or 1
             waves = math.ceil(tiles * splits / multiprocessors)
             return _SCHEDULE_COST + _SCHEDULED_RATE * waves * (2 * _TILE_COST + keys / splits)
 
@@ -219,6 +223,22 @@ class CudaScheduledWgmma(CudaWgmma):
         plan = super().plan(spec, arch, tiling)
         # Its producer has no registers for searching a mask.
         return replace(plan, tensor_map_rows={}, ragged=ragged, searches_by_warp=False)
+
+
+def _splitting_schedules(spec: Spec) -> Iterator[Schedule]:
+    """They split the keys of a few rows with no pass before, and join them sooner."""
+    if "mask" in spec.takes:  # It would be summarised, in just such a pass.
+        return
+    if value_dim(spec) % 128 == 0:
+        yield Schedule(family="wide_wgmma")
+    else:
+        yield Schedule(family="decode_mma", tile_q=max(32 // spec.q_heads_per_kv, 1))
+
+
+def _scheduled_splits(tiles: int, multiprocessors: int) -> int:
+    if 2 * tiles <= multiprocessors or multiprocessors / 1.1 <= tiles <= multiprocessors:
+        return multiprocessors // tiles
+    return math.ceil(multiprocessors / (0.51 * tiles))
 
 
 def _head_size(spec: Spec) -> int:

@@ -1,6 +1,7 @@
 """CUDA sm_90, for heads above 256 and latent caches: two warpgroups share the output's columns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 from attngen.compiler.families.base import (
@@ -17,9 +18,9 @@ from attngen.compiler.families.cuda.tensor_cores import (
     is_custom,
     tile_bytes,
 )
-from attngen.compiler.families.splitting import queries_in, split_of
+from attngen.compiler.families.splitting import queries_in, split_of, splitting_cost
 from attngen.program.arch import Arch
-from attngen.program.schedule import Schedule
+from attngen.program.schedule import Schedule, Shape
 from attngen.spec import Spec, is_packed, value_dim
 
 _ROWS, _THREADS = 64, 256
@@ -52,6 +53,10 @@ class CudaWideWgmma(Family):
         """A schedule serves mixed batches better, but takes no latent cache."""
         return spec.v_in_k or (_is_wide(spec) and not (is_packed(spec) or wanted.batch_invariant))
 
+    def cost(self, spec: Spec, plan: Plan, multiprocessors: int) -> Callable[[Shape], float]:
+        # One warpgroup works out every score.
+        return splitting_cost(spec, plan, multiprocessors, key_cost=5 if is_custom(spec) else 3.4)
+
     def plan(self, spec: Spec, arch: Arch, tiling: Tiling) -> Plan:
         tile_kv, stages = tiling.tile_kv, tiling.stages
         require(spec.dtype != "float32", "takes only float16 and bfloat16")
@@ -79,7 +84,7 @@ class CudaWideWgmma(Family):
             **vars(tiling),
             shared_bytes=shared_bytes,
             features=self.needs,
-            split=split,
+            split=replace(split, runs_alone=True),
             column_parts=2,
             details=dict(
                 q_bytes=q_bytes,
