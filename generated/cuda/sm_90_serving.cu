@@ -631,7 +631,7 @@ schedule(const __grid_constant__ Params p) {
   if (sum_over_sequences(p, [&](Demand x) { return x.tiles * splits_of(x, most_keys);
                          }) > p.blocks) {
     const Demand first = demand_of(p, 0);
-    const long long tiles = (long long)first.tiles * p.job_count;
+    const long long tiles = (long long)first.tiles * p.batch;
     const bool are_few_and_alike = tiles > 0 && 2 * tiles <= p.blocks &&
                                    tiles * first.keys == all_keys;
     most_keys = max(are_few_and_alike ? ceil_div(first.keys, p.blocks / int(tiles)) :

@@ -8,6 +8,7 @@ import attngen as ag
 from attngen.program import formula
 
 CHIPS = [("sm_90", 132), ("sm_90", 114), ("sm_80", 108)]
+ROPE = ag.Rope(style="half")
 
 
 @cache
@@ -24,7 +25,10 @@ def sizes(formulas, streams, keys, multiprocessors=132, q_len=1):
     return values
 
 
-@pytest.mark.parametrize("fields", [{}, {"kv_dtype": "float8_e4m3fn"}, {"head_dim": 256}])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, dict(kv_dtype="float8_e4m3fn"), dict(head_dim=192), dict(head_dim=64, rope=ROPE)],
+)
 @pytest.mark.parametrize(("arch", "multiprocessors"), CHIPS)
 def test_long_streams_fill_two_thirds_of_their_rounds(arch, multiprocessors, fields):
     for streams in range(1, 4 * multiprocessors):

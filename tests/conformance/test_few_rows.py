@@ -48,10 +48,15 @@ def test_a_decode_step_whose_streams_do_not_divide_the_device(multiprocessors, s
 
 
 @pytest.mark.parametrize("family", ["wgmma_scheduled", "mma_scheduled"])
-@pytest.mark.parametrize("share", [0.21, 0.37])
-def test_a_schedule_of_tiles_that_are_all_alike(multiprocessors, share, family):
+@pytest.mark.parametrize(("share", "is_packed"), [(0.21, False), (0.37, True)])
+def test_a_schedule_of_tiles_that_are_all_alike(multiprocessors, share, family, is_packed):
     require("cuda", ["wgmma"] * family.startswith("wgmma"))
     batch = int(share * multiprocessors)
     arrays = qkv(batch, 1, 20, 64, dtype="float16", keys=(batch, 1, 9000))
-    out = ag.attention(*arrays, target="cuda", causal=True, schedule=ag.Schedule(family=family))
-    assert_close(out, *arrays, causal=True)
+    options = dict(causal=True)
+    if is_packed:
+        arrays = [x.reshape(-1, 1, 64) for x in arrays]
+        starts = np.arange(batch + 1)
+        options |= dict(layout="bshd", cu_seqlens_q=20 * starts, cu_seqlens_kv=9000 * starts)
+    out = ag.attention(*arrays, target="cuda", schedule=ag.Schedule(family=family), **options)
+    assert_close(out, *arrays, **options)

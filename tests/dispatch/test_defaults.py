@@ -77,6 +77,11 @@ def test_a_chunk_of_small_heads_on_many_keys_is_decoded_two_strips_at_a_time():
     assert tiles(Shape(1, 4, 50, 5000), q_heads_per_kv=4)[0] == 8
 
 
+def test_a_chunk_with_large_key_blocks_keeps_its_tiles():
+    listed = dict(block_size=(64, 64), takes=("key_blocks",), head_dim=128, q_heads_per_kv=16)
+    assert tiles(Shape(1, 32, 64, 2048), **listed)[0] >= 64
+
+
 def test_tall_tiles_are_for_masks_that_show_much():
     shape = Shape(4, 32, 8192, 8192)
     assert tiles(shape, causal=True)[0] == 192

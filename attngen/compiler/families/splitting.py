@@ -56,7 +56,7 @@ def split_of(
 
 
 def beside_others(split: Split, arch: Arch, shared_bytes: int) -> Split:
-    return replace(split, runs_alone=2 * shared_bytes > arch.shared_bytes)
+    return replace(split, runs_alone=split.runs_alone or 2 * shared_bytes > arch.shared_bytes)
 
 
 def splitting_cost(

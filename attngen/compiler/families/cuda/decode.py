@@ -1,6 +1,7 @@
 """CUDA for a few queries, with and without tensor cores."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import ClassVar
 
@@ -96,6 +97,9 @@ class CudaMmaDecode(Family):
         tiles = stages * stage_bytes + tile_bytes(block_rows, spec.head_dim)
         shared_bytes = max(tiles, _partial_bytes(spec, split))
         require_fit(arch, threads, shared_bytes + _STATIC_BYTES)
+        # Such threads take over 128 registers, so two blocks of eight warps do not fit.
+        is_heavy = max(spec.head_dim, value_dim(spec)) > 64 or tiling.k_rotation == "inline"
+        split = replace(split, runs_alone=is_heavy and threads == 256)
         return TensorCorePlan(
             **vars(tiling),
             shared_bytes=shared_bytes,

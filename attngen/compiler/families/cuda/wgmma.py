@@ -226,16 +226,18 @@ class CudaScheduledWgmma(CudaWgmma):
 
 
 def _splitting_schedules(spec: Spec) -> Iterator[Schedule]:
-    """They split the keys of a few rows with no pass before, and join them sooner."""
-    if "mask" in spec.takes:  # It would be summarised, in just such a pass.
+    """They split the keys of a few rows with no scheduling pass, and join them sooner."""
+    # Their cost counts neither a mask's summary nor the gathering of listed keys.
+    if "mask" in spec.takes or spec.block_size:
         return
     if value_dim(spec) % 128 == 0:
         yield Schedule(family="wide_wgmma")
-    else:
+    elif not (spec.rope and spec.rope.rotate == "qk"):  # Each tile of rows would turn every key.
         yield Schedule(family="decode_mma", tile_q=max(32 // spec.q_heads_per_kv, 1))
 
 
 def _scheduled_splits(tiles: int, multiprocessors: int) -> int:
+    """What `schedule` in templates/cuda/lib/ragged finds."""
     if 2 * tiles <= multiprocessors or multiprocessors / 1.1 <= tiles <= multiprocessors:
         return multiprocessors // tiles
     return math.ceil(multiprocessors / (0.51 * tiles))
