@@ -148,11 +148,25 @@ def drawn_calls() -> Iterator[Result]:
         heads = rng.choice((4, 16))
         batch = max(rng.choice((2**19, 2**24)) // (keys * heads * dim), 1)
         causal = length == keys and not mask and rng.random() < 0.5
-        name = f"{batch:,} × {heads}/{heads // group} × {length:,} on {keys:,}, d{dim}"
-        name += ", causal" * causal + ", padding" * bool(mask)
-        inputs = Inputs(Layer(batch, heads, length, dim, mask, keys, group, causal))
-        peers = inputs.back_ends()
-        # No fused back end takes groups of the widest heads, and only cuDNN may take them masked.
-        if group > 1 and (dim > 256 or mask):
-            peers["SDPA math"] = partial(inputs.sdpa, SDPBackend.MATH)
-        yield compare(name, 0, inputs.ours(), fastest(peers, may_refuse=True))
+        yield _against_sdpa(Layer(batch, heads, length, dim, mask, keys, group, causal))
+
+
+def few_rows() -> Iterator[Result]:
+    """No rule was fitted to these either."""
+    rng = random.Random(0)
+    for decodes in [True] * 16 + [False] * 16:
+        heads, group = rng.choice(((32, 4), (28, 7), (16, 2), (12, 1), (8, 4)))
+        keys, dim = round(2 ** rng.uniform(10, 15)), rng.choice((64, 128, 128, 256))
+        batch, length = (rng.randint(1, 24), 1) if decodes else (1, round(2 ** rng.uniform(4, 8)))
+        yield _against_sdpa(Layer(batch, heads, length, dim, keys=keys, group=group))
+
+
+def _against_sdpa(x: Layer) -> Result:
+    name = f"{x.batch:,} × {x.heads}/{x.heads // x.group} × {x.length:,} on {x.keys:,}, d{x.dim}"
+    name += ", causal" * x.causal + ", padding" * bool(x.mask)
+    inputs = Inputs(x)
+    peers = inputs.back_ends()
+    # No fused back end takes groups of the widest heads, and only cuDNN may take them masked.
+    if x.group > 1 and (x.dim > 256 or x.mask):
+        peers["SDPA math"] = partial(inputs.sdpa, SDPBackend.MATH)
+    return compare(name, 0, inputs.ours(), fastest(peers, may_refuse=True))

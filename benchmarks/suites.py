@@ -19,6 +19,7 @@ SUITES = {
     "cuda-dense-flash": Suite("cuda_dense.against_flash_4", "FlashAttention-4"),
     "cuda-models": Suite("cuda_models.models", "PyTorch or FlashAttention-4", "µs"),
     "cuda-drawn-calls": Suite("cuda_models.drawn_calls", "SDPA's best back end", "µs"),
+    "cuda-few-rows": Suite("cuda_models.few_rows", "SDPA's best back end", "µs"),
     "cuda-short": Suite("cuda_models.short_sequences", "a device copy", "µs"),
     "cuda-head-sizes": Suite("cuda_dense.head_sizes", "cuDNN"),
     "cuda-options": Suite("cuda_dense.options", "plain attngen"),
