@@ -30,9 +30,9 @@
 //     multiprocessors // max(split_items, 1)))
 //   filling_splits = if((24 * min(q_len, 16)) <= ((kv_len // 16) - (kv_len // round_splits)),
 //     round_splits, min(round_splits, 16))
-//   long_splits = if((round_splits == 1) * (((3 * max(split_items, 1)) + 1) <= (2 *
-//     (multiprocessors * ceil_div(max(split_items, 1), multiprocessors)))) * (3072 <= kv_len), 3,
-//     filling_splits)
+//   long_splits = if(3072 <= kv_len, if((round_splits == 1) * (((3 * max(split_items, 1)) + 1) <=
+//     (2 * (multiprocessors * ceil_div(max(split_items, 1), multiprocessors)))), 3,
+//     filling_splits), filling_splits)
 //   splits = max(1, min(max(long_splits, min(ceil_div(kv_len, 2048 * filling_splits) *
 //     filling_splits, 8192 // max(split_items, 1))), 127100 // max(all_rows, 1), ceil_div(kv_len,
 //     128), 128))

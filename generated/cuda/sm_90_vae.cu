@@ -24,9 +24,9 @@
 //     multiprocessors // max(split_items, 1)))
 //   filling_splits = if((6 * min(q_len, 64)) <= ((kv_len // 16) - (kv_len // round_splits)),
 //     round_splits, min(round_splits, 16))
-//   long_splits = if((round_splits == 1) * (((3 * max(split_items, 1)) + 1) <= (2 *
-//     (multiprocessors * ceil_div(max(split_items, 1), multiprocessors)))) * (3072 <= kv_len), 3,
-//     filling_splits)
+//   long_splits = if(3072 <= kv_len, if((round_splits == 1) * (((3 * max(split_items, 1)) + 1) <=
+//     (2 * (multiprocessors * ceil_div(max(split_items, 1), multiprocessors)))), 3,
+//     filling_splits), filling_splits)
 //   splits = max(1, min(long_splits, 32513 // max(all_rows, 1), ceil_div(kv_len, 32), 128))
 //   work_count = split_items * splits
 //   partial_slots = if(splits <= 1, 0, splits + ceil_div(splits, 16))

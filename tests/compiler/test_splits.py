@@ -42,7 +42,8 @@ def test_short_streams_are_split_only_within_one_round():
 
 
 def test_blocks_that_share_a_multiprocessor_may_outnumber_them():
-    assert sizes(derived("sm_90", head_dim=64), 100, 2000)["splits"] == 2
+    small = derived("sm_90", head_dim=64)
+    assert [sizes(small, 50, keys)["work_count"] for keys in (2000, 9000)] == [150, 250]
 
 
 def test_many_rows_take_a_second_level_of_joins_only_for_many_keys():

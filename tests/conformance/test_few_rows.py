@@ -39,9 +39,10 @@ def test_a_chunk_on_many_keys(name, dim, kv_heads):
 
 @pytest.mark.parametrize("has_lengths", [False, True])
 @pytest.mark.parametrize("share", [0.3, 0.55, 1.1])
-def test_a_decode_step_whose_streams_do_not_divide_the_device(multiprocessors, share, has_lengths):
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_decode_step_of_uneven_streams(multiprocessors, dim, share, has_lengths):
     batch = int(share * multiprocessors)
-    arrays = qkv(batch, 2, 1, 128, dtype="float16", keys=(batch, 1, 3200))
+    arrays = qkv(batch, 2, 1, dim, dtype="float16", keys=(batch, 1, 3200))
     # Some are long enough to be split in three, and the others are not.
     options = {"kv_lens": 3200 - np.arange(batch) * 37 % 300} if has_lengths else {}
     assert_close(ag.attention(*arrays, target="cuda", **options), *arrays, **options)

@@ -96,19 +96,23 @@ def _cuda_filling(spec: Spec, plan: Plan, split: Split) -> dict[str, Formula]:
     """The splits of each stream, and of a long one. A last round of few blocks is what to avoid."""
     keys = listed_keys(spec)
     most = [["ceil_div", "filling_blocks", _ITEMS], ["ceil_div", keys, plan.tile_kv]]
+    of_long: Formula = "filling_splits"
     if split.runs_alone:
         most.append(["//", "multiprocessors", _ITEMS])
+    else:
+        # Two blocks to each multiprocessor stream faster than one, but take longer to join.
+        of_long = ["max", of_long, ["min", ["//", ["*", 2, "multiprocessors"], _ITEMS], FAN_IN]]
     saved_keys = ["-", ["//", keys, FAN_IN], ["//", keys, "round_splits"]]
     level_keys = ["*", _LEVEL_KEYS * split.block_heads, ["min", "q_len", plan.tile_q]]
     level_pays, one_level = ["<=", level_keys, saved_keys], ["min", "round_splits", FAN_IN]
     # Whole streams would leave over a third of their rounds empty, and thirds of them fit better.
     places = ["*", "multiprocessors", ["ceil_div", _ITEMS, "multiprocessors"]]
     leaves_gaps = ["<=", ["+", ["*", 3, _ITEMS], 1], ["*", 2, places]]
-    takes_thirds = ["*", ["==", "round_splits", 1], leaves_gaps, ["<=", LONG_KEYS, keys]]
+    of_long = ["if", ["*", ["==", "round_splits", 1], leaves_gaps], 3, of_long]
     return {
         "round_splits": ["max", 1, ["min", *most]],
         "filling_splits": ["if", level_pays, "round_splits", one_level],
-        "long_splits": ["if", takes_thirds, 3, "filling_splits"],
+        "long_splits": ["if", ["<=", LONG_KEYS, keys], of_long, "filling_splits"],
     }
 
 
